@@ -1,0 +1,76 @@
+"""The corpora of a run, ready to train on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Int
+
+from data_pipeline.tokenizer import Tokens
+
+
+@dataclass(frozen=True)
+class Sentences:
+    """Token sequences end to end in one array, which can be a memory map."""
+
+    tokens: Int[np.ndarray, " total"]
+    starts: Int[np.ndarray, " count"]
+    lengths: Int[np.ndarray, " count"]
+
+    @classmethod
+    def of(cls, sentences: Sequence[Tokens]) -> Self:
+        lengths = np.array([len(sentence) for sentence in sentences], np.int64)
+        return cls(np.concatenate([np.empty(0, np.int32), *sentences]), np.cumsum(lengths) - lengths, lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def take(self, rows: Int[np.ndarray, " chosen"]) -> list[Tokens]:
+        spans = zip(self.starts[rows], self.lengths[rows], strict=True)
+        return [np.asarray(self.tokens[start : start + length], np.int32) for start, length in spans]
+
+    def subset(self, rows: Int[np.ndarray, " chosen"]) -> "Sentences":
+        return Sentences(self.tokens, self.starts[rows], self.lengths[rows])
+
+
+@dataclass(frozen=True)
+class Corpora:
+    """One split. `contexts` aligns with `replies`, and `transfer_s0` with `transfer_s1` (both may be empty)."""
+
+    contexts: Sentences
+    replies: Sentences
+    transfer_s0: Sentences
+    transfer_s1: Sentences
+    style_text: Sentences
+
+
+class TestRow(NamedTuple):
+    style: int  # 0 or 1
+    context: str
+    reply: str
+
+
+class RewriteCase(NamedTuple):
+    source: str
+    references: tuple[str, ...]
+
+
+class CorpusStatistics(NamedTuple):
+    role: str  # dialogue, transfer, style_text or test
+    source: str
+    train_rows: int
+    validation_rows: int
+    mean_words: float
+    left_out: dict[str, int]  # reason -> rows
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: Corpora
+    validation: Corpora
+    test: list[TestRow]  # Empty when there is no test file.
+    rewrite_test: tuple[list[RewriteCase], list[RewriteCase]]  # Into S0, into S1. Either may be empty.
+    statistics: list[CorpusStatistics]
+    checksums: dict[str, str]  # role -> SHA-256 of the source's content
+    warnings: list[str]

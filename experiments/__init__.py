@@ -1,0 +1,1 @@
+"""Benchmarks, ablations and baselines that are not settings of MPDL."""

@@ -1,0 +1,117 @@
+"""Every setting of a run, typed and validated. docs/configuration.md explains each key."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from data_pipeline.errors import UserError
+from data_pipeline.spec import DataSpec, Settings
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Decoding(Settings):
+    """How text is decoded. The defaults are the plain argmax."""
+
+    top_k: NonNegativeInt = 1  # 0: the whole vocabulary
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    temperature: PositiveFloat = 1.0
+    beams: Annotated[int, Field(ge=1, le=64)] = 1  # Above 1, beam search replaces sampling.
+    length_penalty: float = 1.0
+    min_tokens: NonNegativeInt = 0
+    no_repeat_ngram: NonNegativeInt = 0
+
+
+class Model(Settings):
+    base: str = "auto"  # A hub name or a folder; `auto` suits the device.
+    form: Literal["joint", "routed"] = "joint"
+    dropout: Share = 0.1
+    attention_dropout: Share = 0.1
+
+
+class Method(Settings):
+    transfer: Literal["paired", "unpaired", "none"] = "paired"
+    dual: Literal["multi_pass", "inverse", "none"] = "multi_pass"
+    freeze_steps: NonNegativeInt = 300
+    transfer_weight: NonNegativeFloat = 1.0
+    dual_weight: NonNegativeFloat = 0.5
+    dual_ramp_steps: NonNegativeInt = 700
+    use_dx: bool = True
+    use_dy: bool = True
+    discriminator: Literal["ffn", "transformer2", "transformer8"] = "ffn"
+    discriminator_pretrain_steps: NonNegativeInt = 0  # Above 0, they are frozen afterwards.
+    denoising_weight: NonNegativeFloat = 0.0  # Beside paired transfer; `unpaired` always denoises.
+    reply_pass: Decoding = Decoding(top_k=20, temperature=0.8, min_tokens=1)
+    rewrite_pass: Decoding = Decoding(min_tokens=1, no_repeat_ngram=3)
+
+
+class Training(Settings):
+    steps: PositiveInt = 8000
+    batch_size: PositiveInt = 120
+    learning_rate: PositiveFloat = 1.14e-4
+    warmup_steps: NonNegativeInt = 1000
+    tag_rate_factor: PositiveFloat = 20.0
+    discriminator_rate: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 0.01
+    clip_norm: PositiveFloat = 1.0
+    label_smoothing: Share = 0.1
+
+
+class Generation(Settings):
+    reply: Decoding = Decoding(top_k=20, temperature=0.8, min_tokens=1)
+    rewrite: Decoding = Decoding(min_tokens=1, no_repeat_ngram=3)
+    rerank: Annotated[int, Field(ge=1, le=256)] = 1
+    strength: float = 1.0
+
+
+class Evaluation(Settings):
+    split: Literal["test", "validation"] = "test"
+    max_contexts: PositiveInt | None = None
+    max_rewrites: NonNegativeInt | None = None
+    bert: bool = True
+    bert_model: str = "google-bert/bert-base-cased"
+    bert_epochs: PositiveInt = 3
+    bert_max_sentences: PositiveInt | None = None
+
+
+class Machine(Settings):
+    """What may change when a run is resumed."""
+
+    out: str | None = None
+    data_dir: str | None = None
+    compute_type: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    micro_batch_tokens: PositiveInt | None = None  # For each device; None fits the device.
+    rematerialize: bool = False
+    shard_state: bool = False
+    save_every: PositiveInt = 1000
+    save_minutes: PositiveFloat = 30.0
+    keep_checkpoints: PositiveInt = 2
+    validate_every: NonNegativeInt = 500
+
+
+class Config(Settings):
+    name: Annotated[str, Field(pattern=r"^\w[\w.+-]{0,199}$")] = "run"
+    seed: Seed = 0
+    model: Model = Model()
+    data: DataSpec = DataSpec()
+    method: Method = Method()
+    training: Training = Training()
+    generation: Generation = Generation()
+    evaluation: Evaluation = Evaluation()
+    machine: Machine = Machine()
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.method.transfer == "none" and self.method.dual != "inverse":
+            raise ValueError("method.transfer=none leaves no way to the style but method.dual=inverse")
+        s0, s1 = self.data.styles
+        if s0 == s1 or s0 == "s1" or s1 == "s0":
+            raise ValueError("data.styles needs two different names, the everyday style first")
+        return self
+
+    def style_index(self, name: str) -> int:
+        names = {"s0": 0, "s1": 1, self.data.styles[0]: 0, self.data.styles[1]: 1}
+        if name not in names:
+            raise UserError(f"This run has no style {name!r}. Choose one of: {', '.join(names)}.")
+        return names[name]

@@ -1,0 +1,1 @@
+"""Compiled decoding with a KV cache. Knows nothing of text."""

@@ -1,0 +1,46 @@
+"""A tiny GPT-2 folder with random weights, for tests that need a base model."""
+
+import json
+
+import numpy as np
+import tokenizers
+from safetensors.numpy import save_file
+
+WORDS = (
+    "the a I you we it is are do not what where how yes no like love know think go see have good cat dog bird "
+    "fish tree rain sun moon red blue green gold thou thee thy art dost hath aye nay indeed please lol haha"
+).split(" ")
+
+
+def tiny_tensors(layers=2, width=32, vocabulary=400, positions=128, seed=0, scale=0.08):
+    """Weights under transformers' names, without its `transformer.` prefix."""
+    rng = np.random.default_rng(seed)
+    shapes = {"wte.weight": (vocabulary, width), "wpe.weight": (positions, width)}
+    shapes |= {"ln_f.weight": (width,), "ln_f.bias": (width,)}
+    dense = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+    for layer in range(layers):
+        for name, (inputs, outputs) in dense.items():
+            shapes[f"h.{layer}.{name}.weight"] = (inputs * width, outputs * width)
+            shapes[f"h.{layer}.{name}.bias"] = (outputs * width,)
+        for name in ("ln_1.weight", "ln_1.bias", "ln_2.weight", "ln_2.bias"):
+            shapes[f"h.{layer}.{name}"] = (width,)
+    return {
+        name: (rng.normal(0, scale, shape) + ("ln_" in name and "weight" in name)).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+
+
+def write_tiny_model(folder, layers=2, width=32, seed=0, scale=0.08):
+    """Each of WORDS is one token, with or without a space before it; other text falls apart into bytes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    bpe.train_from_iterator([f"{word} {word}" for word in WORDS], 1000, min_frequency=1, show_progress=False)
+    bpe.add_special_tokens(["<|endoftext|>"])
+    bpe.save(str(folder / "tokenizer.json"))
+    vocabulary = bpe.get_vocab_size()
+    config = {"model_type": "gpt2", "n_layer": layers, "n_embd": width, "n_head": 4, "n_positions": 128}
+    config |= {"vocab_size": vocabulary, "bos_token_id": vocabulary - 1, "eos_token_id": vocabulary - 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = tiny_tensors(layers, width, vocabulary, seed=seed, scale=scale)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
