@@ -1,0 +1,62 @@
+"""Beam search. It knows no model."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mpdl_jax.config import Decoding
+from mpdl_jax.decoding.loop import Advance, Loop, Text, forbid
+from mpdl_jax.decoding.sampling import take_rows
+
+
+class Search(NamedTuple):
+    step: Int[Array, ""]
+    tokens: Int[Array, "rows*beams steps"]
+    log_probs: Float[Array, "rows beams"]
+    best_tokens: Int[Array, "rows steps"]
+    best_scores: Float[Array, " rows"]
+    cache: Any
+
+
+def beam_search(advance: Advance, cache: Any, wanted: Bool[Array, " rows"], settings: Decoding, loop: Loop) -> Text:
+    """The finished text with the highest log-probability / length^length_penalty, the end token counted.
+
+    At every step each beam may end there, and the likeliest continuations that do not end go on.
+    """
+    rows, beams = len(wanted), settings.beams
+    first_beams = jnp.arange(rows) * beams
+
+    def normalized(log_probs: Array, length: Array | int) -> Array:
+        return log_probs / jnp.float32(length) ** settings.length_penalty
+
+    def going(search: Search) -> Bool[Array, ""]:
+        likeliest = search.log_probs[:, 0]
+        bound = jnp.maximum(normalized(likeliest, search.step + 1), normalized(likeliest, loop.max_tokens + 1))
+        return (search.step <= loop.max_tokens) & (wanted & (bound > search.best_scores)).any()
+
+    def extend(search: Search) -> Search:
+        step = search.step
+        last = jnp.where(step == 0, loop.end_id, search.tokens[:, step - 1])
+        logits, cache = advance(last, search.cache, step)
+        log_probs = forbid(jax.nn.log_softmax(logits), search.tokens, step, settings, loop.end_id)
+        totals = search.log_probs[..., None] + log_probs.reshape(rows, beams, -1)
+
+        endings = normalized(totals[..., loop.end_id], step + 1)
+        better = (endings.max(1) > search.best_scores) & (step <= loop.max_tokens)
+        ended = search.tokens[first_beams + endings.argmax(1)]
+        best_tokens = jnp.where(better[:, None], ended, search.best_tokens)
+        best_scores = jnp.where(better, endings.max(1), search.best_scores)
+
+        kept, choices = jax.lax.top_k(totals.at[..., loop.end_id].set(-jnp.inf).reshape(rows, -1), beams)
+        parents, chosen = jnp.divmod(choices, logits.shape[1])
+        tokens, cache = take_rows((search.tokens, cache), (first_beams[:, None] + parents).ravel())
+        return Search(step + 1, tokens.at[:, step].set(chosen.ravel()), kept, best_tokens, best_scores, cache)
+
+    empty = jnp.full((rows, loop.steps), loop.end_id)
+    tokens, cache = take_rows((empty, cache), jnp.repeat(jnp.arange(rows), beams))
+    log_probs = jnp.full((rows, beams), -jnp.inf).at[:, 0].set(0)
+    end = loop.run(going, extend, Search(jnp.int32(0), tokens, log_probs, empty, jnp.full(rows, -jnp.inf), cache))
+    found = jnp.where(jnp.isfinite(end.best_scores)[:, None], end.best_tokens, end.tokens[first_beams])
+    return loop.text(jnp.where(wanted[:, None], found, empty))

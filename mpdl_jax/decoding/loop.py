@@ -1,0 +1,58 @@
+"""What sampling and beam search share: the token loop and the rules that forbid tokens."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mpdl_jax.config import Decoding
+
+Carry = TypeVar("Carry")
+Logits = Float[Array, "rows vocabulary"]
+# (last tokens, cache, step) -> (logits, cache). Every array in the cache starts with the row axis.
+Advance = Callable[[Int[Array, " rows"], Any, Int[Array, ""]], tuple[Logits, Any]]
+
+
+class Text(NamedTuple):
+    tokens: Int[Array, "rows max_tokens"]  # Past its length, a row holds the end token.
+    lengths: Int[Array, " rows"]
+    finished: Bool[Array, " rows"]  # False where the model had not stopped by `max_tokens`.
+
+
+class Loop(NamedTuple):
+    end_id: int
+    max_tokens: int
+    block_steps: int = 1  # Steps between two checks for the end. A check stalls an accelerator.
+    shed_rows: bool = False  # Go on with a smaller batch once most rows are done. That pays on a CPU.
+
+    @property
+    def steps(self) -> int:
+        """Room for the end token, in whole blocks."""
+        return -(-(self.max_tokens + 1) // self.block_steps) * self.block_steps
+
+    def run(self, going: Callable[[Carry], Bool[Array, ""]], step: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        def block(carry: Carry) -> Carry:
+            return jax.lax.scan(lambda carry, _: (step(carry), None), carry, length=self.block_steps)[0]
+
+        return jax.lax.while_loop(going, block, carry)
+
+    def text(self, tokens: Int[Array, "rows steps"]) -> Text:
+        lengths = jnp.cumprod(tokens[:, : self.max_tokens + 1] != self.end_id, 1).sum(1)
+        return Text(tokens[:, : self.max_tokens], jnp.minimum(lengths, self.max_tokens), lengths <= self.max_tokens)
+
+
+def forbid(
+    logits: Logits, tokens: Int[Array, "rows steps"], step: Int[Array, ""], settings: Decoding, end_id: int
+) -> Logits:
+    """Rules out an early end, and every token that would repeat an n-gram of the first `step` tokens."""
+    nowhere = logits.shape[1]
+    banned = [jnp.full((len(logits), 1), jnp.where(step < settings.min_tokens, end_id, nowhere))]
+    if size := settings.no_repeat_ngram:
+        places = jnp.arange(tokens.shape[1])
+        repeats = jnp.broadcast_to((places >= size - 1) & (places < step), tokens.shape)
+        for back in range(1, min(size, tokens.shape[1])):
+            repeats &= jnp.roll(tokens, back, 1) == tokens[:, step - back, None]
+        banned.append(jnp.where(repeats, tokens, nowhere))
+    return logits.at[jnp.arange(len(logits))[:, None], jnp.concatenate(banned, 1)].set(-jnp.inf, mode="drop")

@@ -1,0 +1,69 @@
+"""The parts of a Transformer block. Products run in the weights' type; sums and norms in float32."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+Tensors = Mapping[str, ArrayLike]
+MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
+FEW_ROWS = 64
+
+
+def project(inputs: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*rows outputs"]:
+    flat = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype)
+    if len(flat) <= FEW_ROWS and jax.default_backend() == "cpu":
+        # The CPU kernel repacks its right operand on every call, so the small one goes there.
+        # The barriers keep XLA from swapping them back.
+        columns = jax.lax.optimization_barrier(flat.T)
+        outputs = jax.lax.optimization_barrier(weight @ columns).T
+    else:
+        outputs = jnp.einsum("ri,oi->ro", flat, weight, preferred_element_type=jnp.float32)
+    return outputs.astype(jnp.float32).reshape(*inputs.shape[:-1], -1)
+
+
+class Linear(nnx.Module):
+    def __init__(self, weight: Float[ArrayLike, "outputs inputs"], bias: Float[ArrayLike, " outputs"]) -> None:
+        self.weight = nnx.Param(weight)
+        self.bias = nnx.Param(bias)
+
+    def __call__(self, inputs: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
+        return project(inputs, self.weight[...]) + self.bias[...]
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, tensors: Tensors, name: str, epsilon: float) -> None:
+        self.weight = nnx.Param(tensors[f"{name}.weight"])
+        self.bias = nnx.Param(tensors[f"{name}.bias"])
+        self.epsilon = epsilon
+
+    def __call__(self, states: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        centred = states - states.mean(-1, keepdims=True)
+        scale = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
+        return centred * scale * self.weight[...] + self.bias[...]
+
+
+def attend(
+    queries: Float[Array, "rows heads length size"],
+    keys: Float[Array, "rows heads keys size"],
+    values: Float[Array, "rows heads keys size"],
+    mask: Bool[Array, "rows length keys"],
+    drop: Callable[[Array], Array] = lambda weights: weights,
+) -> Float[Array, "rows heads length size"]:
+    scores = jnp.einsum("rhqs,rhks->rhqk", queries, keys, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(jnp.where(mask[:, None], scores * queries.shape[-1] ** -0.5, MASKED))
+    return jnp.einsum("rhqk,rhks->rhqs", drop(weights).astype(values.dtype), values)
+
+
+def attend_fused(
+    queries: Float[Array, "rows heads length size"],
+    keys: Float[Array, "rows heads keys size"],
+    values: Float[Array, "rows heads keys size"],
+    mask: Bool[Array, "rows length keys"],
+) -> Float[Array, "rows heads length size"]:
+    """cuDNN's kernel: 16-bit, even lengths, no dropout."""
+    queries, keys, values = (array.swapaxes(1, 2) for array in (queries, keys, values))
+    mixed = jax.nn.dot_product_attention(queries, keys, values, mask=mask[:, None], implementation="cudnn")
+    return mixed.swapaxes(1, 2)
