@@ -102,11 +102,11 @@ class Packer:
         return MicroBatch(rows, Targets(places, next_tokens, weights, terms))
 
     def _sizes_for(self, rows: int) -> list[int]:
-        """The cheapest sizes that hold `rows`. Adding up one more gradient costs about as much as half a row."""
+        """The cheapest sizes that hold `rows`. Adding up one more gradient costs about as much as a row."""
         best: list[list[int]] = [[]]
         for count in range(1, rows + 1):
             options = ([*best[max(count - size, 0)], size] for size in self.sizes)
-            best.append(min(options, key=lambda sizes: sum(sizes) + len(sizes) / 2))
+            best.append(min(options, key=lambda sizes: sum(sizes) + len(sizes)))
         return best[rows]
 
     def _place(

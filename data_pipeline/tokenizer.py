@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 import tokenizers
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import write_text
@@ -53,6 +53,12 @@ class Tokenizer:
     @cached_property
     def checksum(self) -> str:
         return hashlib.sha256(self._backend.to_str().encode()).hexdigest()
+
+    @cached_property
+    def word_starts(self) -> Bool[np.ndarray, " vocabulary"]:
+        starts = np.zeros(self.vocabulary_size, bool)
+        starts[[number for piece, number in self._backend.get_vocab().items() if piece[:1] == "Ġ"]] = True
+        return starts
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         """No leading space and no end token, as in one turn of DialoGPT."""

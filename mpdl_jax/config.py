@@ -51,6 +51,7 @@ class Training(Settings):
     batch_size: PositiveInt = 120
     learning_rate: PositiveFloat = 1.14e-4
     warmup_steps: NonNegativeInt = 1000
+    decay_steps: PositiveInt | None = None  # None: inverse square root. Else linear, to a tenth at this step.
     tag_rate_factor: PositiveFloat = 20.0
     discriminator_rate: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.01

@@ -20,7 +20,8 @@ Cache = tuple[Int[Array, " rows"], Tags, KeysValues]
 
 
 def decode(tower: Tower, sources: Text, tags: Tags, keys: Keys, settings: Decoding, loop: Loop) -> Text:
-    """An empty source gives an empty text, so empty rows can pad a batch."""
+    """An empty or unfinished source gives an empty text at no cost, so empty rows can pad a batch."""
+    sources = sources._replace(lengths=sources.lengths * sources.finished)
     source_slots = sources.tokens.shape[1]
 
     def advance(tokens: Int[Array, " rows"], cache: Cache, step: Int[Array, ""]) -> tuple[Logits, Cache]:

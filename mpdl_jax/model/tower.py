@@ -42,9 +42,12 @@ class Block(nnx.Module):
         self.mlp_norm = LayerNorm(tensors, f"{name}.ln_2", architecture.norm_epsilon)
         self.mlp_in, self.mlp_out = linear("mlp.c_fc"), linear("mlp.c_proj")
 
-    def queries_keys_values(self, states: States) -> list[Heads]:
+    def queries_keys_values(self, states: States) -> tuple[Heads, Heads, Heads]:
         packed = self.attention_in(self.attention_norm(states)).astype(self.attention_in.weight[...].dtype)
-        return [part.reshape(*states.shape[:2], self.heads, -1).swapaxes(1, 2) for part in jnp.split(packed, 3, -1)]
+        queries, keys, values = (
+            part.reshape(*states.shape[:2], self.heads, -1).swapaxes(1, 2) for part in jnp.split(packed, 3, -1)
+        )
+        return queries, keys, values
 
     def finish(self, states: States, attended: States, tag: States, dropout: Dropout) -> States:
         states = states + dropout.at(0).states(self.attention_out(attended) + tag)
@@ -116,7 +119,7 @@ class Tower(nnx.Module):
                 for old, part in zip(stored, new, strict=True)
             )
             written.append((keys, values))
-            states = block.finish(states, _mean_attention(attend, queries, keys, values, masks), tag, no_dropout)
+            states = block.finish(states, mean_attention(attend, queries, keys, values, masks), tag, no_dropout)
         return project(self.final_norm(states[:, 0]), self.head), written
 
     def _embed(self, tokens: Int[ArrayLike, "rows length"], positions: Int[ArrayLike, "rows length"]) -> States:
@@ -140,7 +143,7 @@ class Tower(nnx.Module):
             queries, keys, values = block.queries_keys_values(states)
             drop = partial(dropout.at(2).attention, key_positions=rows.positions)
             kernel = attend_fused if options.fused_attention else partial(attend, drop=drop)
-            inputs = (states, _mean_attention(kernel, queries, keys, values, masks), tag, dropout)
+            inputs = (states, mean_attention(kernel, queries, keys, values, masks), tag, dropout)
             if places is not None:  # Nothing reads the last block's other positions.
                 inputs = jax.tree.map(lambda array: array.reshape(1, -1, *array.shape[2:])[:, places], inputs)
             return block.finish(*inputs), (keys, values)
@@ -154,7 +157,7 @@ class Tower(nnx.Module):
         return self.final_norm(states), cache
 
 
-def _mean_attention(kernel: Callable[..., Heads], queries: Heads, keys: Heads, values: Heads, masks: Masks) -> States:
+def mean_attention(kernel: Callable[..., Heads], queries: Heads, keys: Heads, values: Heads, masks: Masks) -> States:
     mixed = kernel(queries, keys, values, masks[0])
     for mask in masks[1:]:  # A source may be empty.
         mixed = (mixed + jnp.where(mask.any(-1)[:, None, :, None], kernel(queries, keys, values, mask), 0)) / 2

@@ -45,7 +45,7 @@ def _mismatch(tensors: Mapping[str, np.ndarray], architecture: Architecture) -> 
     layers = {match[1] for name in tensors if (match := _LAYER.match(name))}
     if layers and len(layers) != architecture.layers:
         return f"they have {len(layers)} layers, and the config says {architecture.layers}"
-    shapes = _shapes(architecture)
+    shapes = tensor_shapes(architecture)
     for kind, names in (("missing", shapes.keys() - tensors), ("unexpected", tensors.keys() - shapes)):
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
@@ -58,7 +58,7 @@ def _mismatch(tensors: Mapping[str, np.ndarray], architecture: Architecture) -> 
     return None
 
 
-def _shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     width, inner = architecture.width, architecture.inner_width
     block: dict[str, tuple[int, ...]] = {
         "ln_1": (width,),

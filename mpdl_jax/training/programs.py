@@ -1,0 +1,158 @@
+"""The compiled programs of a training step. They are pure, and know nothing of corpora or files."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from data_pipeline.packing import MicroBatch
+from mpdl_jax.config import Training
+from mpdl_jax.decoding.loop import Text
+from mpdl_jax.devices import BY_ROWS, WHOLE, Devices, Tree
+from mpdl_jax.model.discriminators import Discriminator, Discriminators
+from mpdl_jax.model.mappings import Towers
+from mpdl_jax.model.tower import Options, Tower
+from mpdl_jax.training.discrimination import Lesson, learn, lesson_loss
+from mpdl_jax.training.losses import weighted_nll
+from mpdl_jax.training.optimizer import descend
+from mpdl_jax.training.state import TrainState
+from mpdl_jax.training.terms import LOSSES
+
+Embeddings = Float[Array, "vocabulary width"]
+
+
+class Totals(NamedTuple):
+    """One tower's running sums. Each device keeps its own, unless the state is sharded."""
+
+    gradients: Tower  # With a leading device axis, or sharded like the tower.
+    losses: Float[Array, "devices losses"]
+
+
+class Schedule(NamedTuple):
+    rate: Float[ArrayLike, ""]
+    loss_weights: Float[ArrayLike, " losses"]
+
+
+class Outcome(NamedTuple):
+    loss: Float[Array, ""]
+    losses: Float[Array, " losses"]
+    discriminator_loss: Float[Array, ""]
+    gradient_norm: Float[Array, ""]
+    streak: Int[Array, ""]
+    request: Int[Array, ""]  # The most urgent of the hosts' requests, so that all act on it at the same step.
+
+
+@dataclass(frozen=True)
+class Programs:
+    devices: Devices
+    training: Training
+    options: Options
+    shard_state: bool
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.devices.compute_type == "float16"
+
+    def totals_layout(self, tower: Tower) -> Totals:
+        def for_each_device(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((self.devices.count, *shape), jnp.float32, sharding=self.devices.by_rows)
+
+        gradients = tower if self.shard_state else jax.tree.map(lambda array: for_each_device(array.shape), tower)
+        return Totals(gradients, for_each_device((len(LOSSES),)))
+
+    @partial(jax.jit, static_argnums=0, donate_argnames="totals")
+    def accumulate(
+        self, tower: Tower, totals: Totals, batch: MicroBatch, schedule: Schedule, loss_scale: Float[Array, ""]
+    ) -> Totals:
+        def loss(tower: Tower, batch: MicroBatch, weights: Array) -> tuple[Array, Array]:
+            losses = self._losses(tower, batch, self.options, self.training.label_smoothing)
+            return (weights * losses).sum(), losses
+
+        def local(tower: Tower, batch: MicroBatch, weights: Array) -> Totals:
+            found = Totals(*jax.grad(loss, has_aux=True)(tower, batch, weights))
+            return jax.tree.map(lambda array: array.astype(jnp.float32)[None], found)
+
+        weights = schedule.loss_weights * (loss_scale if self.scales_loss else 1)
+        found = self.devices.each(local, WHOLE, BY_ROWS, WHOLE)(self.devices.cast(tower), batch, weights)
+        if self.shard_state:
+            found = found._replace(gradients=_sum_devices(found.gradients))
+        return self._laid_out(jax.tree.map(jnp.add, totals, found))
+
+    @partial(jax.jit, static_argnums=0, donate_argnames=("state", "totals"), keep_unused=True)
+    def update(
+        self,
+        state: TrainState,
+        totals: Towers[Totals],
+        embeddings: Embeddings,
+        lessons: Discriminators[Lesson],
+        schedule: Schedule,
+        requests: Int[Array, " devices"],
+    ) -> tuple[TrainState, Towers[Totals], Outcome]:
+        """Returns the totals zeroed, for the next step."""
+        gradients = Towers(totals.forward.gradients, totals.backward.gradients)
+        losses = (totals.forward.losses + totals.backward.losses).sum(0)
+        loss = (schedule.loss_weights * losses).sum()
+        summed = gradients if self.shard_state else _sum_devices(gradients)
+        descent = descend(state.towers, state.optimizer, summed, loss, jnp.asarray(schedule.rate), self.training, self.scales_loss)
+        state, taught = self._teach(state._replace(towers=descent.towers, optimizer=descent.optimizer), embeddings, lessons)
+        outcome = Outcome(loss, losses, taught, descent.norm, jnp.asarray(state.optimizer.streak), requests.max())
+        # Zeroed only after the last read. Otherwise XLA keeps a copy of the gradients to be safe.
+        state, totals = jax.lax.optimization_barrier((state, totals))
+        zeroed = Towers(*(self._laid_out(jax.tree.map(jnp.zeros_like, total)) for total in totals))
+        return state, zeroed, self._whole(outcome)
+
+    @partial(jax.jit, static_argnums=0, donate_argnames="state")
+    def teach(self, state: TrainState, embeddings: Embeddings, lessons: Discriminators[Lesson]) -> TrainState:
+        """Only the discriminators' part of `update`."""
+        return self._teach(state, embeddings, lessons)[0]
+
+    @partial(jax.jit, static_argnums=0)
+    def weigh(
+        self, discriminators: Discriminators[Discriminator], embeddings: Embeddings, texts: Discriminators[Text]
+    ) -> Discriminators[Float[Array, " rows"]]:
+        pairs = zip(discriminators, texts, strict=True)
+        return self._whole(Discriminators(*(jax.nn.sigmoid(d(embeddings, t.tokens, t.lengths)) for d, t in pairs)))
+
+    @partial(jax.jit, static_argnums=0)
+    def share(self, tree: Tree) -> Tree:
+        """Gives every host all rows."""
+        return self._whole(tree)
+
+    @partial(jax.jit, static_argnums=0)
+    def measure(self, tower: Tower, batch: MicroBatch) -> Float[Array, " losses"]:
+        """Without dropout or label smoothing."""
+        options = Options(fused_attention=self.devices.has_fused_attention)
+        local = self.devices.each(lambda tower, batch: self._losses(tower, batch, options, 0.0)[None], WHOLE, BY_ROWS)
+        return self._whole(local(self.devices.cast(tower), batch).sum(0))
+
+    def _losses(self, tower: Tower, batch: MicroBatch, options: Options, smoothing: float) -> Float[Array, " losses"]:
+        belongs = jnp.arange(len(LOSSES))[:, None] == batch.targets.terms
+        return jnp.where(belongs, weighted_nll(tower, batch, options, smoothing), 0).sum(1)
+
+    def _teach(
+        self, state: TrainState, embeddings: Embeddings, lessons: Discriminators[Lesson]
+    ) -> tuple[TrainState, Float[Array, ""]]:
+        loss, gradients = jax.value_and_grad(lesson_loss)(state.discriminators, embeddings, lessons)
+        taught, moments = learn(
+            state.discriminators, state.optimizer.discriminators, loss, gradients, self.training.discriminator_rate
+        )
+        state = state._replace(discriminators=taught, optimizer=state.optimizer._replace(discriminators=moments))
+        return (self._sliced(state) if self.shard_state else self._whole(state)), loss
+
+    def _laid_out(self, totals: Totals) -> Totals:
+        totals = jax.lax.with_sharding_constraint(totals, self.devices.by_rows) if not self.shard_state else totals
+        losses = jax.lax.with_sharding_constraint(totals.losses, self.devices.by_rows)
+        return Totals(self._sliced(totals.gradients) if self.shard_state else totals.gradients, losses)
+
+    def _sliced(self, tree: Tree) -> Tree:
+        return jax.lax.with_sharding_constraint(tree, jax.tree.map(self.devices.sliced, tree))
+
+    def _whole(self, tree: Tree) -> Tree:
+        return jax.lax.with_sharding_constraint(tree, self.devices.whole)
+
+
+def _sum_devices(tree: Tree) -> Tree:
+    return jax.tree.map(lambda array: array.sum(0), tree)
