@@ -69,6 +69,7 @@ class CorpusStatistics(NamedTuple):
 class PreparedData:
     train: Corpora
     validation: Corpora
+    whole: Corpora  # `train` before any subset was taken. The judges learn from it.
     test: list[TestRow]  # Empty when there is no test file.
     rewrite_test: tuple[list[RewriteCase], list[RewriteCase]]  # Into S0, into S1. Either may be empty.
     statistics: list[CorpusStatistics]

@@ -1,0 +1,59 @@
+"""Chit-Chat (Myers, Etchart and Fulda 2020) -> pairs in which the reply answers the context."""
+
+import json
+import re
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+
+from data_pipeline.errors import UserError
+from data_pipeline.records import Corpus
+
+_FILLER = re.compile(r"\b(?:a?(?:h+[ae]+){2,}h*|ha|lo+l+z?|lmao|xd|u+[hm]+|h+m+|o+h+|a+h+|o+k+|okay|wow|cool|nice)\b|:[dp]\b", re.I)
+_UNWANTED = {
+    "a link, address or phone number": re.compile(
+        r"https?:|www\.|\w\.(?:com|org|net|edu)\b|\w@\w|@\w{3}|\d{3}\W{0,2}\d{3}\W?\d{4}|\d{2,} [NSEW]\.? \d|\d+ \w+ (?:St|Street|Ave|Road)\b"
+    ),
+    "a person's name": re.compile(
+        r"(?i:\b(?:my|your|last|first) name|\bname'?s\b)"
+        r"|(?i:\b(?:hi+|hey+|hello|bye|thanks|morning|meet you|call me|this is|i'?m|i am))(?: there| again| too)?,? (?!I\b|How|What)[A-Z][a-z]+\b"
+        r"|, [A-Z][a-z]+[.!?]*$"
+    ),
+    "talk about the chat platform": re.compile(
+        r"\b(?:chit ?-?chat|prompts?|leader ?board|extra credit|disconnect\w*|chat ?bots?|this (?:chat|site|website|competition|challenge))\b",
+        re.I,
+    ),
+}
+
+
+def dataset_path() -> Path:
+    package = find_spec("chitchat_dataset")
+    if package is None or package.origin is None:
+        raise UserError("Chit-Chat is not installed. Run `pip install chitchat-dataset`, or give --dialogue FILE.")
+    return Path(package.origin).with_name("dataset.json")
+
+
+def read_chitchat(path: Path, corpus: Corpus) -> None:
+    """A turn is a burst of messages. Its last question, or else its last message, is what the next turn answers."""
+    corpus.layout = "Chit-Chat conversations"
+    seen = set()
+    for number, conversation in enumerate(json.loads(path.read_bytes()).values()):
+        where = f"conversation {number + 1}"
+        turns = [[m["text"] for m in turn if _says_something(m["text"])] for turn in conversation["messages"]]
+        for before, after in pairwise(turns):
+            if not (before and after):
+                corpus.skip("only laughter or filler", where)
+                continue
+            context = next((message for message in reversed(before) if "?" in message), before[-1])
+            reply = " ".join(after[:2]) if len(after[0].split()) < 3 else after[0]
+            reason = next((why for why, pattern in _UNWANTED.items() if pattern.search(context) or pattern.search(reply)), None)
+            key = (context.lower(), reply.lower())
+            if reason or key in seen:
+                corpus.skip(reason or "repeated pair", where)
+            else:
+                seen.add(key)
+                corpus.add((context, reply), where, number)
+
+
+def _says_something(message: str) -> bool:
+    return bool(re.search(r"\w\w", _FILLER.sub("", message)))

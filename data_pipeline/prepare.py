@@ -1,0 +1,92 @@
+"""A data spec -> the corpora of a run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int
+
+from data_pipeline.batches import randomness
+from data_pipeline.corpora import Source, describe_missing, locate, sources_of
+from data_pipeline.errors import UserError
+from data_pipeline.files import open_file
+from data_pipeline.prepared import Corpora, CorpusStatistics, PreparedData, Sentences, TestRow
+from data_pipeline.records import Kind
+from data_pipeline.spec import DataSpec
+from data_pipeline.token_cache import Tokenized, fingerprint, records_checksum, tokenized
+from data_pipeline.tokenizer import Tokenizer
+
+ROLES = {"dialogue": "dialogue", "transfer": "transfer", "text": "style_text", "test": "test"}
+TELLING_WORDS = 5  # Shorter texts recur by chance.
+Rows = Int[np.ndarray, " rows"]
+
+
+def find_sources(spec: DataSpec, data_dir: Path) -> dict[Kind, Source]:
+    """Quick, apart from downloads, so that a missing file is reported before anything slow starts."""
+    if not spec.dialogue or not (spec.transfer or spec.style_text):
+        raise UserError("A run needs dialogue and text in the target style. Name a preset, or give --style-text FILE.")
+    if missing := describe_missing(spec, data_dir):
+        raise UserError(f"{missing}\nPut them there, or name their folder with --data-dir.")
+    sources = {kind: locate(names, kind, data_dir, spec.styles) for kind, names in sources_of(spec).items()}
+    for path in (path for source in sources.values() for path in source.files):
+        open_file(path).close()
+    return sources
+
+
+def prepare(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, seed: int) -> PreparedData:
+    sources = find_sources(spec, data_dir)
+    parts = {kind: tokenized(source, kind, tokenizer, spec) for kind, source in sources.items() if kind != "test"}
+    held_out = {kind: np.flatnonzero(part.held_out) for kind, part in parts.items()}
+    training = {kind: np.flatnonzero(~part.held_out) for kind, part in parts.items()}
+    whole = _corpora(parts, training)
+    sizes: dict[Kind, int | None] = {"dialogue": spec.dialogue_size, "transfer": spec.transfer_size}
+    for kind, size in sizes.items():
+        if size is not None:
+            training[kind] = _subset(training.get(kind, np.empty(0, int)), size, seed, kind)
+
+    statistics = [
+        CorpusStatistics(ROLES[kind], sources[kind].name, len(training[kind]), len(held_out[kind]), part.about["mean_words"], part.about["left_out"])
+        for kind, part in parts.items()
+    ]
+    checksums = {ROLES[kind]: part.about["checksum"] for kind, part in parts.items()}
+    test: list[TestRow] = []
+    if "test" in sources:
+        corpus = sources["test"].read()
+        test = [TestRow(int(style), context, reply) for style, context, reply in corpus.records]
+        words = np.mean([len(text.split()) for row in test for text in row[1:]])
+        statistics.append(CorpusStatistics("test", sources["test"].name, len(test), 0, float(words), dict(corpus.left_out)))
+        checksums["test"] = records_checksum(corpus)
+
+    # A smaller transfer corpus leaves the style text whole, as in the paper's Table 9.
+    train = replace(_corpora(parts, training), style_text=whole.style_text)
+    rewrite_test = sources["transfer"].read_rewrite_test() if "transfer" in sources else ([], [])
+    warnings = _leaks(test, parts, training)
+    return PreparedData(train, _corpora(parts, held_out), whole, test, rewrite_test, statistics, checksums, warnings)
+
+
+def _corpora(parts: dict[Kind, Tokenized], rows: dict[Kind, Rows]) -> Corpora:
+    def side(kind: Kind, number: int) -> Sentences:
+        return parts[kind].side(number).subset(rows[kind]) if kind in parts else Sentences.of([])
+
+    style_text = side("text", 0) if "text" in parts else side("transfer", 1)
+    return Corpora(side("dialogue", 0), side("dialogue", 1), side("transfer", 0), side("transfer", 1), style_text)
+
+
+def _subset(rows: Rows, size: int, seed: int, kind: Kind) -> Rows:
+    """Under one seed, a smaller subset is part of every larger one."""
+    if size > len(rows):
+        raise UserError(f"data.{kind}_size is {size}, but the {kind} corpus has {len(rows)} training rows. Lower it.")
+    return np.sort(randomness(seed, f"{kind} subset").permutation(rows)[:size])
+
+
+def _leaks(test: list[TestRow], parts: dict[Kind, Tokenized], training: dict[Kind, Rows]) -> list[str]:
+    texts = sorted({text for row in test for text in row[1:] if len(text.split()) >= TELLING_WORDS})
+    prints = np.array([fingerprint(text) for text in texts], np.uint64)
+    warnings = []
+    for kind, part in parts.items():
+        if texts and (found := np.isin(prints, part.fingerprints[training[kind]])).any():
+            warnings.append(
+                f"{found.sum()} of {len(texts)} test texts are also in the {ROLES[kind]} training data, "
+                f"which flatters the scores. One is: {texts[found.argmax()]}"
+            )
+    return warnings

@@ -1,0 +1,39 @@
+"""Undoes tokenisation and escaping, alike for every corpus, so that no classifier learns spacing."""
+
+import html
+import re
+from html.entities import html5
+
+_ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7};|#[xX][0-9a-fA-F]{1,6};|[A-Za-z]\w{1,30};)")
+_SUSPECT = re.compile(r""" (?:[,.;:!?)%'"’]|[nN]['’][tT])|[("$] |``""")
+_JOINS = [
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for pattern, replacement in (
+        (r"(?<=\w) (n['’]t|['’](?:s|m|re|ve|ll|d))(?![\w'’])", r"\1"),
+        (r"(?<=\w) (['’]) (s|t|m|re|ve|ll|d)\b", r"\1\2"),
+        (r"(?<=\w) ' ", "' "),  # i ' th ' world
+        (r"`` ?(.{0,500}?) ?''", r'"\1"'),
+        (r'(?<!\S)" ([^"]*?) "(?!\w)', r'"\1"'),
+        (r"(?<![^ \"])\( ([^()]*?) ?\)", r"(\1)"),
+        (r"""(?<![ :;]) ([,.!?]+)(?=["')]*(?: |$))""", r"\1"),  # Not before .5 or .net
+        (r" ([;:])(?= |$)", r"\1"),  # Not before :) or ;-)
+        (r"(?<=\d) %", "%"),
+        (r"\$ (?=\d)", "$"),
+    )
+]
+
+
+def restore(text: str) -> str:
+    """One line of plain text with single spaces."""
+    if "&" in text:
+        text = _ENTITY.sub(_unescape, text)
+    text = " ".join(text.replace("\ufeff", "").split())
+    if _SUSPECT.search(text):
+        for pattern, replacement in _JOINS:
+            text = pattern.sub(replacement, text)
+    return text
+
+
+def _unescape(entity: re.Match[str]) -> str:
+    known = entity[1][0] == "#" or entity[1] in html5
+    return html.unescape(f"&{entity[1]}") if known else f"&{entity[1]}"

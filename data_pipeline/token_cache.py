@@ -1,0 +1,134 @@
+"""Each corpus is read, split and tokenised once. The result is kept under a key of all that shaped it."""
+
+import hashlib
+import json
+import zlib
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt64
+
+from data_pipeline.corpora import Source
+from data_pipeline.errors import UserError
+from data_pipeline.files import checksum
+from data_pipeline.prepared import Sentences
+from data_pipeline.records import Corpus
+from data_pipeline.spec import DataSpec
+from data_pipeline.storage import cache_folder, replacing, write_text
+from data_pipeline.tokenizer import Tokenizer
+
+CHUNK_ROWS = 20_000
+_ARRAYS = ("tokens", "lengths", "held_out", "fingerprints")
+
+
+class Tokenized(NamedTuple):
+    tokens: Int[np.ndarray, " total"]
+    lengths: Int[np.ndarray, "rows sides"]
+    held_out: Bool[np.ndarray, " rows"]
+    fingerprints: UInt64[np.ndarray, "rows sides"]
+    about: dict[str, Any]  # checksum, mean_words, left_out
+
+    def side(self, side: int) -> Sentences:
+        starts = (np.cumsum(self.lengths, dtype=np.int64) - self.lengths.ravel()).reshape(self.lengths.shape)
+        return Sentences(self.tokens, starts[:, side], self.lengths[:, side])
+
+
+def fingerprint(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.casefold().encode(), digest_size=8).digest())
+
+
+def records_checksum(corpus: Corpus) -> str:
+    """Of what was understood, so a file may be moved, recompressed or saved with other line ends."""
+    digest = hashlib.sha256()
+    for record in corpus.records:
+        digest.update("\t".join(record).encode() + b"\n")
+    return digest.hexdigest()
+
+
+def tokenized(source: Source, kind: str, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized:
+    if not source.files:
+        return _tokenize(source, tokenizer, spec)
+    suffixes = [path.suffixes for path in source.files]
+    key = (_code_version(), checksum(source.files), suffixes, kind, tokenizer.checksum, spec.max_tokens, spec.validation_size, spec.styles)
+    folder = cache_folder("tokens") / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    if (cached := _load(folder)) is not None:
+        return cached
+    fresh = _tokenize(source, tokenizer, spec)
+    folder.mkdir(exist_ok=True)
+    for name in _ARRAYS:
+        with replacing(folder / f"{name}.npy") as scratch:
+            np.save(scratch, getattr(fresh, name))
+    write_text(folder / "about.json", json.dumps({"about": fresh.about, "crc": _crc(fresh)}))
+    return fresh
+
+
+def _load(folder: Path) -> Tokenized | None:
+    try:
+        stored = json.loads((folder / "about.json").read_bytes())
+        arrays = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS}
+        found = Tokenized(**arrays, about=stored["about"])
+        return found if _crc(found) == stored["crc"] else None
+    except Exception:  # Whatever is wrong with it, it can be made again.
+        return None
+
+
+def _crc(data: Tokenized) -> list[int]:
+    arrays = [getattr(data, name) for name in _ARRAYS]
+    described = json.dumps([data.about, [(array.shape, array.dtype.str) for array in arrays]]).encode()
+    return [zlib.crc32(content) for content in (described, *map(np.ascontiguousarray, arrays))]
+
+
+@cache
+def _code_version() -> str:
+    """A change to any reader makes every cached corpus stale."""
+    return checksum(sorted(Path(__file__).parent.rglob("*.py")))
+
+
+def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized:
+    corpus = source.read()
+    if source.read_validation:
+        extra = source.read_validation().records[: spec.validation_size]
+        held_out = np.arange(len(corpus.records) + len(extra)) >= len(corpus.records)
+    else:
+        extra, held_out = [], _hold_out(corpus, spec.validation_size)
+    records, sides = corpus.records + extra, len(corpus.records[0])
+
+    token_parts, length_parts, kept_parts = [], [], []
+    for start in range(0, len(records), CHUNK_ROWS):
+        chunk = Sentences.of(tokenizer.encode([text for record in records[start : start + CHUNK_ROWS] for text in record]))
+        lengths = chunk.lengths.reshape(-1, sides).astype(np.int32)
+        fits = lengths.max(1) <= spec.max_tokens
+        token_parts.append(chunk.tokens[np.repeat(fits, lengths.sum(1))])
+        length_parts.append(lengths[fits])
+        kept_parts.append(fits)
+    kept = np.concatenate(kept_parts)
+    if not (kept & ~held_out).any():
+        raise UserError(f"Every row of {source.name} is over {spec.max_tokens} tokens. Shorten them, or raise --set data.max_tokens=N.")
+
+    left_out = corpus.left_out + Counter({f"over {spec.max_tokens} tokens": int((~kept).sum())})
+    texts = [text for record, fits in zip(records, kept, strict=True) if fits for text in record]
+    mean_words = sum(text.count(" ") + 1 for text in texts) / len(texts)
+    about = {"checksum": records_checksum(corpus), "mean_words": mean_words, "left_out": dict(left_out)}
+    fingerprints = np.fromiter(map(fingerprint, texts), np.uint64, len(texts)).reshape(-1, sides)
+    return Tokenized(np.concatenate(token_parts), np.concatenate(length_parts), held_out[kept], fingerprints, about)
+
+
+def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:
+    """Whole conversations, and all copies of a row, go to one side. The choice does not depend on the seed."""
+    size = min(size, len(corpus.records) // 10)
+    sizes = Counter(corpus.conversations)
+    # A conversation too long to hold out whole, such as one endless chat log, is cut into stretches.
+    stretch = max(size // 4, 1)
+    groups = np.fromiter(
+        (
+            fingerprint(record[0] if number < 0 else f"{number} {row // stretch if sizes[number] > size else 0}")
+            for row, (record, number) in enumerate(zip(corpus.records, corpus.conversations, strict=True))
+        ),
+        np.uint64,
+    )
+    names, counts = np.unique(groups, return_counts=True)
+    names, counts = names[counts <= size], counts[counts <= size]
+    return np.isin(groups, names[np.cumsum(counts) <= size])
