@@ -24,7 +24,7 @@ class Decoding(Settings):
 
 
 class Model(Settings):
-    base: str = "auto"  # A hub name or a folder; `auto` suits the device.
+    base: str = "microsoft/DialoGPT-small"  # A hub name or a folder.
     form: Literal["joint", "routed"] = "joint"
     dropout: Share = 0.1
     attention_dropout: Share = 0.1

@@ -23,7 +23,7 @@ from mpdl_jax.training.memory import compile_to_fit
 from mpdl_jax.training.optimizer import learning_rate, loss_weights
 from mpdl_jax.training.programs import Outcome, Programs, Schedule
 from mpdl_jax.training.state import TrainState
-from mpdl_jax.training.terms import Losses, as_examples
+from mpdl_jax.training.terms import LOSSES, Losses, as_examples
 
 
 def programs_for(config: Config, devices: Devices) -> Programs:
@@ -89,7 +89,7 @@ class Engine:
             for tower, examples in zip(self.state.towers, as_examples(losses, 0, 0), strict=True)
             for _, batch in self._micro_batches(examples, packer)
         ]
-        return np.sum(jax.device_get(parts), 0)
+        return sum(jax.device_get(parts), np.zeros(len(LOSSES)))
 
     def _micro_batches(self, examples: Sequence[Example], packer: Packer) -> Iterator[tuple[int, MicroBatch]]:
         def fill(shares: list[Share], device: int) -> MicroBatch:

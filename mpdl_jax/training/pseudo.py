@@ -46,7 +46,7 @@ def decode_chains(engine: Engine, sources: dict[str, Sequence[Tokens]], step: in
         text, passes[name] = engine.decoder.put(sources[name], size), []
         for number, mapping in enumerate(chains[name]):
             text = engine.decode(mapping, text, step, f"{stream}{name} {number}")
-            passes[name].append(text)
+            passes[name].append(engine.programs.share(text))
     if not passes:
         return {}
 
@@ -55,7 +55,7 @@ def decode_chains(engine: Engine, sources: dict[str, Sequence[Tokens]], step: in
         finals = Discriminators(passes["x"][-1], passes["y"][-1])
         by_x, by_y = engine.programs.weigh(engine.state.discriminators, engine.embeddings, finals)
         scores = ({"x": by_x} if method.use_dx else {}) | ({"y": by_y} if method.use_dy else {})
-    passes, scores = jax.device_get(engine.programs.share((passes, scores)))
+    passes, scores = jax.device_get((passes, scores))
 
     pseudo = {}
     for name, texts in passes.items():

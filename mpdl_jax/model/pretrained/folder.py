@@ -60,5 +60,5 @@ def read_json(path: Path) -> dict[str, Any]:
         if not isinstance(content, dict):
             raise ValueError("it holds no JSON object")
     except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"Cannot read {path} ({error}). Copy the model again.") from error
+        raise UserError(f"Cannot read {path} ({error}). Copy it again.") from error
     return content

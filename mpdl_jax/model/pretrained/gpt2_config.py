@@ -76,3 +76,18 @@ def _require_plain_gpt2(config: Mapping[str, Any], where: str | Path) -> None:
             raise UserError(
                 f"{where} sets {key} to {reprlib.repr(config[key])}, which is not implemented. {_ADVICE}"
             )
+
+
+def describe_architecture(architecture: Architecture) -> dict[str, Any]:
+    """The inverse of `parse_architecture`."""
+    return {
+        "model_type": "gpt2",
+        "n_layer": architecture.layers,
+        "n_embd": architecture.width,
+        "n_head": architecture.heads,
+        "n_inner": architecture.inner_width,
+        "vocab_size": architecture.vocabulary_size,
+        "n_positions": architecture.positions,
+        "layer_norm_epsilon": architecture.norm_epsilon,
+        "tie_word_embeddings": architecture.tied_head,
+    }

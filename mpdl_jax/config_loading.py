@@ -1,0 +1,116 @@
+"""Presets, YAML files and dotted overrides -> a checked config, and back to YAML."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from data_pipeline.errors import UserError
+from data_pipeline.files import read_text
+from mpdl_jax.config import Config
+
+PRESETS = Path(__file__).with_name("presets")
+MAX_YAML_BYTES = 2**20
+MAX_YAML_DEPTH = 16
+Flat = dict[str, Any]  # Values by dotted key.
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("[!_]*.yaml"))
+
+
+def load_config(source: str | Path) -> Config:
+    """`source` is a preset's name or a YAML file."""
+    path = Path(source)
+    if path.name == source and (preset := PRESETS / f"{source}.yaml").is_file():
+        config = with_overrides(Config(name=str(source)), read_settings(preset))
+        # A preset's machine settings are defaults: a resumed run keeps its own.
+        return config.model_copy(update={"machine": config.machine.model_construct(set(), **dict(config.machine))})
+    if not path.suffix and not path.is_file():
+        raise UserError(f"There is no preset {source!r}.{_suggest(str(source), preset_names())} Presets: {', '.join(preset_names())}.")
+    settings = read_settings(path)
+    out = Path(str(settings.get("machine.out") or ""))
+    if out.is_absolute() or ".." in out.parts or str(out).startswith("~"):
+        raise UserError(f"{path}: a config file may not point machine.out outside the working folder. Use --out.")
+    return with_overrides(Config(), settings, where=f"{path}: ")
+
+
+def read_settings(path: Path) -> Flat:
+    if path.is_file() and path.stat().st_size > MAX_YAML_BYTES:
+        raise UserError(f"{path} is larger than {MAX_YAML_BYTES // 2**20} MiB, so it is no config.")
+    settings = _parse_yaml(read_text(path), str(path))
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must hold `key: value` settings, as a run's config.yaml does.")
+    return flatten(settings)
+
+
+def parse_assignments(assignments: Iterable[str]) -> Flat:
+    """What `--set` was given."""
+    settings: Flat = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set needs KEY=VALUE, such as training.steps=100, not {assignment!r}.")
+        settings |= flatten({key.strip(): _parse_yaml(value, f"--set {key}")})
+    return settings
+
+
+def with_overrides(config: Config, overrides: Mapping[str, Any], where: str = "") -> Config:
+    flat = flatten(config.model_dump())
+    for key in overrides:
+        if key not in flat:
+            inside = [known for known in flat if known.startswith(f"{key}.")]
+            hint = f" It is a section; set a key in it, such as {inside[0]}." if inside else _suggest(key, flat)
+            raise UserError(f"{where}There is no setting {key[:100]!r}.{hint}")
+    nested: dict[str, Any] = {}
+    for key, value in (flat | dict(overrides)).items():
+        *sections, last = key.split(".")
+        place = nested
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[last] = value
+    try:
+        merged = Config.model_validate(nested)
+    except ValidationError as error:
+        problems = [
+            f"{where}{'.'.join(map(str, e['loc']))}: {e['msg']}, not {str(e['input'])[:60]!r}." if e["loc"] else f"{where}{e['msg']}."
+            for e in error.errors()[:3]
+        ]
+        raise UserError("\n".join(problems).replace("Value error, ", "")) from None
+    given = config.machine.model_fields_set | {key.split(".")[1] for key in overrides if key.startswith("machine.")}
+    return merged.model_copy(update={"machine": merged.machine.model_construct(given, **dict(merged.machine))})
+
+
+def flatten(nested: Mapping[Any, Any], prefix: str = "") -> Flat:
+    flat: Flat = {}
+    for key, value in nested.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def to_yaml(config: Config) -> str:
+    """Without `machine.out`, so that a run folder can be moved."""
+    return yaml.safe_dump(config.model_dump(mode="json", exclude={"machine": {"out"}}), sort_keys=False, allow_unicode=True)
+
+
+def _parse_yaml(text: str, name: str) -> Any:
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.AliasEvent) or depth > MAX_YAML_DEPTH:  # Either can blow up a small file.
+                raise UserError(f"{name}: YAML aliases and deep nesting are not supported. Write the values out.")
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{name}, line {mark.line + 1}" if mark else name
+        raise UserError(f"{where}: not valid YAML ({getattr(error, 'problem', None) or error}).") from error
+
+
+def _suggest(word: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = [name for name in known if name.endswith(f".{word}")] or difflib.get_close_matches(word[:100], known, 1)
+    return f" Did you mean {close[0]}?" if close else ""

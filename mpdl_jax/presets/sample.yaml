@@ -1,0 +1,31 @@
+# A few minutes on two cores. The formality corpus is model-written, so scores cannot be compared with the paper's.
+model:
+  base: distilbert/distilgpt2
+data:
+  dialogue: chitchat
+  transfer: sample
+  test: sample
+  styles: [informal, formal]
+  max_tokens: 23
+  validation_size: 64
+method:
+  freeze_steps: 40
+  dual_ramp_steps: 0
+  dual_weight: 1.0
+  reply_pass: {top_k: 20, temperature: 0.7, min_tokens: 2, no_repeat_ngram: 2}
+  rewrite_pass: {min_tokens: 2, no_repeat_ngram: 2}
+training:
+  steps: 64
+  batch_size: 16
+  learning_rate: 3.0e-4
+  warmup_steps: 5
+  decay_steps: 70
+  tag_rate_factor: 30
+  label_smoothing: 0.0
+generation:
+  reply: {top_k: 20, temperature: 0.7, min_tokens: 3, no_repeat_ngram: 2}
+  rewrite: {min_tokens: 2, no_repeat_ngram: 2}
+evaluation:
+  bert: false
+machine:
+  validate_every: 20

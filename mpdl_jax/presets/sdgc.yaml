@@ -1,0 +1,6 @@
+# The paper's Shakespeare experiment.
+data:
+  dialogue: tcfc
+  transfer: shakespeare
+  test: sdgc
+  styles: [modern, shakespeare]

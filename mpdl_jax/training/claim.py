@@ -1,0 +1,56 @@
+"""Taking a folder to write in: it must be a run or empty, free, closed, and on a disk with room."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from data_pipeline.errors import UserError
+from mpdl_jax.run_folder import MANIFEST, read_manifest
+from mpdl_jax.terminal import warn
+
+LOCK = ".lock"
+
+
+def check_folder(folder: Path) -> None:
+    if (folder / MANIFEST).exists():
+        read_manifest(folder)
+    elif folder.exists() and (not folder.is_dir() or not all(map(_is_leftover, folder.iterdir()))):
+        raise UserError(f"{folder} exists and is not a run, so it is left alone. Choose another --out.")
+    for parent, folders, files in os.walk(folder):
+        if link := next((path for name in folders + files if (path := Path(parent, name)).is_symlink()), None):
+            raise UserError(f"{link} is a link, and a run writes only inside its folder. Replace it by a copy.")
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """The kernel holds the lock, so it ends with the process, however that ends."""
+    check_folder(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / LOCK).open("a")
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another --out.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another process is working in {folder}. Wait for it, or choose another --out.") from None
+        except OSError:
+            warn(f"The file system of {folder} has no locks. Make sure that no second process trains there.")
+        yield
+
+
+def require_space(folder: Path, needed_bytes: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed_bytes:
+        raise UserError(
+            f"The checkpoints need {needed_bytes / 1e6:,.0f} MB more, and {folder} has {free / 1e6:,.0f} MB free. "
+            "Free some space, choose another --out, or --set machine.keep_checkpoints=1."
+        )
+
+
+def _is_leftover(path: Path) -> bool:
+    """Of a run that was killed before it had a manifest."""
+    return path.name == LOCK or (path.name.startswith(".") and path.name.endswith(f".{MANIFEST}"))

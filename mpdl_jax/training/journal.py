@@ -1,0 +1,102 @@
+"""What a run tells as it goes: the progress bar, metrics.jsonl, pseudo.jsonl and TensorBoard."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any, TextIO
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from tensorboardX import SummaryWriter
+
+from data_pipeline.storage import replacing
+from data_pipeline.tokenizer import Tokenizer
+from mpdl_jax.run_folder import METRICS, PSEUDO, RunFolder
+from mpdl_jax.terminal import err, warn
+from mpdl_jax.training.algorithm import Step
+from mpdl_jax.training.health import Health
+from mpdl_jax.training.pseudo import Pseudo
+from mpdl_jax.training.terms import LOSSES
+
+PSEUDO_ROWS = 4  # Kept from each chain at each step.
+SECONDS_BETWEEN_LINES = 20  # Where there is no terminal for a bar.
+SHOWN = {"loss_dia": "dia", "loss_tra": "tra", "loss_dual_1": "dual₁", "loss_dual_2": "dual₂", "weight_x": "D_x", "weight_y": "D_ỹ"}
+
+
+def metrics_row(step: Step, seconds: float) -> dict[str, Any]:
+    """`step.outcome` must be on the host."""
+    outcome = step.outcome
+    row: dict[str, Any] = {"step": step.number, "seconds": round(seconds, 5), "loss": float(outcome.loss)}
+    row |= {f"loss_{name}": float(outcome.losses[LOSSES.index(name)]) for name in step.losses}
+    for chain, made in step.pseudo.items():
+        if chain in ("x", "y"):
+            row[f"weight_{chain}"] = float(made.weights[made.usable].mean()) if made.usable.any() else 0.0
+        row[f"unusable_{chain}"] = int((~made.usable).sum())
+    row |= {"loss_discriminator": float(outcome.discriminator_loss), "gradient_norm": float(outcome.gradient_norm)}
+    return row | ({"skipped": True} if outcome.streak < 0 else {})
+
+
+class Journal(ExitStack):
+    def __init__(self, run: RunFolder, tokenizer: Tokenizer, done_steps: int) -> None:
+        super().__init__()
+        self._tokenizer, self._steps, method = tokenizer, run.config.training.steps, run.config.method
+        weighted = {"x": method.use_dx, "y": method.use_dy} if method.dual == "multi_pass" else {}
+        self._health = Health({chain for chain, used in weighted.items() if used})
+        self._metrics, self._pseudo = (self._reopen(run, name, done_steps) for name in (METRICS, PSEUDO))
+        # An absolute path, since tensorboardX takes `s3:` or `gs:` at the start of a relative one for an address.
+        self._board = self.enter_context(SummaryWriter(str(run.path.resolve() / "tensorboard"), purge_step=done_steps + 1))
+        columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False))
+        self._bar = Progress(*columns, console=err)
+        if err.is_terminal:
+            self.enter_context(self._bar)
+        self._task = self._bar.add_task("compiling", total=self._steps, completed=done_steps)
+        self._last_line, self._pace = -math.inf, 0.0
+
+    def write(self, step: Step, row: dict[str, Any]) -> None:
+        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        _append(self._metrics, [finite])
+        for chain, made in step.pseudo.items():
+            _append(self._pseudo, self._pseudo_rows(step.number, chain, made))
+        for key, value in finite.items():
+            if key != "step" and value is not None:
+                self._board.add_scalar(key, value, step.number)
+        if row.get("skipped"):
+            warn(f"Step {step.number}: the loss or a gradient is not finite, so the update was skipped.")
+        for message in self._health.warnings(step.number, step.pseudo):
+            warn(message)
+        self._show(row)
+
+    def sync(self) -> None:
+        """Before a save, so that no checkpoint is ahead of its logs."""
+        for file in (self._metrics, self._pseudo):
+            os.fsync(file.fileno())
+        self._board.flush()
+
+    def _reopen(self, run: RunFolder, name: str, done_steps: int) -> TextIO:
+        """Steps after the checkpoint will be run, and logged, again."""
+        with replacing(run.path / name) as scratch, scratch.open("w", encoding="utf-8") as kept:
+            _append(kept, (row for row in run.log(name) if int(row["step"]) <= done_steps))
+        return self.enter_context((run.path / name).open("a", encoding="utf-8"))
+
+    def _pseudo_rows(self, step: int, chain: str, made: Pseudo) -> Iterable[dict[str, Any]]:
+        for row in made.usable.nonzero()[0][:PSEUDO_ROWS]:
+            source, middle, text = self._tokenizer.decode([made.sources[row], made.middles[row], made.texts[row]])
+            yield {"step": step, "chain": chain, "source": source, "middle": middle, "text": text, "weight": float(made.weights[row])}
+
+    def _show(self, row: dict[str, Any]) -> None:
+        self._pace = 0.7 * (self._pace or row["seconds"]) + 0.3 * row["seconds"]
+        left = timedelta(seconds=round(self._pace * (self._steps - row["step"])))
+        text = "  ".join([*(f"{label} {row[key]:.2f}" for key, label in SHOWN.items() if key in row), f"{left} left at this pace"])
+        self._bar.update(self._task, completed=row["step"], description=text)
+        due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES or row["step"] == self._steps
+        if due and not err.is_terminal:
+            err.print(f"step {row['step']}/{self._steps}  {text}")
+            self._last_line = time.monotonic()
+
+
+def _append(file: TextIO, rows: Iterable[dict[str, Any]]) -> None:
+    file.writelines(json.dumps(row) + "\n" for row in rows)
+    file.flush()

@@ -1,0 +1,183 @@
+"""The training loop. It does the I/O and none of the maths."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from data_pipeline.errors import UserError
+from mpdl_jax.checkpoints import Checkpoints
+from mpdl_jax.config import Config
+from mpdl_jax.machine import use_compilation_cache
+from mpdl_jax.run_folder import MANIFEST, PREDICTIONS, REPORT, SCORES, RunFolder, notices, out_folder
+from mpdl_jax.terminal import err, printable
+from mpdl_jax.training.algorithm import Algorithm, Step
+from mpdl_jax.training.claim import check_folder, claimed, require_space
+from mpdl_jax.training.engine import Engine
+from mpdl_jax.training.journal import Journal, metrics_row
+from mpdl_jax.training.memory import advice_when_out_of_memory
+from mpdl_jax.training.start import Start, checkpoint_items, resolve, resume, start_new, write_start
+from mpdl_jax.training.validation import sample_replies, validation_losses
+
+MAX_SKIPPED_IN_A_ROW = 16  # Enough for float16's loss scale to fall from its start to below 1.
+PROFILED_STEPS = 3
+Finished = tuple[Step, dict[str, Any]]
+
+
+class Request(IntEnum):
+    NONE = 0
+    SAVE = 1
+    STOP = 2
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run, after it was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
+def train(config: Config, profile: bool = False) -> Path:
+    """Trains, or goes on from the newest checkpoint. Returns the run folder."""
+    use_compilation_cache()
+    config, folder = resolve(config), out_folder(config)
+    writes, checkpoints = jax.process_index() == 0, Checkpoints(folder / "checkpoints")
+    check_folder(folder)
+    with ExitStack() as stack, advice_when_out_of_memory():
+        existed = (folder / MANIFEST).exists()  # Otherwise no folder is made until the inputs are known to be good.
+        if writes and existed:
+            stack.enter_context(claimed(folder))
+        start = resume(config, RunFolder.open(folder)) if checkpoints.steps() else start_new(config, folder)
+        if writes:
+            if not existed:
+                stack.enter_context(claimed(folder))
+            _prepare_folder(start, checkpoints)
+        if start.step < config.training.steps:
+            journal = stack.enter_context(Journal(start.run, start.tokenizer, start.step)) if writes else None
+            loop = Loop(start, checkpoints, journal)
+            del start  # Its copy of the embeddings is not needed again.
+            loop.run(profile)
+    return folder
+
+
+def _prepare_folder(start: Start, checkpoints: Checkpoints) -> None:
+    config, folder = start.run.config, start.run.path
+    checkpoints.set_aside_after(start.step)
+    if start.step < config.training.steps:
+        size = sum(array.nbytes for array in jax.tree.leaves(start.state))
+        copies = max(config.machine.keep_checkpoints + 1 - len(checkpoints.steps()), 1)
+        require_space(folder, min(copies, config.training.steps - start.step) * size + start.embeddings.nbytes)
+        for outdated in (SCORES, PREDICTIONS, REPORT):
+            (folder / outdated).unlink(missing_ok=True)
+    write_start(start)
+
+    for notice in notices(config):
+        err.print(notice, style="yellow")
+    devices = start.devices
+    err.print(printable(f"{folder}: {config.model.base} on {devices.count} × {devices.platform.upper()}, {devices.compute_type}"))
+    for corpus in start.data.statistics:
+        left_out = ", ".join(f"{count:,} ({reason})" for reason, count in corpus.left_out.items())
+        held_out = f", {corpus.validation_rows:,} held out" * bool(corpus.validation_rows)
+        err.print(printable(f"{corpus.role}: {corpus.source}, {corpus.train_rows:,} rows{held_out}" + f"; left out: {left_out}" * bool(left_out)))
+    if start.step:
+        err.print(f"Resuming after step {start.step}." if start.step < config.training.steps else "Training is already complete.")
+
+
+class Loop:
+    def __init__(self, start: Start, checkpoints: Checkpoints, journal: Journal | None) -> None:
+        self.config, self.folder, self.first_step = start.run.config, start.run.path, start.step + 1
+        self.checkpoints, self.journal, self.held_out = checkpoints, journal, start.data.validation
+        corpora = start.data.train
+        pair_tokens = 1 + float(corpora.replies.lengths.mean() + corpora.style_text.lengths.mean())
+        engine = Engine(self.config, start.devices, start.state, start.embeddings, start.tokenizer.end_id, pair_tokens)
+        self.algorithm = Algorithm(engine, corpora, start.tokenizer)
+        self.last_save, self.last_finish = time.monotonic(), 0.0
+        self.signal_number = 0
+
+    def run(self, profile: bool) -> None:
+        """A step is queued before the last one's metrics are read, so the devices never wait for the log."""
+        machine, last_step = self.config.machine, self.config.training.steps
+        pending: Future[Finished] | None = None
+        with ThreadPoolExecutor(1) as reader, self._catching_signals(), ExitStack() as trace:
+            for number in range(self.first_step, last_step + 1):
+                if profile and number == min(self.first_step + 1, last_step):
+                    trace.enter_context(jax.profiler.trace(self.folder / "profile", create_perfetto_trace=True))
+                began = time.perf_counter()
+                step = self.algorithm.step(number, self._request())
+                earlier, pending = pending, reader.submit(self._finish, step, began)
+                request = self._record(*earlier.result()) if earlier else Request.NONE
+                if jax.process_count() == 1:  # There is nobody to agree with.
+                    request = max(request, self._request())
+
+                validates = machine.validate_every and (number % machine.validate_every == 0 or number == last_step)
+                saves = request or number % machine.save_every == 0 or number == last_step
+                ends_trace = profile and number == self.first_step + PROFILED_STEPS
+                if not (validates or saves or ends_trace):
+                    continue
+                (step, row), pending = pending.result(), None
+                if ends_trace:
+                    trace.close()
+                request = max(request, self._record(step, row, bool(validates)))
+                stops = request == Request.STOP and number < last_step
+                if stops or number == last_step or ((saves or request) and step.outcome.streak > 0):
+                    self._save(number)
+                if stops:
+                    err.print(f"Stopped and saved at step {number}. Run the same command to go on.")
+                    raise Stopped(self.signal_number or signal.SIGTERM)
+
+    def _finish(self, step: Step, began: float) -> Finished:
+        """In its own thread, so that a step's time ends when its work does."""
+        step = step._replace(outcome=jax.device_get(step.outcome))
+        began, self.last_finish = max(began, self.last_finish), time.perf_counter()
+        return step, metrics_row(step, self.last_finish - began)
+
+    def _record(self, step: Step, row: dict[str, Any], validates: bool = False) -> Request:
+        lines = []
+        if validates:
+            losses = validation_losses(self.algorithm.engine, self.held_out)
+            row |= losses
+            lines = [f"Step {step.number}" + "".join(f", {key.replace('_', ' ')} {loss:.3f}" for key, loss in losses.items())]
+            lines += sample_replies(self.algorithm.engine, self.algorithm.tokenizer, self.held_out, step.number)
+        if self.journal:
+            self.journal.write(step, row)
+            if lines:
+                err.print("\n".join(lines))
+        if step.outcome.streak <= -MAX_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"{MAX_SKIPPED_IN_A_ROW} updates in a row were not finite, so training stops at step {step.number}. "
+                "The checkpoints are as they were.\nTry a lower training.learning_rate, or --set machine.compute_type=float32."
+            )
+        return Request(int(step.outcome.request))
+
+    def _save(self, number: int) -> None:
+        if self.journal:
+            self.journal.sync()
+        self.checkpoints.save(number, checkpoint_items(self.algorithm.engine.state), self.config.machine.keep_checkpoints)
+        self.last_save = time.monotonic()
+
+    def _request(self) -> Request:
+        if self.signal_number:
+            return Request.STOP
+        return Request(time.monotonic() - self.last_save > 60 * self.config.machine.save_minutes)
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def note(number: int, _: object) -> None:
+            if self.signal_number == number == signal.SIGINT:
+                raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.
+            self.signal_number = number
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,46 @@
+"""Loss on held-out pairs, and a few replies to read."""
+
+import jax
+import numpy as np
+
+from data_pipeline.prepared import Corpora, Sentences
+from data_pipeline.tokenizer import Tokenizer, Tokens
+from mpdl_jax.decoding.decode import as_sentences
+from mpdl_jax.model.mappings import S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S, Y_TO_X
+from mpdl_jax.terminal import printable
+from mpdl_jax.training.engine import Engine
+from mpdl_jax.training.terms import LOSSES, NLL
+
+SHOWN_CONTEXTS = 3
+
+
+def validation_losses(engine: Engine, held_out: Corpora) -> dict[str, float]:
+    def every(sentences: Sentences) -> list[Tokens]:
+        return sentences.take(np.arange(len(sentences)))
+
+    losses = {}
+    if x := every(held_out.contexts):
+        y = every(held_out.replies)
+        losses["dia"] = [NLL(X_TO_Y, x, y), NLL(Y_TO_X, y, x)]
+    if engine.config.method.transfer != "none" and (y := every(held_out.transfer_s0)):
+        s = every(held_out.transfer_s1)
+        losses["tra"] = [NLL(Y_TO_S, y, s), NLL(S_TO_Y, s, y)]
+    sums = engine.measure(losses)
+    return {f"validation_{name}": float(sums[LOSSES.index(name)]) for name in losses}
+
+
+def sample_replies(engine: Engine, tokenizer: Tokenizer, held_out: Corpora, step: int) -> list[str]:
+    """Decoded as the chains are, so that it compiles nothing of its own."""
+    config = engine.config
+    count = min(SHOWN_CONTEXTS, len(held_out.contexts), config.training.batch_size)
+    contexts = held_out.contexts.take(np.arange(count) * (len(held_out.contexts) // max(count, 1)))
+    sources = engine.decoder.put(contexts, config.training.batch_size)
+    everyday = engine.decode(X_TO_Y, sources, step, "sample")
+    pipeline = config.method.dual == "none"
+    styled = engine.decode(*((Y_TO_S, everyday) if pipeline else (X_TO_S, sources)), step, "sample")
+    replies = [tokenizer.decode(as_sentences(jax.device_get(engine.programs.share(text)))) for text in (everyday, styled)]
+    lines = []
+    for row, context in enumerate(tokenizer.decode(contexts)):
+        lines.append(f"  {printable(context)}")
+        lines += [f"    {printable(name)}: {printable(texts[row])}" for name, texts in zip(config.data.styles, replies, strict=True)]
+    return lines
