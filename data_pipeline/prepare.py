@@ -34,7 +34,15 @@ def find_sources(spec: DataSpec, data_dir: Path) -> dict[Kind, Source]:
 
 
 def prepare(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, seed: int) -> PreparedData:
-    sources = find_sources(spec, data_dir)
+    return _prepare(find_sources(spec, data_dir), spec, tokenizer, seed)
+
+
+def prepare_transfer(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path) -> PreparedData:
+    """The transfer corpus alone, which is all that judges need."""
+    return _prepare({"transfer": locate(spec.transfer, "transfer", data_dir, spec.styles)}, spec, tokenizer, 0)
+
+
+def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, seed: int) -> PreparedData:
     parts = {kind: tokenized(source, kind, tokenizer, spec) for kind, source in sources.items() if kind != "test"}
     held_out = {kind: np.flatnonzero(part.held_out) for kind, part in parts.items()}
     training = {kind: np.flatnonzero(~part.held_out) for kind, part in parts.items()}

@@ -37,3 +37,9 @@ def restore(text: str) -> str:
 def _unescape(entity: re.Match[str]) -> str:
     known = entity[1][0] == "#" or entity[1] in html5
     return html.unescape(f"&{entity[1]}") if known else f"&{entity[1]}"
+
+
+def copied_share(reply: str, context: str) -> float:
+    """How many of the reply's words, lower-cased, are in the context. Without words, its symbols count."""
+    words, known = (re.findall(r"\w+(?:['’]\w+)*", text.lower()) or text.split() for text in (reply, context))
+    return sum(map(set(known).__contains__, words)) / max(len(words), 1)

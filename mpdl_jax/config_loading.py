@@ -22,8 +22,12 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("[!_]*.yaml"))
 
 
-def load_config(source: str | Path) -> Config:
-    """`source` is a preset's name or a YAML file."""
+def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    """`source` is a preset's name or a YAML file. `overrides` are by dotted key, as for `--set`."""
+    return with_overrides(_load(source), flatten(overrides or {}))
+
+
+def _load(source: str | Path) -> Config:
     path = Path(source)
     if path.name == source and (preset := PRESETS / f"{source}.yaml").is_file():
         config = with_overrides(Config(name=str(source)), read_settings(preset))

@@ -26,7 +26,7 @@ from mpdl_jax.model.pretrained.folder import read_json
 FORMAT = 1
 MANIFEST, CONFIG, EMBEDDINGS = "run.json", "config.yaml", "embeddings.safetensors"
 METRICS, PSEUDO = "metrics.jsonl", "pseudo.jsonl"
-PREDICTIONS, SCORES, REPORT = "predictions.jsonl", "scores.json", "report.html"
+PREDICTIONS, REPLIES, SCORES, REPORT = "predictions.jsonl", "replies.jsonl", "scores.json", "report.html"
 SAMPLE_NOTICE = (
     "This is the built-in sample, whose formality corpus is small and model-written. "
     "Its scores cannot be compared with the paper's."

@@ -16,7 +16,7 @@ from data_pipeline.errors import UserError
 from mpdl_jax.checkpoints import Checkpoints
 from mpdl_jax.config import Config
 from mpdl_jax.machine import use_compilation_cache
-from mpdl_jax.run_folder import MANIFEST, PREDICTIONS, REPORT, SCORES, RunFolder, notices, out_folder
+from mpdl_jax.run_folder import MANIFEST, PREDICTIONS, REPLIES, REPORT, SCORES, RunFolder, notices, out_folder
 from mpdl_jax.terminal import err, printable
 from mpdl_jax.training.algorithm import Algorithm, Step
 from mpdl_jax.training.claim import check_folder, claimed, require_space
@@ -74,7 +74,7 @@ def _prepare_folder(start: Start, checkpoints: Checkpoints) -> None:
         size = sum(array.nbytes for array in jax.tree.leaves(start.state))
         copies = max(config.machine.keep_checkpoints + 1 - len(checkpoints.steps()), 1)
         require_space(folder, min(copies, config.training.steps - start.step) * size + start.embeddings.nbytes)
-        for outdated in (SCORES, PREDICTIONS, REPORT):
+        for outdated in (SCORES, PREDICTIONS, REPLIES, REPORT):
             (folder / outdated).unlink(missing_ok=True)
     write_start(start)
 

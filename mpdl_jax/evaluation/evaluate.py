@@ -1,0 +1,123 @@
+"""A run -> predictions.jsonl and scores.json."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from data_pipeline.errors import UserError
+from data_pipeline.prepared import PreparedData, RewriteCase
+from data_pipeline.storage import write_text
+from data_pipeline.tokenizer import Tokenizer
+from mpdl_jax.config import Config
+from mpdl_jax.evaluation import metrics
+from mpdl_jax.evaluation.predictions import STYLES, Row, cleaned, group, write_predictions
+from mpdl_jax.evaluation.published import published_scores
+from mpdl_jax.evaluation.scorers import scorer_for, texts_of
+from mpdl_jax.evaluation.scoring import Scorer, Scores
+from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.probe import Probe
+from mpdl_jax.model.mappings import FORWARD, REPLY, Mapping
+from mpdl_jax.run_folder import PREDICTIONS, REPLIES, SCORES, RunFolder, notices
+from mpdl_jax.terminal import err
+
+T = TypeVar("T")
+Reply = Callable[[Sequence[str], int], list[str]]  # (contexts, style) -> replies
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    scores: Scores
+    rows: list[Row]  # As a user reads them, without SRJT's clean-up.
+
+
+def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
+    run, config = generator.weights.run, generator.weights.run.config
+    scorer = scorer_for(data, run.tokenizer, run.embeddings(), config.evaluation)
+    rows = answer(cases(data, run.tokenizer, config), lambda contexts, style: generator.reply(contexts, style, config.generation, config.seed))
+    scores = scorer.scores(cleaned(rows))
+    for style in STYLES:
+        if not (style and config.method.dual == "none") and (perplexity := _perplexity(generator, rows, style)):
+            scores.setdefault("reference_perplexity", {})[f"s{style}"] = perplexity
+    if config.method.transfer != "none":
+        scores["rewrite"] = _rewrite_scores(generator, scorer, data)
+    return Evaluated(scores | describe(config, data, generator.weights.step), rows)
+
+
+def write_results(run: RunFolder, evaluated: Evaluated) -> None:
+    write_predictions(run.path / PREDICTIONS, cleaned(evaluated.rows))
+    write_predictions(run.path / REPLIES, evaluated.rows)
+    write_text(run.path / SCORES, json.dumps(evaluated.scores, indent=1) + "\n")
+
+
+def describe(config: Config, data: PreparedData, step: int) -> Scores:
+    tested = config.evaluation.split == "test" and bool(data.test)
+    return {
+        "styles": list(config.data.styles),
+        "split": "test" if tested else "validation",
+        "step": step,
+        "seed": config.seed,
+        "generation": config.generation.model_dump(),
+        "evaluation": config.evaluation.model_dump(),
+        "sample": bool(notices(config)),
+        "notices": notices(config),
+        "published": published_scores(config, data),
+    }
+
+
+def cases(data: PreparedData, tokenizer: Tokenizer, config: Config) -> list[Row]:
+    """The contexts to answer, with their references. Held-out contexts have none in the style, so none are used."""
+    if config.evaluation.split == "test" and data.test:
+        rows = group(Row(context, ([reply] * (1 - style), [reply] * style), ([], [])) for style, context, reply in data.test)
+    else:
+        rows = group(Row(context, ([], []), ([], [])) for context in texts_of(data.validation.contexts, tokenizer))
+    if not rows:
+        raise UserError("There is no test file, and too little dialogue to hold any out. Give --test FILE, or --no-eval.")
+    return _spread(rows, config.evaluation.max_contexts)
+
+
+def answer(rows: list[Row], reply: Reply) -> list[Row]:
+    """One prediction for each test row; in a style without references, one for each context."""
+    for style in STYLES:
+        has_references = any(row.references[style] for row in rows)
+        asked = [row for row in rows for _ in (row.references[style] if has_references else [None])]
+        err.print(f"Replying to {len(asked):,} contexts in S{style}.")
+        for row, text in zip(asked, reply([row.context for row in asked], style), strict=True):
+            row.predictions[style].append(text)
+    return rows
+
+
+def _perplexity(generator: Generator, rows: list[Row], style: int) -> float | None:
+    pairs = [(row.context, reference) for row in rows for reference in row.references[style]]
+    if not pairs:
+        return None
+    contexts, references = (generator.encode(side) for side in zip(*pairs, strict=True))
+    nll = Probe(generator.weights).nll(Mapping(FORWARD, REPLY, style), contexts, references)
+    return round(math.exp(min(nll.sum() / sum(len(reference) + 1 for reference in references), 700)), 2)
+
+
+def _rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData) -> Scores:
+    run, scores = generator.weights.run, {}
+    held_out = [texts_of(side, run.tokenizer) for side in (data.validation.transfer_s0, data.validation.transfer_s1)]
+    for style in STYLES:
+        tested = run.config.evaluation.split == "test" and data.rewrite_test[style]
+        pairs = tested or [RewriteCase(source, (target,)) for source, target in zip(held_out[1 - style], held_out[style], strict=True)]
+        if not (pairs := _spread(pairs, run.config.evaluation.max_rewrites)):
+            continue
+        err.print(f"Rewriting {len(pairs):,} texts into S{style}.")
+        sources, references = zip(*pairs, strict=True)
+        rewritten = generator.rewrite(sources, style, run.config.generation, run.config.seed)
+        found: Scores = {"texts": len(pairs), "split": "test" if tested else "validation"}
+        for name, texts in (("bleu", rewritten), ("bleu_of_copying", sources)):
+            bleu, found["signature"] = metrics.sacrebleu(texts, references, lowercase=True)
+            found[name] = round(float(bleu(np.ones((1, len(pairs))))[0]), 3)
+        scores[f"s{style}"] = found | {name: round(100 * float(judge.says(style, rewritten).mean()), 3) for name, judge in scorer.judges.items()}
+    return scores
+
+
+def _spread(items: list[T], most: int | None) -> list[T]:
+    """Evenly spaced, since test files are often sorted."""
+    return items if most is None or most >= len(items) else [items[number * len(items) // most] for number in range(most)]

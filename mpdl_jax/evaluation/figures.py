@@ -1,0 +1,77 @@
+"""The report's plots."""
+
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from data_pipeline.storage import replacing
+
+Log = Sequence[Mapping[str, Any]]
+STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "pdf.fonttype": 42}
+LOSSES = {"dia": "dialogue", "tra": "transfer", "dual_1": "dual, backward chain", "dual_2": "dual, forward chain"}
+
+
+@contextmanager
+def plot(path: Path, x_label: str, y_label: str) -> Iterator[Axes]:
+    """Saves `path` as PNG, and beside it a PDF for a paper."""
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = Figure((5.4, 3.6), layout="constrained")
+        axes = figure.subplots()
+        axes.set(xlabel=x_label, ylabel=y_label)
+        yield axes
+        axes.legend(fontsize="small")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for kind in ("png", "pdf"):
+            figure.savefig(drawn := io.BytesIO(), format=kind, dpi=160)
+            with replacing(path.with_suffix(f".{kind}")) as scratch:
+                scratch.write_bytes(drawn.getvalue())
+
+
+def plot_losses(path: Path, log: Log) -> None:
+    with plot(path, "step", "loss, both directions") as axes:
+        for color, (name, label) in enumerate(LOSSES.items()):
+            _curve(axes, log, f"loss_{name}", label, f"C{color}")
+            if points := _points(log, f"validation_{name}"):
+                axes.plot(*zip(*points, strict=True), "o", color=f"C{color}", markerfacecolor="white", label=f"{label}, held out")
+
+
+def plot_weights(path: Path, log: Log) -> None:
+    with plot(path, "step", "mean weight") as axes:
+        _curve(axes, log, "weight_x", "pseudo contexts", "C2")
+        _curve(axes, log, "weight_y", "pseudo styled replies", "C3")
+        axes.set_ylim(0, 1.03)
+
+
+def plot_states(path: Path, groups: Sequence[tuple[str, Float[np.ndarray, "texts width"]]]) -> None:
+    """Each feature is standardised first, since a few of GPT-2's dwarf all the others."""
+    from sklearn.decomposition import PCA
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    projection = make_pipeline(StandardScaler(), PCA(2, random_state=0)).fit(np.concatenate([states for _, states in groups]))
+    with plot(path, "first component", "second component") as axes:
+        for (label, states), marker in zip(groups, "os^", strict=True):
+            axes.scatter(*projection.transform(states).T, s=10, alpha=0.6, marker=marker, linewidths=0, label=f" {label}")
+
+
+def _points(log: Log, key: str) -> list[tuple[int, float]]:
+    return [(row["step"], row[key]) for row in log if isinstance(row.get(key), int | float)]
+
+
+def _curve(axes: Axes, log: Log, key: str, label: str, color: str) -> None:
+    """Long runs are averaged into at most 200 points."""
+    if points := _points(log, key):
+        means = np.array([part.mean(0) for part in np.array_split(np.array(points), min(len(points), 200))])
+        axes.plot(*means.T, color=color, label=label, linewidth=1.2, marker="." if len(means) == 1 else None)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))

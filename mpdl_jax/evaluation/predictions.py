@@ -1,0 +1,91 @@
+"""SRJT's evaluation format: one JSON object for each context."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from data_pipeline.errors import UserError
+from data_pipeline.files import read_text
+from data_pipeline.readers.objects import json_lines, parse_json
+from data_pipeline.storage import write_text
+
+STYLES = (0, 1)
+_CLEAN_UP = [(f" {mark}", mark) for mark in ".?!,"] + [(" ' ", "'"), (" n't", "n't"), (" 'm", "'m"), (" do not", " don't")]
+_CLEAN_UP += [(f" {ending}", ending) for ending in ("'s", "'ve", "'re")]
+
+
+class Row(NamedTuple):
+    context: str
+    references: tuple[list[str], list[str]]  # By style.
+    predictions: tuple[list[str], list[str]]
+
+
+def clean_up(text: str) -> str:
+    """What SRJT's tokenizer does to all text before it is scored. Never for text that a user reads."""
+    for old, new in _CLEAN_UP:
+        text = text.replace(old, new)
+    return text
+
+
+def cleaned(rows: Iterable[Row]) -> list[Row]:
+    def clean(sides: tuple[list[str], list[str]]) -> tuple[list[str], list[str]]:
+        return list(map(clean_up, sides[0])), list(map(clean_up, sides[1]))
+
+    return group(Row(clean_up(row.context), clean(row.references), clean(row.predictions)) for row in rows)
+
+
+def group(rows: Iterable[Row]) -> list[Row]:
+    """Joins rows with identical contexts."""
+    grouped: dict[str, Row] = {}
+    for row in rows:
+        joined = grouped.setdefault(row.context, Row(row.context, ([], []), ([], [])))
+        for style in STYLES:
+            joined.references[style].extend(row.references[style])
+            joined.predictions[style].extend(row.predictions[style])
+    return list(grouped.values())
+
+
+def write_predictions(path: Path, rows: Sequence[Row]) -> None:
+    objects = (
+        {"post": row.context} | {f"resp_style{s}": row.references[s] for s in STYLES} | {f"pred_style{s}": row.predictions[s] for s in STYLES}
+        for row in rows
+    )
+    write_text(path, "".join(json.dumps(item) + "\n" for item in objects))
+
+
+def read_predictions(path: Path) -> list[Row]:
+    text = read_text(path, long_lines=True)
+    if text.lstrip().startswith("["):
+        items = [(f"item {number}", item) for number, item in enumerate(parse_json(text, str(path)), 1)]
+    else:
+        items = list(json_lines(text, str(path)))
+    rows = [_row(item, f"{path}, {where}") for where, item in items]
+    if not any(any(row.predictions) for row in rows):
+        raise UserError(f"{path} holds no predictions. Each line needs `post`, and `pred_style0` or `pred_style1`.")
+    for style in (style for style in STYLES if any(row.predictions[style] for row in rows)):
+        has_references = any(row.references[style] for row in rows)
+        for (where, _), row in zip(items, rows, strict=True):
+            if row.references[style] and not row.predictions[style]:
+                raise UserError(f"{path}, {where}: fewer predictions than references. Fill in pred_style{style}.")
+            if has_references and row.predictions[style] and not row.references[style]:
+                raise UserError(f"{path}, {where}: a prediction without a reference. Fill in resp_style{style}.")
+    return group(rows)
+
+
+def _row(item: Any, where: str) -> Row:
+    if not isinstance(item, dict) or not isinstance(item.get("post"), str):
+        raise UserError(f"{where}: expected an object with the text `post`.")
+
+    def texts(key: str) -> list[str]:
+        value = item.get(key)
+        listed = [] if value is None else [value] if isinstance(value, str) else value
+        if not isinstance(listed, list) or not all(isinstance(text, str) for text in listed):
+            raise UserError(f"{where}: `{key}` must be a list of texts.")
+        try:
+            "".join(listed).encode()
+        except UnicodeEncodeError as error:
+            raise UserError(f"{where}: `{key}` holds half of a \\u surrogate pair. Remove it.") from error
+        return listed
+
+    return Row(texts("post")[0], (texts("resp_style0"), texts("resp_style1")), (texts("pred_style0"), texts("pred_style1")))

@@ -1,0 +1,87 @@
+"""report.html: one page that needs no other file."""
+
+import base64
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+
+from data_pipeline.errors import UserError
+from data_pipeline.prepared import PreparedData
+from data_pipeline.storage import write_text
+from mpdl_jax.config_loading import to_yaml
+from mpdl_jax.evaluation import figures
+from mpdl_jax.evaluation.evaluate import Evaluated
+from mpdl_jax.evaluation.scorers import texts_of
+from mpdl_jax.evaluation.tables import Table, random_rows, remarks, score_tables
+from mpdl_jax.inference.probe import Probe
+from mpdl_jax.inference.weights import Weights
+from mpdl_jax.run_folder import METRICS, PSEUDO, REPORT, RunFolder
+
+EXAMPLES, PLOTTED_TEXTS = 12, 200
+RECENT_PSEUDO, PSEUDO_PER_BAND = 200, 2
+
+
+def write_report(weights: Weights, data: PreparedData, evaluated: Evaluated) -> Path:
+    run = weights.run
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("mpdl_jax.evaluation", "."), autoescape=True, trim_blocks=True)
+    page = environment.get_template("report.jinja").render(
+        run=run,
+        scores=evaluated.scores,
+        score_tables=score_tables(evaluated.scores),
+        remarks=remarks(evaluated.scores),
+        examples=random_rows(evaluated.rows, EXAMPLES),
+        figures=[(caption, base64.b64encode(path.read_bytes()).decode()) for caption, path in _draw(weights, data)],
+        pseudo_tables=list(_pseudo_tables(run)),
+        corpora=_corpus_table(data),
+        warnings=data.warnings,
+        config=to_yaml(run.config),
+    )
+    write_text(run.path / REPORT, page)
+    return run.path / REPORT
+
+
+def _draw(weights: Weights, data: PreparedData) -> Iterator[tuple[str, Path]]:
+    run, folder = weights.run, weights.run.path / "figures"
+    if folder.is_symlink():
+        raise UserError(f"{folder} is a link, and a run writes only inside its folder. Remove it.")
+    if log := [row for row in run.log(METRICS) if row["step"] <= weights.step]:
+        figures.plot_losses(folder / "losses.png", log)
+        yield "Losses. The dual losses are weighted by the discriminators.", folder / "losses.png"
+    if any("weight_x" in row for row in log):
+        figures.plot_weights(folder / "weights.png", log)
+        yield "The weight that the discriminators give to pseudo text.", folder / "weights.png"
+
+    corpora = data.validation if len(data.validation.style_text) and len(data.validation.contexts) else data.train
+    everyday = corpora.transfer_s0 if len(corpora.transfer_s0) else corpora.replies
+    groups = zip(("contexts", *run.config.data.styles), (corpora.contexts, everyday, corpora.style_text), strict=True)
+    states = [(label, Probe(weights).states(run.tokenizer.encode(texts_of(texts, run.tokenizer, PLOTTED_TEXTS)))) for label, texts in groups]
+    figures.plot_states(folder / "states.png", states)
+    yield "PCA of the forward tower's last-layer states, without a tag (the paper's Figure 5).", folder / "states.png"
+
+
+def _pseudo_tables(run: RunFolder) -> Iterator[Table]:
+    titles = {"x": "Pseudo contexts: styled text → everyday text → context", "y": "Pseudo styled replies: context → everyday reply → styled reply"}
+    log = list(run.log(PSEUDO))
+    for chain, title in titles.items():
+        rows = sorted([row for row in log if row.get("chain") == chain][-RECENT_PSEUDO:], key=lambda row: -row["weight"])
+        starts = {"high": 0, "middle": (len(rows) - PSEUDO_PER_BAND) // 2, "low": len(rows) - PSEUDO_PER_BAND}
+        bands = {place: band for band, start in starts.items() for place in range(start, start + PSEUDO_PER_BAND) if 0 <= place < len(rows)}
+        if rows:
+            cells = [[f"{rows[n]['weight']:.2f} {band}", rows[n]["source"], rows[n]["middle"], rows[n]["text"]] for n, band in sorted(bands.items())]
+            yield Table(title, ["weight", "source", "first pass", "pseudo text"], cells)
+
+
+def _corpus_table(data: PreparedData) -> Table:
+    rows = [
+        [
+            corpus.role.replace("_", " "),
+            Path(corpus.source).name,
+            f"{corpus.train_rows:,}",
+            f"{corpus.validation_rows:,}",
+            f"{corpus.mean_words:.1f}",
+            "; ".join(f"{count:,} {reason}" for reason, count in corpus.left_out.items()),
+        ]
+        for corpus in data.statistics
+    ]
+    return Table("As in the paper's Table 5", ["role", "source", "rows", "held out", "mean words", "left out"], rows)

@@ -1,0 +1,1 @@
+"""Using a trained run: replies, rewrites, reranking and likelihoods."""

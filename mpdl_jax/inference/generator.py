@@ -1,0 +1,107 @@
+"""Texts in, texts out, in batches of a few shapes. A row's text depends on the seed and its number alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool
+
+from data_pipeline.errors import UserError
+from data_pipeline.tokenizer import Tokens
+from mpdl_jax.config import Decoding, Generation
+from mpdl_jax.decoding.decode import as_sentences
+from mpdl_jax.decoding.decoder import Decoder, row_keys
+from mpdl_jax.inference.probe import Probe
+from mpdl_jax.inference.rerank import best_candidates
+from mpdl_jax.inference.weights import Weights
+from mpdl_jax.model.mappings import BACKWARD, FORWARD, REPLY, REWRITE, S_TO_Y, X_TO_Y, Mapping
+from mpdl_jax.terminal import warn
+
+BATCH_ROWS = (4, 16, 64)
+WIDTH_STEP = 4  # Longer sources than training saw fall into widths that grow by this factor.
+
+
+class Decoded(NamedTuple):
+    sentences: list[Tokens]
+    finished: Bool[np.ndarray, " rows"]
+
+
+@dataclass(frozen=True)
+class Generator:
+    weights: Weights
+
+    def reply(self, contexts: Sequence[str], style: int, settings: Generation, seed: int, first_row: int = 0) -> list[str]:
+        if not contexts:
+            return []
+        each = settings.rerank
+        if each > 1 and (settings.reply.top_k == 1 or settings.reply.beams > 1):
+            raise UserError("Reranking chooses among sampled replies. Use it with --top-k or --top-p.")
+        sources = [source for source in self.encode(contexts, first_row) for _ in range(each)]
+        dial, rows = style * settings.strength, first_row * each
+        if style and self.weights.run.config.method.dual == "none":  # The pipeline: x → y → ỹ.
+            everyday = self.decode(X_TO_Y, sources, settings.reply, seed, rows).sentences
+            replies, finished = self.decode(Mapping(FORWARD, REWRITE, dial), everyday, settings.rewrite, seed, rows)
+        else:
+            replies, finished = self.decode(Mapping(FORWARD, REPLY, dial), sources, settings.reply, seed, rows)
+        if each > 1:
+            replies = [replies[row] for row in best_candidates(Probe(self.weights), sources, replies, finished, style, each)]
+        return self.weights.run.tokenizer.decode(replies)
+
+    def rewrite(self, texts: Sequence[str], style: int, settings: Generation, seed: int, first_row: int = 0) -> list[str]:
+        if self.weights.run.config.method.transfer == "none":
+            raise UserError("This run has method.transfer=none, so it never learned to rewrite. Use `generate`.")
+        mapping = Mapping(FORWARD, REWRITE, settings.strength) if style else S_TO_Y
+        rewritten, finished = self.decode(mapping, self.encode(texts, first_row), settings.rewrite, seed, first_row)
+        if not finished.all():
+            warn(
+                f"{(~finished).sum()} of {len(texts)} rewrites stop short at the run's limit of {self._decoder.max_tokens} tokens; "
+                f"the first is text {first_row + finished.argmin() + 1}."
+            )
+        return self.weights.run.tokenizer.decode(rewritten)
+
+    def guess_contexts(self, replies: Sequence[str], settings: Decoding, seed: int) -> list[str]:
+        guessed = self.decode(Mapping(BACKWARD, REPLY, 0), self.encode(replies), settings, seed)
+        return self.weights.run.tokenizer.decode(guessed.sentences)
+
+    def encode(self, texts: Sequence[str], first_row: int = 0) -> list[Tokens]:
+        sources = self.weights.run.tokenizer.encode([text.strip() for text in texts])
+        for number, source in enumerate(sources, first_row + 1):
+            if len(source) > self._widest:
+                warn(f"Text {number} has {len(source)} tokens. The model reads only its last {self._widest}.")
+        return [source[-self._widest :] for source in sources]
+
+    def decode(self, mapping: Mapping, sources: Sequence[Tokens], settings: Decoding, seed: int, first_row: int = 0) -> Decoded:
+        tower, decoder = self.weights.tower(mapping.tower), self._decoder
+        keys = row_keys(seed, f"generate {mapping.tower} {mapping.operation}", 0, len(sources), first_row)
+        widths = np.array([self._width(len(source)) for source in sources], int)
+        decoded = Decoded(list(sources), np.ones(len(sources), bool))
+        for width in np.unique(widths):
+            waiting = np.flatnonzero(widths == width)
+            room = BATCH_ROWS[-1] * decoder.max_tokens // (width * settings.beams)  # Bounds the cache's size.
+            most = max(size for size in BATCH_ROWS if size <= max(room, BATCH_ROWS[0]))
+            for chosen in np.split(waiting, range(most, len(waiting), most)):
+                rows = next(size for size in BATCH_ROWS if size >= len(chosen))
+                batch = decoder.put([sources[row] for row in chosen], rows, width)
+                text = jax.device_get(decoder(tower, mapping, batch, np.resize(keys[chosen], (rows, 2)), settings))
+                decoded.finished[chosen] = text.finished[: len(chosen)]
+                for row, sentence in zip(chosen, as_sentences(text), strict=False):
+                    decoded.sentences[row] = sentence
+        return decoded
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        run = self.weights.run
+        return Decoder(self.weights.devices, run.tokenizer.end_id, run.config.data.max_tokens)
+
+    @cached_property
+    def _widest(self) -> int:
+        return max(self.weights.run.architecture.positions - self._decoder.max_tokens - 1, 1)
+
+    def _width(self, length: int) -> int:
+        width = self._decoder.max_tokens
+        while width < length:
+            width = min(width * WIDTH_STEP, self._widest)
+        return width

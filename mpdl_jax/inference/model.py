@@ -1,0 +1,53 @@
+"""What `mpdl_jax.load` returns."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from data_pipeline.errors import UserError
+from mpdl_jax.config import Config, Decoding, Generation
+from mpdl_jax.config_loading import flatten, with_overrides
+from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.weights import Weights
+from mpdl_jax.run_folder import RunFolder
+
+
+class Model:
+    """Settings that are left out take the run's values. A blank text gives an empty one."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.config: Config = run.config
+        self._generator = Generator(Weights(run))
+
+    def reply(
+        self,
+        contexts: Iterable[str],
+        style: str = "s1",
+        *,
+        seed: int = 0,
+        decoding: Decoding | None = None,
+        rerank: int | None = None,
+        strength: float | None = None,
+    ) -> list[str]:
+        """One reply for each context."""
+        if decoding is not None and rerank is None:
+            rerank = 1 if decoding.top_k == 1 or decoding.beams > 1 else None
+        settings = self._settings(seed, reply=decoding and decoding.model_dump(), rerank=rerank, strength=strength)
+        return self._generator.reply(_texts(contexts), self.config.style_index(style), settings, seed)
+
+    def rewrite(
+        self, texts: Iterable[str], style: str = "s1", *, seed: int = 0, decoding: Decoding | None = None, strength: float | None = None
+    ) -> list[str]:
+        """Each text, said in `style`."""
+        settings = self._settings(seed, rewrite=decoding and decoding.model_dump(), strength=strength)
+        return self._generator.rewrite(_texts(texts), self.config.style_index(style), settings, seed)
+
+    def _settings(self, seed: int, **given: Any) -> Generation:
+        changes = {"seed": seed, "generation": {key: value for key, value in given.items() if value is not None}}
+        return with_overrides(self.config, flatten(changes)).generation
+
+
+def _texts(texts: Iterable[str]) -> list[str]:
+    listed = [] if isinstance(texts, str) else list(texts)
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in listed):
+        raise UserError('Give a list of strings, such as ["How are you?"].')
+    return listed

@@ -1,0 +1,80 @@
+"""What the towers and D_ỹ make of given texts: likelihoods, states and style scores."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from data_pipeline.packing import TAGS, Example, MicroBatch, Packer, row_length
+from data_pipeline.tokenizer import Tokens
+from mpdl_jax.decoding.decode import as_text
+from mpdl_jax.inference.weights import Weights
+from mpdl_jax.model.discriminators import Discriminator
+from mpdl_jax.model.mappings import FORWARD, Mapping
+from mpdl_jax.model.tower import PLAIN, Tower
+from mpdl_jax.training.losses import weighted_nll
+
+MICRO_BATCH_ROWS = 4
+PLANNED_AT_ONCE = 1024
+STYLE_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Probe:
+    weights: Weights
+
+    def nll(self, mapping: Mapping, sources: Sequence[Tokens], targets: Sequence[Tokens]) -> Float[np.ndarray, " pairs"]:
+        """Summed over each target's tokens, the end token included."""
+        return self._sums(_nll, mapping.tower, mapping.tag, sources, targets)[:, 0]
+
+    def states(self, texts: Sequence[Tokens]) -> Float[np.ndarray, "texts width"]:
+        """The forward tower's mean last-layer state. It gets no tag, which would give the style away."""
+        sums = self._sums(_states, FORWARD, (0.0,) * TAGS, [text[:0] for text in texts], texts)
+        return sums / np.array([len(text) + 1 for text in texts])[:, None]
+
+    def style_logits(self, texts: Sequence[Tokens]) -> Float[np.ndarray, " texts"]:
+        run, parts = self.weights.run, []
+        for start in range(0, len(texts), STYLE_ROWS):
+            text = as_text(texts[start : start + STYLE_ROWS], STYLE_ROWS, run.config.data.max_tokens, run.tokenizer.end_id)
+            parts.append(_logits(self.weights.discriminators.style, self.weights.embeddings, text.tokens, text.lengths))
+        return np.concatenate(parts)[: len(texts)]
+
+    def _sums(
+        self,
+        program: Callable[[Tower, MicroBatch], Array],
+        side: int,
+        tag: tuple[float, ...],
+        sources: Sequence[Tokens],
+        targets: Sequence[Tokens],
+    ) -> Float[np.ndarray, "pairs size"]:
+        run = self.weights.run
+        examples = [Example(*pair, tag, 1.0, number) for number, pair in enumerate(zip(sources, targets, strict=True))]
+        length = row_length(run.config.data.max_tokens)
+        while length <= max(len(example.source) + len(example.target) for example in examples):
+            length *= 2
+        packer = Packer(length, (MICRO_BATCH_ROWS,), 1, run.tokenizer.end_id)
+        sums = np.zeros((len(examples), 1 if program is _nll else run.architecture.width))
+        for start in range(0, len(examples), PLANNED_AT_ONCE):
+            chunk = examples[start : start + PLANNED_AT_ONCE]
+            for (share,) in packer.plan(chunk):
+                batch = packer.fill(chunk, share)
+                np.add.at(sums, batch.targets.terms, np.asarray(program(self.weights.tower(side), batch)))  # type: ignore[arg-type]
+        return sums
+
+
+@jax.jit
+def _nll(tower: Tower, batch: MicroBatch) -> Float[Array, "targets 1"]:
+    return weighted_nll(tower, batch, PLAIN, 0.0)[:, None]
+
+
+@jax.jit
+def _states(tower: Tower, batch: MicroBatch) -> Float[Array, "targets width"]:
+    return tower(batch.rows, jnp.asarray(batch.targets.places)) * jnp.asarray(batch.targets.weights)[:, None]
+
+
+@jax.jit
+def _logits(discriminator: Discriminator, embeddings: Array, tokens: Array, lengths: Array) -> Float[Array, " rows"]:
+    return discriminator(embeddings, tokens, lengths)

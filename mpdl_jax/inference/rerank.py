@@ -1,0 +1,37 @@
+"""Choosing among sampled replies. The judges of the evaluation take no part in it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from data_pipeline.text import copied_share
+from data_pipeline.tokenizer import Tokens
+from mpdl_jax.inference.probe import Probe
+from mpdl_jax.model.mappings import S_TO_X
+
+ECHO_SHARE = 0.6
+ECHO_PENALTY, UNUSABLE_PENALTY = 1e3, 1e6  # Each outweighs all that comes before it.
+
+
+def best_candidates(
+    probe: Probe, contexts: Sequence[Tokens], replies: Sequence[Tokens], finished: Bool[np.ndarray, " rows"], style: int, each: int
+) -> Int[np.ndarray, " contexts"]:
+    """Rows come in groups of `each` with one context. Returns the best row of each group."""
+    tokenizer = probe.weights.run.tokenizer
+    relevance = -probe.nll(S_TO_X, replies, contexts) / [len(context) + 1 for context in contexts]
+    texts = tokenizer.decode(replies)
+    copied = np.array([copied_share(*pair) for pair in zip(texts, tokenizer.decode(contexts), strict=True)])
+    usable = finished & np.array([bool(text.strip()) for text in texts])
+    scores = candidate_scores(relevance, probe.style_logits(replies) * (2 * style - 1), copied, usable)
+    return scores.reshape(-1, each).argmax(1) + np.arange(0, len(scores), each)
+
+
+def candidate_scores(
+    relevance: Float[np.ndarray, " rows"],
+    style_logits: Float[np.ndarray, " rows"],
+    copied: Float[np.ndarray, " rows"],
+    usable: Bool[np.ndarray, " rows"],
+) -> Float[np.ndarray, " rows"]:
+    """An echo predicts its context best of all, so it wins only where every candidate is one."""
+    return relevance - np.logaddexp(0, -style_logits) - ECHO_PENALTY * (copied >= ECHO_SHARE) - UNUSABLE_PENALTY * ~usable

@@ -1,0 +1,54 @@
+"""A run's weights on one device, each part read when it is first needed."""
+
+from functools import cached_property
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float
+
+from data_pipeline.errors import UserError
+from mpdl_jax.checkpoints import WEIGHTS, Checkpoints
+from mpdl_jax.devices import Devices
+from mpdl_jax.machine import use_compilation_cache
+from mpdl_jax.model.discriminators import Discriminator, Discriminators
+from mpdl_jax.model.tower import Tower
+from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.training.state import state_layout
+
+
+class Weights:
+    def __init__(self, run: RunFolder, compute_type: str = "auto") -> None:
+        use_compilation_cache()
+        self.run, self.devices = run, Devices.of(jax.local_devices()[:1], compute_type)
+        self._checkpoints = Checkpoints(run.path / "checkpoints")
+        step = self._checkpoints.newest_whole(WEIGHTS)
+        if step is None:
+            raise UserError(f"{run.path} has no checkpoint yet. Let `mpdl train` run until it has saved one.")
+        self.step = step
+        self._check_size()
+        self._layout = state_layout(run.config, run.architecture, self.devices)
+        self._towers: dict[int, Tower] = {}
+
+    def tower(self, side: int) -> Tower:
+        if side not in self._towers:
+            self._towers[side] = self.devices.cast(self._restore(WEIGHTS[side], self._layout.towers[side]))
+        return self._towers[side]
+
+    @cached_property
+    def discriminators(self) -> Discriminators[Discriminator]:
+        return self._restore("discriminators", self._layout.discriminators)
+
+    @cached_property
+    def embeddings(self) -> Float[Array, "vocabulary width"]:
+        return self.devices.put(self.run.embeddings(), self.devices.whole)  # type: ignore[return-value]
+
+    def _restore(self, item: str, layout: Any) -> Any:
+        return self._checkpoints.restore(self.step, item, layout)
+
+    def _check_size(self) -> None:
+        """A forged manifest must not make us allocate far more than the checkpoint holds."""
+        files = (self._checkpoints.folder / str(self.step) / WEIGHTS[0]).rglob("*")
+        sizes = self.run.architecture
+        least = sizes.width * (sizes.vocabulary_size + sizes.positions + sizes.layers * (sizes.width + sizes.inner_width))
+        if sum(file.stat().st_size for file in files) < least:
+            raise UserError(f"{self.run.path} describes a larger model than its checkpoint holds. Copy the run again.")
