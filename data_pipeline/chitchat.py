@@ -9,7 +9,10 @@ from pathlib import Path
 from data_pipeline.errors import UserError
 from data_pipeline.records import Corpus
 
-_FILLER = re.compile(r"\b(?:a?(?:h+[ae]+){2,}h*|ha|lo+l+z?|lmao|xd|u+[hm]+|h+m+|o+h+|a+h+|o+k+|okay|wow|cool|nice)\b|:[dp]\b", re.I)
+_FILLER = re.compile(
+    r"\b(?:a?(?:h+[ae]+){2,}h*|ha|lo+l+z?|lmao|xd|u+[hm]+|h+m+|o+h+|a+h+|o+k+|okay|wow|cool|nice)\b|:[dp]\b",
+    re.I,
+)
 _UNWANTED = {
     "a link, address or phone number": re.compile(
         r"https?:|www\.|\w\.(?:com|org|net|edu)\b|\w@\w|@\w{3}|\d{3}\W{0,2}\d{3}\W?\d{4}|\d{2,} [NSEW]\.? \d|\d+ \w+ (?:St|Street|Ave|Road)\b"
@@ -29,7 +32,9 @@ _UNWANTED = {
 def dataset_path() -> Path:
     package = find_spec("chitchat_dataset")
     if package is None or package.origin is None:
-        raise UserError("Chit-Chat is not installed. Run `pip install chitchat-dataset`, or give --dialogue FILE.")
+        raise UserError(
+            "Chit-Chat is not installed. Run `pip install chitchat-dataset`, or give --dialogue FILE."
+        )
     return Path(package.origin).with_name("dataset.json")
 
 
@@ -46,7 +51,14 @@ def read_chitchat(path: Path, corpus: Corpus) -> None:
                 continue
             context = next((message for message in reversed(before) if "?" in message), before[-1])
             reply = " ".join(after[:2]) if len(after[0].split()) < 3 else after[0]
-            reason = next((why for why, pattern in _UNWANTED.items() if pattern.search(context) or pattern.search(reply)), None)
+            reason = next(
+                (
+                    why
+                    for why, pattern in _UNWANTED.items()
+                    if pattern.search(context) or pattern.search(reply)
+                ),
+                None,
+            )
             key = (context.lower(), reply.lower())
             if reason or key in seen:
                 corpus.skip(reason or "repeated pair", where)

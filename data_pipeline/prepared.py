@@ -64,6 +64,11 @@ class CorpusStatistics(NamedTuple):
     mean_words: float
     left_out: dict[str, int]  # reason -> rows
 
+    def __str__(self) -> str:
+        held_out = f", {self.validation_rows:,} held out" if self.validation_rows else ""
+        reasons = ", ".join(f"{count:,} ({reason})" for reason, count in self.left_out.items())
+        return f"{self.role}: {self.source}, {self.train_rows:,} rows{held_out}{reasons and f'; left out: {reasons}'}"
+
 
 @dataclass(frozen=True)
 class PreparedData:

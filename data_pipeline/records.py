@@ -16,7 +16,16 @@ FIELDS: dict[Kind, tuple[str, ...]] = {
     "text": ("text",),
     "test": ("style", "context", "reply"),
 }
-_STYLES = {"0": "0", "s0": "0", "informal": "0", "modern": "0", "1": "1", "s1": "1", "formal": "1", "shakespeare": "1"}
+_STYLES = {
+    "0": "0",
+    "s0": "0",
+    "informal": "0",
+    "modern": "0",
+    "1": "1",
+    "s1": "1",
+    "formal": "1",
+    "shakespeare": "1",
+}
 
 
 @dataclass
@@ -57,5 +66,7 @@ class Corpus:
     def _style(self, label: str, where: str) -> str:
         styles = _STYLES | {name.lower(): str(number) for number, name in enumerate(self.style_names)}
         if (style := styles.get(label.lower().removesuffix(".0"))) is None:
-            raise self.error(where, f"the style is {label[:40]!r}. Use 0 for the everyday style and 1 for the other.")
+            raise self.error(
+                where, f"the style is {label[:40]!r}. Use 0 for the everyday style and 1 for the other."
+            )
         return style

@@ -52,7 +52,16 @@ def tokenized(source: Source, kind: str, tokenizer: Tokenizer, spec: DataSpec) -
     if not source.files:
         return _tokenize(source, tokenizer, spec)
     suffixes = [path.suffixes for path in source.files]
-    key = (_code_version(), checksum(source.files), suffixes, kind, tokenizer.checksum, spec.max_tokens, spec.validation_size, spec.styles)
+    key = (
+        _code_version(),
+        checksum(source.files),
+        suffixes,
+        kind,
+        tokenizer.checksum,
+        spec.max_tokens,
+        spec.validation_size,
+        spec.styles,
+    )
     folder = cache_folder("tokens") / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
     if (cached := _load(folder)) is not None:
         return cached
@@ -98,7 +107,9 @@ def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized
 
     token_parts, length_parts, kept_parts = [], [], []
     for start in range(0, len(records), CHUNK_ROWS):
-        chunk = Sentences.of(tokenizer.encode([text for record in records[start : start + CHUNK_ROWS] for text in record]))
+        chunk = Sentences.of(
+            tokenizer.encode([text for record in records[start : start + CHUNK_ROWS] for text in record])
+        )
         lengths = chunk.lengths.reshape(-1, sides).astype(np.int32)
         fits = lengths.max(1) <= spec.max_tokens
         token_parts.append(chunk.tokens[np.repeat(fits, lengths.sum(1))])
@@ -106,14 +117,18 @@ def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized
         kept_parts.append(fits)
     kept = np.concatenate(kept_parts)
     if not (kept & ~held_out).any():
-        raise UserError(f"Every row of {source.name} is over {spec.max_tokens} tokens. Shorten them, or raise --set data.max_tokens=N.")
+        raise UserError(
+            f"Every row of {source.name} is over {spec.max_tokens} tokens. Shorten them, or raise --set data.max_tokens=N."
+        )
 
     left_out = corpus.left_out + Counter({f"over {spec.max_tokens} tokens": int((~kept).sum())})
     texts = [text for record, fits in zip(records, kept, strict=True) if fits for text in record]
     mean_words = sum(text.count(" ") + 1 for text in texts) / len(texts)
     about = {"checksum": records_checksum(corpus), "mean_words": mean_words, "left_out": dict(left_out)}
     fingerprints = np.fromiter(map(fingerprint, texts), np.uint64, len(texts)).reshape(-1, sides)
-    return Tokenized(np.concatenate(token_parts), np.concatenate(length_parts), held_out[kept], fingerprints, about)
+    return Tokenized(
+        np.concatenate(token_parts), np.concatenate(length_parts), held_out[kept], fingerprints, about
+    )
 
 
 def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:
@@ -124,7 +139,9 @@ def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:
     stretch = max(size // 4, 1)
     groups = np.fromiter(
         (
-            fingerprint(record[0] if number < 0 else f"{number} {row // stretch if sizes[number] > size else 0}")
+            fingerprint(
+                record[0] if number < 0 else f"{number} {row // stretch if sizes[number] > size else 0}"
+            )
             for row, (record, number) in enumerate(zip(corpus.records, corpus.conversations, strict=True))
         ),
         np.uint64,

@@ -6,10 +6,55 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
-WORDS = (
-    "the a I you we it is are do not what where how yes no like love know think go see have good cat dog bird "
-    "fish tree rain sun moon red blue green gold thou thee thy art dost hath aye nay indeed please lol haha"
-).split(" ")
+WORDS = [
+    "the",
+    "a",
+    "I",
+    "you",
+    "we",
+    "it",
+    "is",
+    "are",
+    "do",
+    "not",
+    "what",
+    "where",
+    "how",
+    "yes",
+    "no",
+    "like",
+    "love",
+    "know",
+    "think",
+    "go",
+    "see",
+    "have",
+    "good",
+    "cat",
+    "dog",
+    "bird",
+    "fish",
+    "tree",
+    "rain",
+    "sun",
+    "moon",
+    "red",
+    "blue",
+    "green",
+    "gold",
+    "thou",
+    "thee",
+    "thy",
+    "art",
+    "dost",
+    "hath",
+    "aye",
+    "nay",
+    "indeed",
+    "please",
+    "lol",
+    "haha",
+]
 
 
 def tiny_tensors(layers=2, width=32, vocabulary=400, positions=128, seed=0, scale=0.08):

@@ -8,7 +8,9 @@ from data_pipeline.records import Corpus
 
 LONG_LINE_WORDS = 40
 _SENTENCE_END = re.compile(r"""([.!?…]["'”’)\]]{0,3}) (?=["'“‘(\[]?[^\Wa-z])""")
-_ABBREVIATION = re.compile(r"(?:^|[ (.])(?:Mr|Mrs|Ms|Dr|St|Prof|Capt|Col|Gen|Lt|Sgt|Rev|Jr|Sr|Mt|vs|e\.g|i\.e|[A-HJ-Z])\.$")
+_ABBREVIATION = re.compile(
+    r"(?:^|[ (.])(?:Mr|Mrs|Ms|Dr|St|Prof|Capt|Col|Gen|Lt|Sgt|Rev|Jr|Sr|Mt|vs|e\.g|i\.e|[A-HJ-Z])\.$"
+)
 _WEIGHTED_TURN = re.compile(r"[01]\.0 ")
 
 
@@ -37,8 +39,14 @@ def read_turns(lines: list[str], corpus: Corpus) -> None:
 
 def is_dialogpt_format(lines: list[str]) -> bool:
     start = [line for line in lines[:50] if line.strip()]
-    weighted = [_WEIGHTED_TURN.match(line) and _WEIGHTED_TURN.match(line.rpartition("\t")[2]) for line in start]
-    return bool(start) and all(line.count("\t") == 1 for line in start) and (all(weighted) or " EOS " in "".join(start))
+    weighted = [
+        _WEIGHTED_TURN.match(line) and _WEIGHTED_TURN.match(line.rpartition("\t")[2]) for line in start
+    ]
+    return (
+        bool(start)
+        and all(line.count("\t") == 1 for line in start)
+        and (all(weighted) or " EOS " in "".join(start))
+    )
 
 
 def read_dialogpt_format(lines: list[str], corpus: Corpus) -> None:
@@ -67,11 +75,20 @@ def _paragraphs(lines: list[str]) -> Iterator[tuple[int, list[str]]]:
 
 def _is_wrapped(lines: list[str]) -> bool:
     """Lines stop near one margin, in the middle of sentences, in a text that does end its sentences."""
-    breaks = [(line.rstrip(), following.split()[0]) for line, following in pairwise(lines) if line.strip() and following.strip()]
+    breaks = [
+        (line.rstrip(), following.split()[0])
+        for line, following in pairwise(lines)
+        if line.strip() and following.strip()
+    ]
     if not breaks:
         return False
     margin = sorted(len(line) for line, _ in breaks)[len(breaks) * 95 // 100]
     full = sum(len(line) + 1 + len(word) > 0.85 * margin for line, word in breaks)
     cut = sum(line.rstrip("\"'”’)")[-1:] not in ".!?" for line, _ in breaks)
     stops = sum(bool(re.search(r"[.!?](\W|$)", line)) for line in lines)
-    return 30 <= margin <= 200 and full >= 0.7 * len(breaks) and cut >= len(breaks) / 2 and stops >= len(breaks) / 10
+    return (
+        30 <= margin <= 200
+        and full >= 0.7 * len(breaks)
+        and cut >= len(breaks) / 2
+        and stops >= len(breaks) / 10
+    )

@@ -31,7 +31,11 @@ def decode(tower: Tower, sources: Text, tags: Tags, keys: Keys, settings: Decodi
 
     read = _read_packed if loop.shed_rows else _read_padded
     room = ((0, 0), (0, 0), (0, loop.steps), (0, 0))
-    cache = (sources.lengths, tags, jax.tree.map(lambda part: jnp.pad(part, room), read(tower, sources, tags)))
+    cache = (
+        sources.lengths,
+        tags,
+        jax.tree.map(lambda part: jnp.pad(part, room), read(tower, sources, tags)),
+    )
     if settings.beams > 1:
         return beam_search(advance, cache, sources.lengths > 0, settings, loop)
     return sample(advance, cache, keys, sources.lengths > 0, settings, loop)
@@ -46,7 +50,9 @@ def as_text(sentences: Sequence[Tokens], rows: int, width: int, end_id: int) -> 
 
 
 def as_sentences(text: Text) -> list[Tokens]:
-    return [row[:length] for row, length in zip(np.asarray(text.tokens), np.asarray(text.lengths), strict=True)]
+    return [
+        row[:length] for row, length in zip(np.asarray(text.tokens), np.asarray(text.lengths), strict=True)
+    ]
 
 
 def _aligned_right(sources: Text, tags: Tags) -> Rows:
@@ -79,7 +85,9 @@ def _read_packed(tower: Tower, sources: Text, tags: Tags) -> KeysValues:
     places = jnp.where(padded.segments > 0, starts[:, None] + padded.positions, most_rows * length)
 
     def pack(array: Array) -> Array:
-        flat = jnp.zeros((most_rows * length, *array.shape[2:]), array.dtype).at[places].set(array, mode="drop")
+        flat = (
+            jnp.zeros((most_rows * length, *array.shape[2:]), array.dtype).at[places].set(array, mode="drop")
+        )
         return flat.reshape(most_rows, 1, length, *array.shape[2:])
 
     packed = jax.tree.map(pack, padded)

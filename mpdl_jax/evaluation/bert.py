@@ -30,18 +30,30 @@ def _linear(tensors: Tensors, name: str) -> Linear:
 class BertLayer(nnx.Module):
     def __init__(self, tensors: Tensors, name: str, heads: int, epsilon: float) -> None:
         self.heads = heads
-        self.query, self.key, self.value = (_linear(tensors, f"{name}.attention.self.{part}") for part in ("query", "key", "value"))
+        self.query, self.key, self.value = (
+            _linear(tensors, f"{name}.attention.self.{part}") for part in ("query", "key", "value")
+        )
         self.attention_out = _linear(tensors, f"{name}.attention.output.dense")
         self.attention_norm = LayerNorm(tensors, f"{name}.attention.output.LayerNorm", epsilon)
-        self.mlp_in, self.mlp_out = _linear(tensors, f"{name}.intermediate.dense"), _linear(tensors, f"{name}.output.dense")
+        self.mlp_in, self.mlp_out = (
+            _linear(tensors, f"{name}.intermediate.dense"),
+            _linear(tensors, f"{name}.output.dense"),
+        )
         self.mlp_norm = LayerNorm(tensors, f"{name}.output.LayerNorm", epsilon)
 
-    def __call__(self, states: States, mask: Bool[Array, "rows length length"], rows: Rows, dropout: Dropout) -> States:
+    def __call__(
+        self, states: States, mask: Bool[Array, "rows length length"], rows: Rows, dropout: Dropout
+    ) -> States:
         queries, keys, values = (
-            part(states).reshape(*states.shape[:2], self.heads, -1).swapaxes(1, 2) for part in (self.query, self.key, self.value)
+            part(states).reshape(*states.shape[:2], self.heads, -1).swapaxes(1, 2)
+            for part in (self.query, self.key, self.value)
         )
-        mixed = attend(queries, keys, values, mask, lambda weights: dropout.at(0).attention(weights, rows.positions))
-        states = self.attention_norm(states + dropout.at(1).states(self.attention_out(mixed.swapaxes(1, 2).reshape(states.shape))))
+        mixed = attend(
+            queries, keys, values, mask, lambda weights: dropout.at(0).attention(weights, rows.positions)
+        )
+        states = self.attention_norm(
+            states + dropout.at(1).states(self.attention_out(mixed.swapaxes(1, 2).reshape(states.shape)))
+        )
         inner = jax.nn.gelu(self.mlp_in(states), approximate=False)
         return self.mlp_norm(states + dropout.at(2).states(self.mlp_out(inner)))
 
@@ -53,15 +65,27 @@ class Bert(nnx.Module):
         self.positions = nnx.Param(tensors["embeddings.position_embeddings.weight"])
         self.types = nnx.Param(tensors["embeddings.token_type_embeddings.weight"])
         self.norm = LayerNorm(tensors, "embeddings.LayerNorm", epsilon)
-        self.layers = nnx.data([BertLayer(tensors, f"encoder.layer.{n}", heads, epsilon) for n in range(config["num_hidden_layers"])])
+        self.layers = nnx.data(
+            [
+                BertLayer(tensors, f"encoder.layer.{n}", heads, epsilon)
+                for n in range(config["num_hidden_layers"])
+            ]
+        )
         self.pooler, self.classifier = _linear(tensors, "pooler.dense"), _linear(tensors, "classifier")
 
-    def __call__(self, rows: Rows, starts: Int[Array, " texts"], dropout_rate: float = 0.0) -> Float[Array, "texts 2"]:
+    def __call__(
+        self, rows: Rows, starts: Int[Array, " texts"], dropout_rate: float = 0.0
+    ) -> Float[Array, "texts 2"]:
         """`starts` are the places of [CLS] in the flattened rows."""
         dropout = Dropout(jnp.asarray(rows.noise), Rates(dropout_rate, dropout_rate)).at(rows.positions)
         embedded = self.words[...][rows.tokens] + self.positions[...][rows.positions] + self.types[...][0]
-        states, segments = dropout.at(len(self.layers)).states(self.norm(embedded)), jnp.asarray(rows.segments)
+        states, segments = (
+            dropout.at(len(self.layers)).states(self.norm(embedded)),
+            jnp.asarray(rows.segments),
+        )
         for number, layer in enumerate(self.layers):
             states = layer(states, segments[:, :, None] == segments[:, None], rows, dropout.at(number))
         pooled = jnp.tanh(self.pooler(states.reshape(-1, states.shape[-1])[starts]))
-        return self.classifier(Dropout(dropout.seeds.ravel()[starts], dropout.rates).at(len(self.layers) + 1).states(pooled))
+        return self.classifier(
+            Dropout(dropout.seeds.ravel()[starts], dropout.rates).at(len(self.layers) + 1).states(pooled)
+        )

@@ -27,7 +27,9 @@ OPTION = "--set evaluation.bert_model"
 ROW_LENGTH, ROWS = 128, 4  # One update sees about 32 sentences.
 PLANNED_AT_ONCE = 256
 LEARNING_RATE, DROPOUT = 3e-5, 0.1
-OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(), optax.add_decayed_weights(0.01))
+OPTIMIZER = optax.chain(
+    optax.clip_by_global_norm(1.0), optax.scale_by_adam(), optax.add_decayed_weights(0.01)
+)
 
 
 class Encoder:
@@ -37,13 +39,23 @@ class Encoder:
         if (folder / "tokenizer.json").is_file():
             self._pieces = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         else:
-            settings = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").is_file() else {}
-            self._pieces = tokenizers.BertWordPieceTokenizer(str(folder / "vocab.txt"), lowercase=settings.get("do_lower_case", True))
+            settings = (
+                read_json(folder / "tokenizer_config.json")
+                if (folder / "tokenizer_config.json").is_file()
+                else {}
+            )
+            self._pieces = tokenizers.BertWordPieceTokenizer(
+                str(folder / "vocab.txt"), lowercase=settings.get("do_lower_case", True)
+            )
         self._pieces.no_padding()
         self._packer = Packer(ROW_LENGTH, (ROWS,), 1, self._pieces.token_to_id("[SEP]"))
 
-    def batches(self, texts: Sequence[str], weights: Sequence[float], terms: Sequence[int], noise: int = 0) -> Iterator[MicroBatch]:
-        pieces = [np.array(encoding.ids[:-1], np.int32) for encoding in self._pieces.encode_batch(list(texts))]
+    def batches(
+        self, texts: Sequence[str], weights: Sequence[float], terms: Sequence[int], noise: int = 0
+    ) -> Iterator[MicroBatch]:
+        pieces = [
+            np.array(encoding.ids[:-1], np.int32) for encoding in self._pieces.encode_batch(list(texts))
+        ]
         if long := sum(len(ids) >= ROW_LENGTH for ids in pieces):
             warn(f"The BERT judge reads only the first {ROW_LENGTH} word pieces of {long} long texts.")
         examples = [
@@ -62,7 +74,11 @@ def load_bert(folder: Path) -> Bert:
         raise UserError(f"{folder} is not a plain BERT. Give another model as {OPTION}.")
     weight = 0.02 * np.random.default_rng(0).standard_normal((2, config["hidden_size"]), np.float32)
     try:
-        return Bert(config, {"classifier.weight": weight, "classifier.bias": np.zeros(2, np.float32)} | standard_names(read_tensors(folder)))
+        return Bert(
+            config,
+            {"classifier.weight": weight, "classifier.bias": np.zeros(2, np.float32)}
+            | standard_names(read_tensors(folder)),
+        )
     except KeyError as error:
         raise UserError(f"The BERT in {folder} lacks {error}. Give another model as {OPTION}.") from error
 
@@ -71,10 +87,21 @@ def bert_judge(corpus: JudgeCorpus, settings: Evaluation) -> Judge:
     folder = locate_model(settings.bert_model, option=OPTION)
     encoder, pretrained, available = Encoder(folder), load_bert(folder), sum(map(len, corpus.train))
     if (most := settings.bert_max_sentences) and most < available:
-        corpus = corpus._replace(train=(at_most(corpus.train[0], -(-most // 2)), at_most(corpus.train[1], -(-most // 2))))
-    key = ["bert", corpus.train, settings.bert_epochs, checksum([folder / str(choose_weights(file_names(folder), folder))])]
-    tuned = cached(key, lambda: named_arrays(_fine_tune(pretrained, encoder, corpus.train, settings.bert_epochs)))
-    bert = jax.tree.unflatten(jax.tree.structure(pretrained), [jnp.asarray(tuned[name]) for name in named_arrays(pretrained)])
+        corpus = corpus._replace(
+            train=(at_most(corpus.train[0], -(-most // 2)), at_most(corpus.train[1], -(-most // 2)))
+        )
+    key = [
+        "bert",
+        corpus.train,
+        settings.bert_epochs,
+        checksum([folder / str(choose_weights(file_names(folder), folder))]),
+    ]
+    tuned = cached(
+        key, lambda: named_arrays(_fine_tune(pretrained, encoder, corpus.train, settings.bert_epochs))
+    )
+    bert = jax.tree.unflatten(
+        jax.tree.structure(pretrained), [jnp.asarray(tuned[name]) for name in named_arrays(pretrained)]
+    )
     classify = lambda texts: text_logits(bert, encoder, texts).argmax(1) == 1  # noqa: E731
     reduced = sum(map(len, corpus.train)) < available or settings.bert_epochs < Evaluation().bert_epochs
     return examined(classify, corpus, model=settings.bert_model, epochs=settings.bert_epochs, reduced=reduced)
@@ -91,14 +118,20 @@ def text_logits(bert: Bert, encoder: Encoder, texts: Sequence[str]) -> Float[np.
 def _fine_tune(bert: Bert, encoder: Encoder, sides: ByStyle, epochs: int) -> Bert:
     texts, labels = [*sides[0], *sides[1]], np.repeat([0, 1], [len(side) for side in sides])
     weights, rng = (len(texts) / 2 / np.bincount(labels))[labels], np.random.default_rng(0)
-    err.print(f"Fine-tuning the BERT judge on {len(texts):,} sentences, {epochs} times over. It is then kept for this corpus.")
+    err.print(
+        f"Fine-tuning the BERT judge on {len(texts):,} sentences, {epochs} times over. It is then kept for this corpus."
+    )
     bert = jax.tree.map(jnp.array, bert)
     moments = OPTIMIZER.init(bert)
     for epoch in range(epochs):
         order = rng.permutation(len(texts))
-        batches = list(encoder.batches([texts[row] for row in order], weights[order], labels[order], epoch * len(texts)))  # type: ignore[arg-type]
+        batches = list(
+            encoder.batches([texts[row] for row in order], weights[order], labels[order], epoch * len(texts))
+        )  # type: ignore[arg-type]
         shuffled = rng.permutation(len(batches))
-        for done, number in enumerate(track(shuffled, f"epoch {epoch + 1}", console=err, disable=not err.is_terminal)):
+        for done, number in enumerate(
+            track(shuffled, f"epoch {epoch + 1}", console=err, disable=not err.is_terminal)
+        ):
             progress = (epoch + (done + 0.5) / len(batches)) / epochs
             rate = LEARNING_RATE * min(progress / 0.1, (1 - progress) / 0.9)
             bert, moments = jax.block_until_ready(_update(bert, moments, batches[number], rate))
@@ -112,9 +145,13 @@ def _logits(bert: Bert, batch: MicroBatch, dropout_rate: float = 0.0) -> Float[A
 
 
 @partial(jax.jit, donate_argnums=(0, 1))
-def _update(bert: Bert, moments: optax.OptState, batch: MicroBatch, rate: float) -> tuple[Bert, optax.OptState]:
+def _update(
+    bert: Bert, moments: optax.OptState, batch: MicroBatch, rate: float
+) -> tuple[Bert, optax.OptState]:
     def loss(bert: Bert) -> Array:
-        losses = optax.softmax_cross_entropy_with_integer_labels(_logits(bert, batch, DROPOUT), batch.targets.terms)
+        losses = optax.softmax_cross_entropy_with_integer_labels(
+            _logits(bert, batch, DROPOUT), batch.targets.terms
+        )
         return (losses * batch.targets.weights).sum() / 32
 
     directions, moments = OPTIMIZER.update(jax.grad(loss)(bert), moments, bert)

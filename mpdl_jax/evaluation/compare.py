@@ -17,9 +17,18 @@ def compare(scorer: Scorer, systems: Mapping[str, Sequence[Sequence[Row]]]) -> S
     for style in STYLES:
         if not (wanted := [row for row in systems[first][0] if row.predictions[style]]):
             continue
-        seeds = {name: [scorer.estimates(_aligned(rows, wanted, style, name, first), style) for rows in runs] for name, runs in systems.items()}
+        seeds = {
+            name: [scorer.estimates(_aligned(rows, wanted, style, name, first), style) for rows in runs]
+            for name, runs in systems.items()
+        }
         comparison[f"s{style}"] = {
-            name: {metric: _figures([seed[metric] for seed in found], None if name == first else [seed[metric] for seed in seeds[first]]) for metric in found[0]}
+            name: {
+                metric: _figures(
+                    [seed[metric] for seed in found],
+                    None if name == first else [seed[metric] for seed in seeds[first]],
+                )
+                for metric in found[0]
+            }
             for name, found in seeds.items()
         }
     return comparison
@@ -33,9 +42,14 @@ def comparison_tables(comparison: Scores, styles: Sequence[str] = ("S0", "S1")) 
             rows.append([name, *(with_spread(found[metric]) for metric in metrics)])
             if "difference" in found[metrics[0]]:
                 rows.append(["  difference", *(f"{found[metric]['difference']:+.2f}" for metric in metrics)])
-                rows += [[label, *(f"{found[m]['interval'][end]:+.2f}" for m in metrics)] for end, label in enumerate(("  95% from", "  95% to"))]
+                rows += [
+                    [label, *(f"{found[m]['interval'][end]:+.2f}" for m in metrics)]
+                    for end, label in enumerate(("  95% from", "  95% to"))
+                ]
                 rows.append(["  p", *(f"{found[metric]['p']:.3f}" for metric in metrics)])
-        tables.append(Table(f"Replies in {styles[int(key[1])]}", ["", *(COLUMNS[metric] for metric in metrics)], rows))
+        tables.append(
+            Table(f"Replies in {styles[int(key[1])]}", ["", *(COLUMNS[metric] for metric in metrics)], rows)
+        )
     return tables
 
 
@@ -46,16 +60,24 @@ def with_spread(figures: Mapping[str, float]) -> str:
 def _aligned(rows: Sequence[Row], wanted: Sequence[Row], style: int, name: str, first: str) -> list[Row]:
     found = {row.context: row for row in rows if row.predictions[style]}
     for row in wanted:
-        if row.context not in found or sorted(found[row.context].references[style]) != sorted(row.references[style]):
-            raise UserError(f"{name} lacks {first}'s context {row.context[:60]!r}, or has other references for it. Compare on one test set.")
+        if row.context not in found or sorted(found[row.context].references[style]) != sorted(
+            row.references[style]
+        ):
+            raise UserError(
+                f"{name} lacks {first}'s context {row.context[:60]!r}, or has other references for it. Compare on one test set."
+            )
     if len(found) != len(wanted):
-        raise UserError(f"{name} answers {len(found)} contexts, and {first} {len(wanted)}. Compare on one test set.")
+        raise UserError(
+            f"{name} answers {len(found)} contexts, and {first} {len(wanted)}. Compare on one test set."
+        )
     return [found[row.context] for row in wanted]
 
 
 def _figures(seeds: list[Estimate], baseline: list[Estimate] | None) -> Scores:
     def mean(estimates: list[Estimate]) -> Estimate:
-        return Estimate(float(np.mean([e.value for e in estimates])), np.mean([e.draws for e in estimates], 0))
+        return Estimate(
+            float(np.mean([e.value for e in estimates])), np.mean([e.draws for e in estimates], 0)
+        )
 
     own = mean(seeds)
     figures: Scores = {"value": round(own.value, 3)}
@@ -66,5 +88,9 @@ def _figures(seeds: list[Estimate], baseline: list[Estimate] | None) -> Scores:
         difference = Estimate(own.value - other.value, own.draws - other.draws)
         tail = min((difference.draws <= 0).sum(), (difference.draws >= 0).sum())
         p = min(1.0, 2 * (tail + 1) / (len(difference.draws) + 1))
-        figures |= {"difference": round(difference.value, 3), "interval": difference.interval, "p": round(float(p), 4)}
+        figures |= {
+            "difference": round(difference.value, 3),
+            "interval": difference.interval,
+            "p": round(float(p), 4),
+        }
     return figures

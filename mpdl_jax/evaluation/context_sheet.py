@@ -24,27 +24,55 @@ def write_context_sheet(sheet: Path, replies: Sequence[tuple[str, str]], guess: 
     guesses: list[dict[str, str]] = [{} for _ in replies]
     for attempt in range(MAX_ROUNDS):
         waiting = [row for row, found in enumerate(guesses) if len(found) < GUESSES]
-        for row, context in zip(waiting, guess([replies[row][0] or replies[row][1] for row in waiting], SAMPLING, seed * MAX_ROUNDS + attempt), strict=True):
+        for row, context in zip(
+            waiting,
+            guess(
+                [replies[row][0] or replies[row][1] for row in waiting], SAMPLING, seed * MAX_ROUNDS + attempt
+            ),
+            strict=True,
+        ):
             if context.strip():
                 guesses[row].setdefault(context.strip().casefold(), context.strip())
     if short := sum(len(found) < GUESSES for found in guesses):
         warn(f"{short} replies got fewer than {GUESSES} different contexts in {MAX_ROUNDS} tries.")
     header = [*REPLIES, *(f"guess {number + 1}" for number in range(GUESSES)), "context"]
-    write_sheet(sheet, header, ([*pair, *found.values(), *[""] * (GUESSES + 1 - len(found))] for pair, found in zip(replies, guesses, strict=True)))
+    write_sheet(
+        sheet,
+        header,
+        (
+            [*pair, *found.values(), *[""] * (GUESSES + 1 - len(found))]
+            for pair, found in zip(replies, guesses, strict=True)
+        ),
+    )
 
 
 def read_context_sheet(sheet: Path, test_file: Path) -> tuple[int, int]:
     """Returns how many rows had a context, and how many were left blank."""
     require_new(test_file)
-    rows = [{name: " ".join(cell.split()) for name, cell in cells.items()} for _, cells in read_sheet(sheet, (*REPLIES, "context"))]
+    rows = [
+        {name: " ".join(cell.split()) for name, cell in cells.items()}
+        for _, cells in read_sheet(sheet, (*REPLIES, "context"))
+    ]
     filled = [row for row in rows if row["context"] and any(row[name] for name in REPLIES)]
     if not filled:
-        raise UserError(f"{sheet} has no row with a context. Write one for each reply in the `context` column.")
-    records = [{"style": style, "context": row["context"], "reply": row[name]} for row in filled for style, name in enumerate(REPLIES) if row[name]]
+        raise UserError(
+            f"{sheet} has no row with a context. Write one for each reply in the `context` column."
+        )
+    records = [
+        {"style": style, "context": row["context"], "reply": row[name]}
+        for row in filled
+        for style, name in enumerate(REPLIES)
+        if row[name]
+    ]
     if test_file.suffix in (".jsonl", ".json"):
         text = "".join(json.dumps(record) + "\n" for record in records)
     else:
-        writer = csv.DictWriter(buffer := io.StringIO(), list(records[0]), delimiter="," if test_file.suffix == ".csv" else "\t", lineterminator="\n")
+        writer = csv.DictWriter(
+            buffer := io.StringIO(),
+            list(records[0]),
+            delimiter="," if test_file.suffix == ".csv" else "\t",
+            lineterminator="\n",
+        )
         writer.writeheader()
         writer.writerows(records)
         text = buffer.getvalue()

@@ -37,10 +37,15 @@ class Evaluated:
 def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
     run, config = generator.weights.run, generator.weights.run.config
     scorer = scorer_for(data, run.tokenizer, run.embeddings(), config.evaluation)
-    rows = answer(cases(data, run.tokenizer, config), lambda contexts, style: generator.reply(contexts, style, config.generation, config.seed))
+    rows = answer(
+        cases(data, run.tokenizer, config),
+        lambda contexts, style: generator.reply(contexts, style, config.generation, config.seed),
+    )
     scores = scorer.scores(cleaned(rows))
     for style in STYLES:
-        if not (style and config.method.dual == "none") and (perplexity := _perplexity(generator, rows, style)):
+        if not (style and config.method.dual == "none") and (
+            perplexity := _perplexity(generator, rows, style)
+        ):
             scores.setdefault("reference_perplexity", {})[f"s{style}"] = perplexity
     if config.method.transfer != "none":
         scores["rewrite"] = _rewrite_scores(generator, scorer, data)
@@ -71,11 +76,18 @@ def describe(config: Config, data: PreparedData, step: int) -> Scores:
 def cases(data: PreparedData, tokenizer: Tokenizer, config: Config) -> list[Row]:
     """The contexts to answer, with their references. Held-out contexts have none in the style, so none are used."""
     if config.evaluation.split == "test" and data.test:
-        rows = group(Row(context, ([reply] * (1 - style), [reply] * style), ([], [])) for style, context, reply in data.test)
+        rows = group(
+            Row(context, ([reply] * (1 - style), [reply] * style), ([], []))
+            for style, context, reply in data.test
+        )
     else:
-        rows = group(Row(context, ([], []), ([], [])) for context in texts_of(data.validation.contexts, tokenizer))
+        rows = group(
+            Row(context, ([], []), ([], [])) for context in texts_of(data.validation.contexts, tokenizer)
+        )
     if not rows:
-        raise UserError("There is no test file, and too little dialogue to hold any out. Give --test FILE, or --no-eval.")
+        raise UserError(
+            "There is no test file, and too little dialogue to hold any out. Give --test FILE, or --no-eval."
+        )
     return _spread(rows, config.evaluation.max_contexts)
 
 
@@ -101,10 +113,15 @@ def _perplexity(generator: Generator, rows: list[Row], style: int) -> float | No
 
 def _rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData) -> Scores:
     run, scores = generator.weights.run, {}
-    held_out = [texts_of(side, run.tokenizer) for side in (data.validation.transfer_s0, data.validation.transfer_s1)]
+    held_out = [
+        texts_of(side, run.tokenizer) for side in (data.validation.transfer_s0, data.validation.transfer_s1)
+    ]
     for style in STYLES:
         tested = run.config.evaluation.split == "test" and data.rewrite_test[style]
-        pairs = tested or [RewriteCase(source, (target,)) for source, target in zip(held_out[1 - style], held_out[style], strict=True)]
+        pairs = tested or [
+            RewriteCase(source, (target,))
+            for source, target in zip(held_out[1 - style], held_out[style], strict=True)
+        ]
         if not (pairs := _spread(pairs, run.config.evaluation.max_rewrites)):
             continue
         err.print(f"Rewriting {len(pairs):,} texts into S{style}.")
@@ -114,10 +131,17 @@ def _rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData) ->
         for name, texts in (("bleu", rewritten), ("bleu_of_copying", sources)):
             bleu, found["signature"] = metrics.sacrebleu(texts, references, lowercase=True)
             found[name] = round(float(bleu(np.ones((1, len(pairs))))[0]), 3)
-        scores[f"s{style}"] = found | {name: round(100 * float(judge.says(style, rewritten).mean()), 3) for name, judge in scorer.judges.items()}
+        scores[f"s{style}"] = found | {
+            name: round(100 * float(judge.says(style, rewritten).mean()), 3)
+            for name, judge in scorer.judges.items()
+        }
     return scores
 
 
 def _spread(items: list[T], most: int | None) -> list[T]:
     """Evenly spaced, since test files are often sorted."""
-    return items if most is None or most >= len(items) else [items[number * len(items) // most] for number in range(most)]
+    return (
+        items
+        if most is None or most >= len(items)
+        else [items[number * len(items) // most] for number in range(most)]
+    )

@@ -17,8 +17,19 @@ from matplotlib.ticker import MaxNLocator
 from data_pipeline.storage import replacing
 
 Log = Sequence[Mapping[str, Any]]
-STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "pdf.fonttype": 42}
-LOSSES = {"dia": "dialogue", "tra": "transfer", "dual_1": "dual, backward chain", "dual_2": "dual, forward chain"}
+STYLE = {
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+}
+LOSSES = {
+    "dia": "dialogue",
+    "tra": "transfer",
+    "dual_1": "dual, backward chain",
+    "dual_2": "dual, forward chain",
+}
 
 
 @contextmanager
@@ -43,7 +54,13 @@ def plot_losses(path: Path, log: Log) -> None:
         for color, (name, label) in enumerate(LOSSES.items()):
             _curve(axes, log, f"loss_{name}", label, f"C{color}")
             if points := _points(log, f"validation_{name}"):
-                axes.plot(*zip(*points, strict=True), "o", color=f"C{color}", markerfacecolor="white", label=f"{label}, held out")
+                axes.plot(
+                    *zip(*points, strict=True),
+                    "o",
+                    color=f"C{color}",
+                    markerfacecolor="white",
+                    label=f"{label}, held out",
+                )
 
 
 def plot_weights(path: Path, log: Log) -> None:
@@ -59,10 +76,19 @@ def plot_states(path: Path, groups: Sequence[tuple[str, Float[np.ndarray, "texts
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    projection = make_pipeline(StandardScaler(), PCA(2, random_state=0)).fit(np.concatenate([states for _, states in groups]))
+    projection = make_pipeline(StandardScaler(), PCA(2, random_state=0)).fit(
+        np.concatenate([states for _, states in groups])
+    )
     with plot(path, "first component", "second component") as axes:
         for (label, states), marker in zip(groups, "os^", strict=True):
-            axes.scatter(*projection.transform(states).T, s=10, alpha=0.6, marker=marker, linewidths=0, label=f" {label}")
+            axes.scatter(
+                *projection.transform(states).T,
+                s=10,
+                alpha=0.6,
+                marker=marker,
+                linewidths=0,
+                label=f" {label}",
+            )
 
 
 def _points(log: Log, key: str) -> list[tuple[int, float]]:

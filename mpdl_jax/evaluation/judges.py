@@ -40,13 +40,18 @@ def examined(classify: Classifier, corpus: JudgeCorpus, **about: Any) -> Judge:
     judge = Judge(classify, about | {"trained_on": [len(texts) for texts in corpus.train]})
     if all(corpus.held_out):
         each = [100 * float(judge.says(style, texts).mean()) for style, texts in enumerate(corpus.held_out)]
-        judge.about.update(accuracy=round(sum(each) / 2, 2), accuracy_s0=round(each[0], 2), accuracy_s1=round(each[1], 2))
+        judge.about.update(
+            accuracy=round(sum(each) / 2, 2), accuracy_s0=round(each[0], 2), accuracy_s1=round(each[1], 2)
+        )
         judge.about["held_out"] = [len(texts) for texts in corpus.held_out]
     return judge
 
 
 def cached(key: Sequence[Any], train: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    path = cache_folder("judges") / f"{hashlib.sha256(json.dumps([RECIPE, *key]).encode()).hexdigest()[:32]}.safetensors"
+    path = (
+        cache_folder("judges")
+        / f"{hashlib.sha256(json.dumps([RECIPE, *key]).encode()).hexdigest()[:32]}.safetensors"
+    )
     try:
         return load_file(path)
     except (OSError, SafetensorError):
@@ -61,7 +66,9 @@ def at_most(texts: Sequence[str], count: int) -> list[str]:
     return [texts[row] for row in np.sort(np.random.default_rng(0).permutation(len(texts))[:count])]
 
 
-def svm_judge(corpus: JudgeCorpus, tokenizer: Tokenizer, embeddings: Float[np.ndarray, "vocabulary width"]) -> Judge:
+def svm_judge(
+    corpus: JudgeCorpus, tokenizer: Tokenizer, embeddings: Float[np.ndarray, "vocabulary width"]
+) -> Judge:
     def features(texts: Sequence[str]) -> Float[np.ndarray, "texts width"]:
         means = np.zeros((len(texts), embeddings.shape[1]), np.float32)
         for row, tokens in enumerate(tokenizer.encode(texts)):

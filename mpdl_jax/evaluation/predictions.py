@@ -11,7 +11,12 @@ from data_pipeline.readers.objects import json_lines, parse_json
 from data_pipeline.storage import write_text
 
 STYLES = (0, 1)
-_CLEAN_UP = [(f" {mark}", mark) for mark in ".?!,"] + [(" ' ", "'"), (" n't", "n't"), (" 'm", "'m"), (" do not", " don't")]
+_CLEAN_UP = [(f" {mark}", mark) for mark in ".?!,"] + [
+    (" ' ", "'"),
+    (" n't", "n't"),
+    (" 'm", "'m"),
+    (" do not", " don't"),
+]
 _CLEAN_UP += [(f" {ending}", ending) for ending in ("'s", "'ve", "'re")]
 
 
@@ -48,7 +53,9 @@ def group(rows: Iterable[Row]) -> list[Row]:
 
 def write_predictions(path: Path, rows: Sequence[Row]) -> None:
     objects = (
-        {"post": row.context} | {f"resp_style{s}": row.references[s] for s in STYLES} | {f"pred_style{s}": row.predictions[s] for s in STYLES}
+        {"post": row.context}
+        | {f"resp_style{s}": row.references[s] for s in STYLES}
+        | {f"pred_style{s}": row.predictions[s] for s in STYLES}
         for row in rows
     )
     write_text(path, "".join(json.dumps(item) + "\n" for item in objects))
@@ -62,14 +69,20 @@ def read_predictions(path: Path) -> list[Row]:
         items = list(json_lines(text, str(path)))
     rows = [_row(item, f"{path}, {where}") for where, item in items]
     if not any(any(row.predictions) for row in rows):
-        raise UserError(f"{path} holds no predictions. Each line needs `post`, and `pred_style0` or `pred_style1`.")
+        raise UserError(
+            f"{path} holds no predictions. Each line needs `post`, and `pred_style0` or `pred_style1`."
+        )
     for style in (style for style in STYLES if any(row.predictions[style] for row in rows)):
         has_references = any(row.references[style] for row in rows)
         for (where, _), row in zip(items, rows, strict=True):
             if row.references[style] and not row.predictions[style]:
-                raise UserError(f"{path}, {where}: fewer predictions than references. Fill in pred_style{style}.")
+                raise UserError(
+                    f"{path}, {where}: fewer predictions than references. Fill in pred_style{style}."
+                )
             if has_references and row.predictions[style] and not row.references[style]:
-                raise UserError(f"{path}, {where}: a prediction without a reference. Fill in resp_style{style}.")
+                raise UserError(
+                    f"{path}, {where}: a prediction without a reference. Fill in resp_style{style}."
+                )
     return group(rows)
 
 
@@ -88,4 +101,8 @@ def _row(item: Any, where: str) -> Row:
             raise UserError(f"{where}: `{key}` holds half of a \\u surrogate pair. Remove it.") from error
         return listed
 
-    return Row(texts("post")[0], (texts("resp_style0"), texts("resp_style1")), (texts("pred_style0"), texts("pred_style1")))
+    return Row(
+        texts("post")[0],
+        (texts("resp_style0"), texts("resp_style1")),
+        (texts("pred_style0"), texts("pred_style1")),
+    )

@@ -44,8 +44,16 @@ PUBLISHED: dict[str, dict[str, Figures]] = {
 def published_scores(config: Config, data: PreparedData) -> dict[str, dict[str, Figures]]:
     """The main rows, or nothing unless the run used the paper's corpora and its whole test set."""
     spec, evaluation = config.data, config.evaluation
-    same_corpora = (spec.dialogue, spec.transfer, spec.style_text, spec.test) == (("tcfc",), ("gyafc",), ("tcfc",), ("tcfc",))
+    same_corpora = (spec.dialogue, spec.transfer, spec.style_text, spec.test) == (
+        ("tcfc",),
+        ("gyafc",),
+        ("tcfc",),
+        ("tcfc",),
+    )
     whole_test = evaluation.split == "test" and evaluation.max_contexts is None
     if not (same_corpora and whole_test and len({row.context for row in data.test}) in TCFC_TEST_POSTS):
         return {}
-    return {style: {name: rows[name] for name in ("mpdl", "srjt", "human") if name in rows} for style, rows in PUBLISHED.items()}
+    return {
+        style: {name: rows[name] for name in ("mpdl", "srjt", "human") if name in rows}
+        for style, rows in PUBLISHED.items()
+    }

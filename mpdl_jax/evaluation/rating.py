@@ -23,14 +23,20 @@ def key_path(sheet: Path) -> Path:
     return sheet.with_suffix(".key.json")
 
 
-def write_rating_sheet(sheet: Path, systems: Mapping[str, Sequence[Row]], style: int, contexts: int, seed: int) -> int:
+def write_rating_sheet(
+    sheet: Path, systems: Mapping[str, Sequence[Row]], style: int, contexts: int, seed: int
+) -> int:
     """Beside it goes the key to the systems, which raters must not see. Returns the number of items."""
     require_new(sheet, key_path(sheet))
-    answered = {name: {row.context: row for row in rows if row.predictions[style]} for name, rows in systems.items()}
+    answered = {
+        name: {row.context: row for row in rows if row.predictions[style]} for name, rows in systems.items()
+    }
     first = next(iter(answered.values()))
     shared = [context for context in first if all(context in rows for rows in answered.values())]
     if not shared:
-        raise UserError("These systems answer no context in common in that style. Use predictions for one test set.")
+        raise UserError(
+            "These systems answer no context in common in that style. Use predictions for one test set."
+        )
     rng, items = np.random.default_rng(seed), []
     for context in (shared[number] for number in rng.permutation(len(shared))[:contexts]):
         items += [(name, context, rows[context].predictions[style][0]) for name, rows in answered.items()]
@@ -39,8 +45,14 @@ def write_rating_sheet(sheet: Path, systems: Mapping[str, Sequence[Row]], style:
     # The prefix ties a sheet to its key, and keeps a spreadsheet from reading an id as a number.
     prefix = hashlib.sha256(json.dumps(items).encode()).hexdigest()[:6]
     ids = [f"x{prefix}_{number + 1}" for number in range(len(items))]
-    write_sheet(sheet, ("id", "context", "reply", *CRITERIA), ([id_, *item[1:], "", "", ""] for id_, item in zip(ids, items, strict=True)))
-    write_text(key_path(sheet), json.dumps({id_: item[0] for id_, item in zip(ids, items, strict=True)}, indent=1))
+    write_sheet(
+        sheet,
+        ("id", "context", "reply", *CRITERIA),
+        ([id_, *item[1:], "", "", ""] for id_, item in zip(ids, items, strict=True)),
+    )
+    write_text(
+        key_path(sheet), json.dumps({id_: item[0] for id_, item in zip(ids, items, strict=True)}, indent=1)
+    )
     return len(items)
 
 
@@ -53,7 +65,9 @@ def read_ratings(key: Path, sheets: Sequence[Path]) -> Scores:
         seen = set()
         for where, cells in read_sheet(sheet, ("id", *CRITERIA)):
             if cells["id"] not in places or cells["id"] in seen:
-                raise UserError(f"{where}: the id {cells['id'][:40]!r} is repeated, or is not in {key}. Use this sheet's own key.")
+                raise UserError(
+                    f"{where}: the id {cells['id'][:40]!r} is repeated, or is not in {key}. Use this sheet's own key."
+                )
             seen.add(cells["id"])
             ratings[:, rater, places[cells["id"]]] = [_rating(cells[name], name, where) for name in CRITERIA]
         if np.isnan(ratings[:, rater]).all():
@@ -66,7 +80,10 @@ def read_ratings(key: Path, sheets: Sequence[Path]) -> Scores:
 
     owners = np.array(list(systems.values()))
     return {
-        "systems": {name: {c: summary(ratings[n][:, owners == name]) for n, c in enumerate(CRITERIA)} for name in sorted(set(systems.values()))},
+        "systems": {
+            name: {c: summary(ratings[n][:, owners == name]) for n, c in enumerate(CRITERIA)}
+            for name in sorted(set(systems.values()))
+        },
         "agreement": {name: krippendorff_alpha(ratings[n]) for n, name in enumerate(CRITERIA)},
         "raters": len(sheets),
         "blank": int(np.isnan(ratings).sum()),
@@ -77,8 +94,13 @@ def rating_table(results: Scores) -> Table:
     def cell(value: float | None) -> str:
         return "" if value is None else f"{value:.3f}"
 
-    rows = [[name, *(cell(found[c].get(what)) for what in ("mean", "variance") for c in CRITERIA)] for name, found in results["systems"].items()]
-    rows.append(["agreement (Krippendorff's α)", *(cell(results["agreement"][c]) for c in CRITERIA), "", "", ""])
+    rows = [
+        [name, *(cell(found[c].get(what)) for what in ("mean", "variance") for c in CRITERIA)]
+        for name, found in results["systems"].items()
+    ]
+    rows.append(
+        ["agreement (Krippendorff's α)", *(cell(results["agreement"][c]) for c in CRITERIA), "", "", ""]
+    )
     title = f"{results['raters']} raters, {results['blank']} cells left blank"
     return Table(title, ["", *CRITERIA, *(f"variance of {c}" for c in CRITERIA)], rows)
 

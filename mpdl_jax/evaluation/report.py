@@ -24,14 +24,18 @@ RECENT_PSEUDO, PSEUDO_PER_BAND = 200, 2
 
 def write_report(weights: Weights, data: PreparedData, evaluated: Evaluated) -> Path:
     run = weights.run
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("mpdl_jax.evaluation", "."), autoescape=True, trim_blocks=True)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("mpdl_jax.evaluation", "."), autoescape=True, trim_blocks=True
+    )
     page = environment.get_template("report.jinja").render(
         run=run,
         scores=evaluated.scores,
         score_tables=score_tables(evaluated.scores),
         remarks=remarks(evaluated.scores),
         examples=random_rows(evaluated.rows, EXAMPLES),
-        figures=[(caption, base64.b64encode(path.read_bytes()).decode()) for caption, path in _draw(weights, data)],
+        figures=[
+            (caption, base64.b64encode(path.read_bytes()).decode()) for caption, path in _draw(weights, data)
+        ],
         pseudo_tables=list(_pseudo_tables(run)),
         corpora=_corpus_table(data),
         warnings=data.warnings,
@@ -52,23 +56,46 @@ def _draw(weights: Weights, data: PreparedData) -> Iterator[tuple[str, Path]]:
         figures.plot_weights(folder / "weights.png", log)
         yield "The weight that the discriminators give to pseudo text.", folder / "weights.png"
 
-    corpora = data.validation if len(data.validation.style_text) and len(data.validation.contexts) else data.train
+    corpora = (
+        data.validation if len(data.validation.style_text) and len(data.validation.contexts) else data.train
+    )
     everyday = corpora.transfer_s0 if len(corpora.transfer_s0) else corpora.replies
-    groups = zip(("contexts", *run.config.data.styles), (corpora.contexts, everyday, corpora.style_text), strict=True)
-    states = [(label, Probe(weights).states(run.tokenizer.encode(texts_of(texts, run.tokenizer, PLOTTED_TEXTS)))) for label, texts in groups]
+    groups = zip(
+        ("contexts", *run.config.data.styles), (corpora.contexts, everyday, corpora.style_text), strict=True
+    )
+    states = [
+        (label, Probe(weights).states(run.tokenizer.encode(texts_of(texts, run.tokenizer, PLOTTED_TEXTS))))
+        for label, texts in groups
+    ]
     figures.plot_states(folder / "states.png", states)
-    yield "PCA of the forward tower's last-layer states, without a tag (the paper's Figure 5).", folder / "states.png"
+    yield (
+        "PCA of the forward tower's last-layer states, without a tag (the paper's Figure 5).",
+        folder / "states.png",
+    )
 
 
 def _pseudo_tables(run: RunFolder) -> Iterator[Table]:
-    titles = {"x": "Pseudo contexts: styled text → everyday text → context", "y": "Pseudo styled replies: context → everyday reply → styled reply"}
+    titles = {
+        "x": "Pseudo contexts: styled text → everyday text → context",
+        "y": "Pseudo styled replies: context → everyday reply → styled reply",
+    }
     log = list(run.log(PSEUDO))
     for chain, title in titles.items():
-        rows = sorted([row for row in log if row.get("chain") == chain][-RECENT_PSEUDO:], key=lambda row: -row["weight"])
+        rows = sorted(
+            [row for row in log if row.get("chain") == chain][-RECENT_PSEUDO:], key=lambda row: -row["weight"]
+        )
         starts = {"high": 0, "middle": (len(rows) - PSEUDO_PER_BAND) // 2, "low": len(rows) - PSEUDO_PER_BAND}
-        bands = {place: band for band, start in starts.items() for place in range(start, start + PSEUDO_PER_BAND) if 0 <= place < len(rows)}
+        bands = {
+            place: band
+            for band, start in starts.items()
+            for place in range(start, start + PSEUDO_PER_BAND)
+            if 0 <= place < len(rows)
+        }
         if rows:
-            cells = [[f"{rows[n]['weight']:.2f} {band}", rows[n]["source"], rows[n]["middle"], rows[n]["text"]] for n, band in sorted(bands.items())]
+            cells = [
+                [f"{rows[n]['weight']:.2f} {band}", rows[n]["source"], rows[n]["middle"], rows[n]["text"]]
+                for n, band in sorted(bands.items())
+            ]
             yield Table(title, ["weight", "source", "first pass", "pseudo text"], cells)
 
 
@@ -84,4 +111,6 @@ def _corpus_table(data: PreparedData) -> Table:
         ]
         for corpus in data.statistics
     ]
-    return Table("As in the paper's Table 5", ["role", "source", "rows", "held out", "mean words", "left out"], rows)
+    return Table(
+        "As in the paper's Table 5", ["role", "source", "rows", "held out", "mean words", "left out"], rows
+    )

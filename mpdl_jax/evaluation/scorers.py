@@ -30,25 +30,37 @@ def judge_corpus(data: PreparedData, tokenizer: Tokenizer) -> JudgeCorpus:
         if len(data.whole.transfer_s0):
             return texts_of(corpora.transfer_s0, tokenizer), texts_of(corpora.transfer_s1, tokenizer)
         styled = texts_of(corpora.style_text, tokenizer, MAX_UNPAIRED_LINES)
-        return texts_of(corpora.replies, tokenizer, min(MAX_IMBALANCE * len(styled), MAX_UNPAIRED_LINES)), styled
+        return texts_of(
+            corpora.replies, tokenizer, min(MAX_IMBALANCE * len(styled), MAX_UNPAIRED_LINES)
+        ), styled
 
     into_s0, into_s1 = data.rewrite_test
     tested = ([case.source for case in into_s1], [case.source for case in into_s0])
     return JudgeCorpus(sides(data.whole), tested if all(tested) else sides(data.validation))
 
 
-def scorer_for(data: PreparedData, tokenizer: Tokenizer, embeddings: Float[np.ndarray, "vocabulary width"], settings: Evaluation) -> Scorer:
+def scorer_for(
+    data: PreparedData,
+    tokenizer: Tokenizer,
+    embeddings: Float[np.ndarray, "vocabulary width"],
+    settings: Evaluation,
+) -> Scorer:
     corpus = judge_corpus(data, tokenizer)
     judges = {"svm": svm_judge(corpus, tokenizer, embeddings)}
     if settings.bert:
         from mpdl_jax.evaluation.bert_judge import bert_judge
 
         judges["bert"] = bert_judge(corpus, settings)
-    lines = (texts_of(data.whole.replies, tokenizer, FLOOR_LINES), texts_of(data.whole.style_text, tokenizer, FLOOR_LINES))
+    lines = (
+        texts_of(data.whole.replies, tokenizer, FLOOR_LINES),
+        texts_of(data.whole.style_text, tokenizer, FLOOR_LINES),
+    )
     return Scorer(tokenizer, judges, lines)
 
 
-def scorer_for_files(base_model: str, transfer: Sequence[str], data_dir: Path, settings: Evaluation) -> Scorer:
+def scorer_for_files(
+    base_model: str, transfer: Sequence[str], data_dir: Path, settings: Evaluation
+) -> Scorer:
     """It has judges only if it is given a transfer corpus."""
     if not transfer:
         return Scorer(load_tokenizer(base_model))

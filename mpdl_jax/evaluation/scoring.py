@@ -52,11 +52,15 @@ class Scorer:
             if answered := [row for row in rows if row.predictions[style]]:
                 estimates = self.estimates(answered, style)
                 scores[f"s{style}"] = {name: round(estimate.value, 3) for name, estimate in estimates.items()}
-                scores.setdefault("intervals", {})[f"s{style}"] = {name: e.interval for name, e in estimates.items()}
+                scores.setdefault("intervals", {})[f"s{style}"] = {
+                    name: e.interval for name, e in estimates.items()
+                }
                 scores.setdefault("floors", {})[f"s{style}"] = self._floors(answered, style)
                 scores.setdefault("contexts", {})[f"s{style}"] = len(answered)
                 if answered[0].references[style]:
-                    signature = metrics.sacrebleu([""] * len(answered), [row.references[style] for row in answered])[1]
+                    signature = metrics.sacrebleu(
+                        [""] * len(answered), [row.references[style] for row in answered]
+                    )[1]
                     scores.setdefault("sacrebleu_signature", {})[f"s{style}"] = signature
         scores["judges"] = {name: judge.about for name, judge in self.judges.items()}
         return dict(sorted(scores.items(), key=lambda item: item[0] not in ("s0", "s1")))
@@ -64,25 +68,38 @@ class Scorer:
     def estimates(self, rows: Sequence[Row], style: int, draws: int = DRAWS) -> dict[str, Estimate]:
         """Each position among the predictions is scored by itself. A context with fewer repeats its own."""
         positions = [
-            self._metrics(rows, style, [row.predictions[style][n % len(row.predictions[style])] for row in rows])
+            self._metrics(
+                rows, style, [row.predictions[style][n % len(row.predictions[style])] for row in rows]
+            )
             for n in range(max(len(row.predictions[style]) for row in rows))
         ]
 
         def averaged(name: str, counts: Counts) -> Values:
             return np.mean([position[name](counts) for position in positions], 0)
 
-        return {name: _estimate(partial(averaged, name), len(rows), draws, name == "distinct") for name in COLUMNS if name in positions[0]}
+        return {
+            name: _estimate(partial(averaged, name), len(rows), draws, name == "distinct")
+            for name in COLUMNS
+            if name in positions[0]
+        }
 
     def _metrics(self, rows: Sequence[Row], style: int, replies: list[str]) -> dict[str, Metric]:
         ids = self._ids(replies)
-        copies = [100 * (copied_share(reply, row.context) >= COPY_SHARE) for reply, row in zip(replies, rows, strict=True)]
+        copies = [
+            100 * (copied_share(reply, row.context) >= COPY_SHARE)
+            for reply, row in zip(replies, rows, strict=True)
+        ]
         verdicts = {name: judge.says(style, replies) for name, judge in self.judges.items()}
         found = {"distinct": metrics.distinct(ids), "copy_rate": metrics.mean(copies)}
         found |= {name: metrics.mean(100 * verdict) for name, verdict in verdicts.items()}
         if rows[0].references[style]:
             texts = [row.references[style] for row in rows]
             references = metrics.References([self._ids(group) for group in texts])
-            found |= {"bleu1": references.bleu(ids, 1), "bleu2": references.bleu(ids, 2), "bleu1_lift": references.lift(ids)}
+            found |= {
+                "bleu1": references.bleu(ids, 1),
+                "bleu2": references.bleu(ids, 2),
+                "bleu1_lift": references.lift(ids),
+            }
             found["sacrebleu"] = metrics.sacrebleu(replies, texts)[0]
             if {"bert", "svm"} <= verdicts.keys():
                 found["j"] = metrics.mean(references.sentence_bleu1(ids) * verdicts["bert"] * verdicts["svm"])
@@ -90,8 +107,14 @@ class Scorer:
 
     def _floors(self, rows: Sequence[Row], style: int) -> Scores:
         def score(replies: Sequence[str], references: Sequence[list[str]]) -> dict[str, float]:
-            made = [Row(row.context, (group, group), ([reply], [reply])) for row, reply, group in zip(rows, replies, references, strict=True)]
-            return {name: round(estimate.value, 3) for name, estimate in self.estimates(made, style, draws=0).items()}
+            made = [
+                Row(row.context, (group, group), ([reply], [reply]))
+                for row, reply, group in zip(rows, replies, references, strict=True)
+            ]
+            return {
+                name: round(estimate.value, 3)
+                for name, estimate in self.estimates(made, style, draws=0).items()
+            }
 
         references = [row.references[style] for row in rows]
         floors = {"echo": score([row.context for row in rows], references)}
@@ -100,7 +123,9 @@ class Scorer:
             floors["random_line"] = score([clean_up(lines[line]) for line in chosen], references)
         if references[0]:  # Their BLEU means something only against a second reference.
             others = all(len(group) > 1 for group in references)
-            floors["human"] = score([group[0] for group in references], [group[1:] if others else [] for group in references])
+            floors["human"] = score(
+                [group[0] for group in references], [group[1:] if others else [] for group in references]
+            )
         return floors
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
@@ -112,7 +137,9 @@ def _estimate(metric: Metric, contexts: int, draws: int, counts_types: bool) -> 
     if not draws or contexts < 2:
         return Estimate(value, np.full(max(draws, 1), value))
     if not counts_types:
-        return Estimate(value, metric(rng.multinomial(contexts, np.full(contexts, 1 / contexts), draws).astype(float)))
+        return Estimate(
+            value, metric(rng.multinomial(contexts, np.full(contexts, 1 / contexts), draws).astype(float))
+        )
     # A context drawn twice adds no new bigram, which would bias the bootstrap. Random halves have the same spread.
     halves = metric(rng.permuted(np.tile(np.arange(contexts) % 2.0, (draws, 1)), axis=1))
     return Estimate(value, value + halves - halves.mean())

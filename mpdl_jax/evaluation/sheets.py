@@ -33,7 +33,9 @@ def require_new(*paths: Path) -> None:
 
 def write_sheet(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """With a byte-order mark, without which Excel does not take it for UTF-8."""
-    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL).writerows([header, *([as_cell(cell) for cell in row] for row in rows)])
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(
+        [header, *([as_cell(cell) for cell in row] for row in rows)]
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, "\ufeff" + text.getvalue())
 
@@ -49,10 +51,14 @@ def read_sheet(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, dict[s
     rows = read_rows(text, separator or ",", str(path))
     first = next((number for number, row in enumerate(rows) if set(columns) <= set(names(row.cells))), None)
     if first is None:
-        raise UserError(f"{path} has no header row with {', '.join(columns)}. Keep the sheet's first row, and save it as CSV.")
+        raise UserError(
+            f"{path} has no header row with {', '.join(columns)}. Keep the sheet's first row, and save it as CSV."
+        )
     header = names(rows[first].cells)
     for line, cells in rows[first + 1 :]:
         if any(cell.strip() for cell in cells[len(header) :]):
-            raise UserError(f"{path}, line {line}: more cells than the header has columns. Save it as CSV again.")
+            raise UserError(
+                f"{path}, line {line}: more cells than the header has columns. Save it as CSV again."
+            )
         found = dict(zip(header, cells, strict=False))
         yield f"{path}, line {line}", {column: from_cell(found.get(column, "")).strip() for column in columns}

@@ -37,7 +37,13 @@ def score_tables(scores: Scores) -> list[Table]:
             + [number(found[name]) for name in ("bleu", "bleu_of_copying", *judges)]
             for key, found in rewrites.items()
         ]
-        tables.append(Table("Rewriting", ["into", "texts", "BLEU", "BLEU of copying", *(COLUMNS[name] for name in judges)], rows))
+        tables.append(
+            Table(
+                "Rewriting",
+                ["into", "texts", "BLEU", "BLEU of copying", *(COLUMNS[name] for name in judges)],
+                rows,
+            )
+        )
     return tables
 
 
@@ -54,8 +60,13 @@ def remarks(scores: Scores) -> list[str]:
     if "svm" in scores["judges"] and "bert" not in scores["judges"]:
         lines.append("The BERT judge was left out, and J with it.")
     if perplexity := scores.get("reference_perplexity"):
-        lines.append(f"Perplexity of the references: {', '.join(f'{number(v)} {style_name(scores, int(k[1]))}' for k, v in perplexity.items())}.")
-    lines += [f"sacreBLEU: {signature}" for signature in dict.fromkeys(scores.get("sacrebleu_signature", {}).values())]
+        lines.append(
+            f"Perplexity of the references: {', '.join(f'{number(v)} {style_name(scores, int(k[1]))}' for k, v in perplexity.items())}."
+        )
+    lines += [
+        f"sacreBLEU: {signature}"
+        for signature in dict.fromkeys(scores.get("sacrebleu_signature", {}).values())
+    ]
     return lines
 
 
@@ -64,7 +75,13 @@ def random_rows(rows: Sequence[Row], count: int) -> list[Row]:
 
 
 def print_table(table: Table) -> None:
-    drawn = rich.table.Table(title=Text(printable(table.title)), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    drawn = rich.table.Table(
+        title=Text(printable(table.title)),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
     for column, name in enumerate(table.header):
         drawn.add_column(Text(printable(name)), justify="right" if column else "left", overflow="fold")
     for row in table.rows:
@@ -96,8 +113,18 @@ def _reply_table(scores: Scores, style: int) -> Table:
         return [label, *(number(values.get(name)) for name in names)]
 
     rows = [row("model", scores[key])]
-    rows += [row(label, {name: ends[end] for name, ends in scores["intervals"][key].items()}) for end, label in enumerate(("  95% from", "  95% to"))]
+    rows += [
+        row(label, {name: ends[end] for name, ends in scores["intervals"][key].items()})
+        for end, label in enumerate(("  95% from", "  95% to"))
+    ]
     rows += [row(FLOORS[name], values) for name, values in scores["floors"][key].items()]
-    rows += [row(f"{name} (published)", values) for name, values in scores.get("published", {}).get(key, {}).items()]
+    rows += [
+        row(f"{name} (published)", values)
+        for name, values in scores.get("published", {}).get(key, {}).items()
+    ]
     split = f"{scores['split']} " if "split" in scores else ""
-    return Table(f"Replies in {style_name(scores, style)}, {scores['contexts'][key]:,} {split}contexts", ["", *(COLUMNS[name] for name in names)], rows)
+    return Table(
+        f"Replies in {style_name(scores, style)}, {scores['contexts'][key]:,} {split}contexts",
+        ["", *(COLUMNS[name] for name in names)],
+        rows,
+    )

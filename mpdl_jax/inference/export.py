@@ -63,12 +63,21 @@ def export(run: RunFolder, folder: Path, mapping: Mapping) -> None:
         "config.json": describe_architecture(run.architecture) | ids | {"architectures": ["GPT2LMHeadModel"]},
         "generation_config.json": ids | generation,
         "tokenizer_config.json": {f"{role}_token": END_OF_TURN for role in ("bos", "eos", "unk", "pad")}
-        | {"tokenizer_class": "GPT2Tokenizer", "padding_side": "left", "model_max_length": run.architecture.positions, "clean_up_tokenization_spaces": False},
+        | {
+            "tokenizer_class": "GPT2Tokenizer",
+            "padding_side": "left",
+            "model_max_length": run.architecture.positions,
+            "clean_up_tokenization_spaces": False,
+        },
     }
     scratch = folder.absolute().with_name(f".{folder.name}.{uuid.uuid4().hex}")
     try:
         scratch.mkdir(parents=True)
-        save_file(gpt2_tensors(weights.tower(mapping.tower), mapping), scratch / "model.safetensors", metadata={"format": "pt"})
+        save_file(
+            gpt2_tensors(weights.tower(mapping.tower), mapping),
+            scratch / "model.safetensors",
+            metadata={"format": "pt"},
+        )
         run.tokenizer.save(scratch)
         for name, document in documents.items():
             (scratch / name).write_text(json.dumps(document, indent=1))
@@ -86,7 +95,11 @@ def gpt2_tensors(tower: Tower, mapping: Mapping) -> dict[str, np.ndarray]:
     tensors = {"wte.weight": tower.embedding[...], "wpe.weight": tower.position_embedding[...]}
     modules = {"ln_f": tower.final_norm}
     for number, block in enumerate(tower.blocks):
-        parts = {"ln_1": block.attention_norm, "attn.c_attn": block.attention_in, "attn.c_proj": block.attention_out}
+        parts = {
+            "ln_1": block.attention_norm,
+            "attn.c_attn": block.attention_in,
+            "attn.c_proj": block.attention_out,
+        }
         parts |= {"ln_2": block.mlp_norm, "mlp.c_fc": block.mlp_in, "mlp.c_proj": block.mlp_out}
         modules |= {f"h.{number}.{name}": module for name, module in parts.items()}  # type: ignore[misc]
     for name, module in modules.items():
@@ -101,11 +114,17 @@ def gpt2_tensors(tower: Tower, mapping: Mapping) -> dict[str, np.ndarray]:
 def _require_exportable(run: RunFolder, folder: Path, mapping: Mapping) -> None:
     method = run.config.method
     if run.config.model.form != "joint":
-        raise UserError("A `routed` tower is not a plain GPT-2, so it cannot be exported. Train with model.form=joint.")
+        raise UserError(
+            "A `routed` tower is not a plain GPT-2, so it cannot be exported. Train with model.form=joint."
+        )
     if mapping.operation == REPLY and mapping.style and method.dual == "none":
-        raise UserError("A pipeline replies in two passes. Export them one by one: --style s0, and --style s1 --rewrite.")
+        raise UserError(
+            "A pipeline replies in two passes. Export them one by one: --style s0, and --style s1 --rewrite."
+        )
     if mapping.operation != REPLY and method.transfer == "none":
-        raise UserError("This run has method.transfer=none, so it never learned to rewrite. Leave out --rewrite.")
+        raise UserError(
+            "This run has method.transfer=none, so it never learned to rewrite. Leave out --rewrite."
+        )
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not empty, so it is left alone. Name a new folder.")
 
@@ -113,7 +132,9 @@ def _require_exportable(run: RunFolder, folder: Path, mapping: Mapping) -> None:
 def _card(run: RunFolder, mapping: Mapping, step: int) -> str:
     def code(*names: str) -> str:
         """For a Markdown code span, and without the folders of this machine."""
-        return re.sub(r"[`\s]+", " ", ", ".join(Path(name).name if Path(name).is_absolute() else name for name in names))
+        return re.sub(
+            r"[`\s]+", " ", ", ".join(Path(name).name if Path(name).is_absolute() else name for name in names)
+        )
 
     data = run.config.data
     return CARD.format(

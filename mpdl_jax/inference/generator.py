@@ -33,7 +33,9 @@ class Decoded(NamedTuple):
 class Generator:
     weights: Weights
 
-    def reply(self, contexts: Sequence[str], style: int, settings: Generation, seed: int, first_row: int = 0) -> list[str]:
+    def reply(
+        self, contexts: Sequence[str], style: int, settings: Generation, seed: int, first_row: int = 0
+    ) -> list[str]:
         if not contexts:
             return []
         each = settings.rerank
@@ -43,18 +45,31 @@ class Generator:
         dial, rows = style * settings.strength, first_row * each
         if style and self.weights.run.config.method.dual == "none":  # The pipeline: x → y → ỹ.
             everyday = self.decode(X_TO_Y, sources, settings.reply, seed, rows).sentences
-            replies, finished = self.decode(Mapping(FORWARD, REWRITE, dial), everyday, settings.rewrite, seed, rows)
+            replies, finished = self.decode(
+                Mapping(FORWARD, REWRITE, dial), everyday, settings.rewrite, seed, rows
+            )
         else:
-            replies, finished = self.decode(Mapping(FORWARD, REPLY, dial), sources, settings.reply, seed, rows)
+            replies, finished = self.decode(
+                Mapping(FORWARD, REPLY, dial), sources, settings.reply, seed, rows
+            )
         if each > 1:
-            replies = [replies[row] for row in best_candidates(Probe(self.weights), sources, replies, finished, style, each)]
+            replies = [
+                replies[row]
+                for row in best_candidates(Probe(self.weights), sources, replies, finished, style, each)
+            ]
         return self.weights.run.tokenizer.decode(replies)
 
-    def rewrite(self, texts: Sequence[str], style: int, settings: Generation, seed: int, first_row: int = 0) -> list[str]:
+    def rewrite(
+        self, texts: Sequence[str], style: int, settings: Generation, seed: int, first_row: int = 0
+    ) -> list[str]:
         if self.weights.run.config.method.transfer == "none":
-            raise UserError("This run has method.transfer=none, so it never learned to rewrite. Use `generate`.")
+            raise UserError(
+                "This run has method.transfer=none, so it never learned to rewrite. Use `generate`."
+            )
         mapping = Mapping(FORWARD, REWRITE, settings.strength) if style else S_TO_Y
-        rewritten, finished = self.decode(mapping, self.encode(texts, first_row), settings.rewrite, seed, first_row)
+        rewritten, finished = self.decode(
+            mapping, self.encode(texts, first_row), settings.rewrite, seed, first_row
+        )
         if not finished.all():
             warn(
                 f"{(~finished).sum()} of {len(texts)} rewrites stop short at the run's limit of {self._decoder.max_tokens} tokens; "
@@ -73,7 +88,9 @@ class Generator:
                 warn(f"Text {number} has {len(source)} tokens. The model reads only its last {self._widest}.")
         return [source[-self._widest :] for source in sources]
 
-    def decode(self, mapping: Mapping, sources: Sequence[Tokens], settings: Decoding, seed: int, first_row: int = 0) -> Decoded:
+    def decode(
+        self, mapping: Mapping, sources: Sequence[Tokens], settings: Decoding, seed: int, first_row: int = 0
+    ) -> Decoded:
         tower, decoder = self.weights.tower(mapping.tower), self._decoder
         keys = row_keys(seed, f"generate {mapping.tower} {mapping.operation}", 0, len(sources), first_row)
         widths = np.array([self._width(len(source)) for source in sources], int)
@@ -85,7 +102,9 @@ class Generator:
             for chosen in np.split(waiting, range(most, len(waiting), most)):
                 rows = next(size for size in BATCH_ROWS if size >= len(chosen))
                 batch = decoder.put([sources[row] for row in chosen], rows, width)
-                text = jax.device_get(decoder(tower, mapping, batch, np.resize(keys[chosen], (rows, 2)), settings))
+                text = jax.device_get(
+                    decoder(tower, mapping, batch, np.resize(keys[chosen], (rows, 2)), settings)
+                )
                 decoded.finished[chosen] = text.finished[: len(chosen)]
                 for row, sentence in zip(chosen, as_sentences(text), strict=False):
                     decoded.sentences[row] = sentence

@@ -31,18 +31,29 @@ class Model:
         """One reply for each context."""
         if decoding is not None and rerank is None:
             rerank = 1 if decoding.top_k == 1 or decoding.beams > 1 else None
-        settings = self._settings(seed, reply=decoding and decoding.model_dump(), rerank=rerank, strength=strength)
+        settings = self._settings(
+            seed, reply=decoding and decoding.model_dump(), rerank=rerank, strength=strength
+        )
         return self._generator.reply(_texts(contexts), self.config.style_index(style), settings, seed)
 
     def rewrite(
-        self, texts: Iterable[str], style: str = "s1", *, seed: int = 0, decoding: Decoding | None = None, strength: float | None = None
+        self,
+        texts: Iterable[str],
+        style: str = "s1",
+        *,
+        seed: int = 0,
+        decoding: Decoding | None = None,
+        strength: float | None = None,
     ) -> list[str]:
         """Each text, said in `style`."""
         settings = self._settings(seed, rewrite=decoding and decoding.model_dump(), strength=strength)
         return self._generator.rewrite(_texts(texts), self.config.style_index(style), settings, seed)
 
     def _settings(self, seed: int, **given: Any) -> Generation:
-        changes = {"seed": seed, "generation": {key: value for key, value in given.items() if value is not None}}
+        changes = {
+            "seed": seed,
+            "generation": {key: value for key, value in given.items() if value is not None},
+        }
         return with_overrides(self.config, flatten(changes)).generation
 
 

@@ -26,7 +26,9 @@ STYLE_ROWS = 64
 class Probe:
     weights: Weights
 
-    def nll(self, mapping: Mapping, sources: Sequence[Tokens], targets: Sequence[Tokens]) -> Float[np.ndarray, " pairs"]:
+    def nll(
+        self, mapping: Mapping, sources: Sequence[Tokens], targets: Sequence[Tokens]
+    ) -> Float[np.ndarray, " pairs"]:
         """Summed over each target's tokens, the end token included."""
         return self._sums(_nll, mapping.tower, mapping.tag, sources, targets)[:, 0]
 
@@ -38,8 +40,15 @@ class Probe:
     def style_logits(self, texts: Sequence[Tokens]) -> Float[np.ndarray, " texts"]:
         run, parts = self.weights.run, []
         for start in range(0, len(texts), STYLE_ROWS):
-            text = as_text(texts[start : start + STYLE_ROWS], STYLE_ROWS, run.config.data.max_tokens, run.tokenizer.end_id)
-            parts.append(_logits(self.weights.discriminators.style, self.weights.embeddings, text.tokens, text.lengths))
+            text = as_text(
+                texts[start : start + STYLE_ROWS],
+                STYLE_ROWS,
+                run.config.data.max_tokens,
+                run.tokenizer.end_id,
+            )
+            parts.append(
+                _logits(self.weights.discriminators.style, self.weights.embeddings, text.tokens, text.lengths)
+            )
         return np.concatenate(parts)[: len(texts)]
 
     def _sums(
@@ -51,7 +60,9 @@ class Probe:
         targets: Sequence[Tokens],
     ) -> Float[np.ndarray, "pairs size"]:
         run = self.weights.run
-        examples = [Example(*pair, tag, 1.0, number) for number, pair in enumerate(zip(sources, targets, strict=True))]
+        examples = [
+            Example(*pair, tag, 1.0, number) for number, pair in enumerate(zip(sources, targets, strict=True))
+        ]
         length = row_length(run.config.data.max_tokens)
         while length <= max(len(example.source) + len(example.target) for example in examples):
             length *= 2
@@ -76,5 +87,7 @@ def _states(tower: Tower, batch: MicroBatch) -> Float[Array, "targets width"]:
 
 
 @jax.jit
-def _logits(discriminator: Discriminator, embeddings: Array, tokens: Array, lengths: Array) -> Float[Array, " rows"]:
+def _logits(
+    discriminator: Discriminator, embeddings: Array, tokens: Array, lengths: Array
+) -> Float[Array, " rows"]:
     return discriminator(embeddings, tokens, lengths)

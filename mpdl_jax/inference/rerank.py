@@ -15,7 +15,12 @@ ECHO_PENALTY, UNUSABLE_PENALTY = 1e3, 1e6  # Each outweighs all that comes befor
 
 
 def best_candidates(
-    probe: Probe, contexts: Sequence[Tokens], replies: Sequence[Tokens], finished: Bool[np.ndarray, " rows"], style: int, each: int
+    probe: Probe,
+    contexts: Sequence[Tokens],
+    replies: Sequence[Tokens],
+    finished: Bool[np.ndarray, " rows"],
+    style: int,
+    each: int,
 ) -> Int[np.ndarray, " contexts"]:
     """Rows come in groups of `each` with one context. Returns the best row of each group."""
     tokenizer = probe.weights.run.tokenizer
@@ -34,4 +39,9 @@ def candidate_scores(
     usable: Bool[np.ndarray, " rows"],
 ) -> Float[np.ndarray, " rows"]:
     """An echo predicts its context best of all, so it wins only where every candidate is one."""
-    return relevance - np.logaddexp(0, -style_logits) - ECHO_PENALTY * (copied >= ECHO_SHARE) - UNUSABLE_PENALTY * ~usable
+    return (
+        relevance
+        - np.logaddexp(0, -style_logits)
+        - ECHO_PENALTY * (copied >= ECHO_SHARE)
+        - UNUSABLE_PENALTY * ~usable
+    )

@@ -49,6 +49,10 @@ class Weights:
         """A forged manifest must not make us allocate far more than the checkpoint holds."""
         files = (self._checkpoints.folder / str(self.step) / WEIGHTS[0]).rglob("*")
         sizes = self.run.architecture
-        least = sizes.width * (sizes.vocabulary_size + sizes.positions + sizes.layers * (sizes.width + sizes.inner_width))
+        least = sizes.width * (
+            sizes.vocabulary_size + sizes.positions + sizes.layers * (sizes.width + sizes.inner_width)
+        )
         if sum(file.stat().st_size for file in files) < least:
-            raise UserError(f"{self.run.path} describes a larger model than its checkpoint holds. Copy the run again.")
+            raise UserError(
+                f"{self.run.path} describes a larger model than its checkpoint holds. Copy the run again."
+            )

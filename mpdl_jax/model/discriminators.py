@@ -39,7 +39,10 @@ class Discriminator(nnx.Module):
         self.encoder = Encoder(LAYERS[kind], rng) if LAYERS[kind] else None
 
     def __call__(
-        self, embeddings: Float[Array, "vocabulary width"], tokens: Int[Array, "rows length"], lengths: Int[Array, " rows"]
+        self,
+        embeddings: Float[Array, "vocabulary width"],
+        tokens: Int[Array, "rows length"],
+        lengths: Int[Array, " rows"],
     ) -> Float[Array, " rows"]:
         """Logits. `embeddings` are the base model's, and frozen."""
         present = jnp.arange(tokens.shape[1]) < lengths[:, None]
@@ -66,7 +69,9 @@ class Encoder(nnx.Module):
         self.blocks = nnx.data([Block(architecture, tensors, f"h.{number}") for number in range(layers)])
         self.norm = LayerNorm(tensors, "ln_f", architecture.norm_epsilon)
 
-    def __call__(self, states: Float[Array, "rows length width"], present: Array) -> Float[Array, "rows length width"]:
+    def __call__(
+        self, states: Float[Array, "rows length width"], present: Array
+    ) -> Float[Array, "rows length width"]:
         angles = jnp.arange(states.shape[1])[:, None] * 1e-4 ** jnp.linspace(0, 1, WIDTH // 2)
         states += jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], 1)
         for block in self.blocks:

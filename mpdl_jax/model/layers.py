@@ -12,7 +12,9 @@ MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
 FEW_ROWS = 64
 
 
-def project(inputs: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*rows outputs"]:
+def project(
+    inputs: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "*rows outputs"]:
     flat = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype)
     if len(flat) <= FEW_ROWS and jax.default_backend() == "cpu":
         # The CPU kernel repacks its right operand on every call, so the small one goes there.
@@ -25,7 +27,9 @@ def project(inputs: Float[Array, "*rows inputs"], weight: Float[Array, "outputs 
 
 
 class Linear(nnx.Module):
-    def __init__(self, weight: Float[ArrayLike, "outputs inputs"], bias: Float[ArrayLike, " outputs"]) -> None:
+    def __init__(
+        self, weight: Float[ArrayLike, "outputs inputs"], bias: Float[ArrayLike, " outputs"]
+    ) -> None:
         self.weight = nnx.Param(weight)
         self.bias = nnx.Param(bias)
 

@@ -38,7 +38,9 @@ def as_lesson(sides: Sides, rows: int, width: int, end_id: int) -> Lesson:
 
 
 def lesson_loss(
-    discriminators: Discriminators[Discriminator], embeddings: Float[Array, "vocabulary width"], lessons: Discriminators[Lesson]
+    discriminators: Discriminators[Discriminator],
+    embeddings: Float[Array, "vocabulary width"],
+    lessons: Discriminators[Lesson],
 ) -> Float[Array, ""]:
     total = jnp.zeros(())
     for discriminator, (text, labels, weights) in zip(discriminators, lessons, strict=True):

@@ -28,7 +28,9 @@ from mpdl_jax.training.terms import LOSSES, Losses, as_examples
 
 def programs_for(config: Config, devices: Devices) -> Programs:
     rates = Rates(config.model.dropout, config.model.attention_dropout)
-    options = Options(rates, config.machine.rematerialize, not rates.attention and devices.has_fused_attention)
+    options = Options(
+        rates, config.machine.rematerialize, not rates.attention and devices.has_fused_attention
+    )
     return Programs(devices, config.training, options, config.machine.shard_state)
 
 
@@ -100,7 +102,9 @@ class Engine:
 
     def _schedule(self, step: int) -> Schedule:
         weights = np.array(loss_weights(self.config.method, step), np.float32)
-        return self.devices.put(Schedule(np.float32(learning_rate(self.config.training, step)), weights), self.devices.whole)
+        return self.devices.put(
+            Schedule(np.float32(learning_rate(self.config.training, step)), weights), self.devices.whole
+        )
 
     def _lessons(self, lessons: Discriminators[Sides]) -> Discriminators[Lesson]:
         rows = self.devices.round_up(self.config.training.batch_size)

@@ -9,7 +9,12 @@ from mpdl_jax.training.pseudo import Pseudo
 
 WINDOW_STEPS = 10
 QUIET_STEPS = 200  # Before the same warning is given again.
-NAMES = {"x": "pseudo contexts", "y": "pseudo styled replies", "into_s0": "back-translations into S0", "into_s1": "back-translations into S1"}
+NAMES = {
+    "x": "pseudo contexts",
+    "y": "pseudo styled replies",
+    "into_s0": "back-translations into S0",
+    "into_s1": "back-translations into S1",
+}
 
 
 class Health:
@@ -33,7 +38,9 @@ class Health:
         rows = [
             (source.tobytes(), text.tobytes(), weight)
             for batch in recent
-            for source, text, weight, usable in zip(batch.sources, batch.texts, batch.weights, batch.usable, strict=True)
+            for source, text, weight, usable in zip(
+                batch.sources, batch.texts, batch.weights, batch.usable, strict=True
+            )
             if usable
         ]
         if len(recent) < WINDOW_STEPS or len(rows) < WINDOW_STEPS:

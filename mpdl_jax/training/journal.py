@@ -23,7 +23,14 @@ from mpdl_jax.training.terms import LOSSES
 
 PSEUDO_ROWS = 4  # Kept from each chain at each step.
 SECONDS_BETWEEN_LINES = 20  # Where there is no terminal for a bar.
-SHOWN = {"loss_dia": "dia", "loss_tra": "tra", "loss_dual_1": "dual₁", "loss_dual_2": "dual₂", "weight_x": "D_x", "weight_y": "D_ỹ"}
+SHOWN = {
+    "loss_dia": "dia",
+    "loss_tra": "tra",
+    "loss_dual_1": "dual₁",
+    "loss_dual_2": "dual₂",
+    "weight_x": "D_x",
+    "weight_y": "D_ỹ",
+}
 
 
 def metrics_row(step: Step, seconds: float) -> dict[str, Any]:
@@ -35,7 +42,10 @@ def metrics_row(step: Step, seconds: float) -> dict[str, Any]:
         if chain in ("x", "y"):
             row[f"weight_{chain}"] = float(made.weights[made.usable].mean()) if made.usable.any() else 0.0
         row[f"unusable_{chain}"] = int((~made.usable).sum())
-    row |= {"loss_discriminator": float(outcome.discriminator_loss), "gradient_norm": float(outcome.gradient_norm)}
+    row |= {
+        "loss_discriminator": float(outcome.discriminator_loss),
+        "gradient_norm": float(outcome.gradient_norm),
+    }
     return row | ({"skipped": True} if outcome.streak < 0 else {})
 
 
@@ -47,7 +57,9 @@ class Journal(ExitStack):
         self._health = Health({chain for chain, used in weighted.items() if used})
         self._metrics, self._pseudo = (self._reopen(run, name, done_steps) for name in (METRICS, PSEUDO))
         # An absolute path, since tensorboardX takes `s3:` or `gs:` at the start of a relative one for an address.
-        self._board = self.enter_context(SummaryWriter(str(run.path.resolve() / "tensorboard"), purge_step=done_steps + 1))
+        self._board = self.enter_context(
+            SummaryWriter(str(run.path.resolve() / "tensorboard"), purge_step=done_steps + 1)
+        )
         columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False))
         self._bar = Progress(*columns, console=err)
         if err.is_terminal:
@@ -83,13 +95,27 @@ class Journal(ExitStack):
 
     def _pseudo_rows(self, step: int, chain: str, made: Pseudo) -> Iterable[dict[str, Any]]:
         for row in made.usable.nonzero()[0][:PSEUDO_ROWS]:
-            source, middle, text = self._tokenizer.decode([made.sources[row], made.middles[row], made.texts[row]])
-            yield {"step": step, "chain": chain, "source": source, "middle": middle, "text": text, "weight": float(made.weights[row])}
+            source, middle, text = self._tokenizer.decode(
+                [made.sources[row], made.middles[row], made.texts[row]]
+            )
+            yield {
+                "step": step,
+                "chain": chain,
+                "source": source,
+                "middle": middle,
+                "text": text,
+                "weight": float(made.weights[row]),
+            }
 
     def _show(self, row: dict[str, Any]) -> None:
         self._pace = 0.7 * (self._pace or row["seconds"]) + 0.3 * row["seconds"]
         left = timedelta(seconds=round(self._pace * (self._steps - row["step"])))
-        text = "  ".join([*(f"{label} {row[key]:.2f}" for key, label in SHOWN.items() if key in row), f"{left} left at this pace"])
+        text = "  ".join(
+            [
+                *(f"{label} {row[key]:.2f}" for key, label in SHOWN.items() if key in row),
+                f"{left} left at this pace",
+            ]
+        )
         self._bar.update(self._task, completed=row["step"], description=text)
         due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES or row["step"] == self._steps
         if due and not err.is_terminal:

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
@@ -44,17 +44,21 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
-def train(config: Config, profile: bool = False) -> Path:
-    """Trains, or goes on from the newest checkpoint. Returns the run folder."""
+def train(config: Config, profile: bool = False, check: Callable[[Config], None] | None = None) -> Path:
+    """Trains, or goes on from the newest checkpoint. `check` may object, once the inputs are known to be good."""
     use_compilation_cache()
     config, folder = resolve(config), out_folder(config)
     writes, checkpoints = jax.process_index() == 0, Checkpoints(folder / "checkpoints")
     check_folder(folder)
     with ExitStack() as stack, advice_when_out_of_memory():
-        existed = (folder / MANIFEST).exists()  # Otherwise no folder is made until the inputs are known to be good.
+        existed = (
+            folder / MANIFEST
+        ).exists()  # Otherwise no folder is made until the inputs are known to be good.
         if writes and existed:
             stack.enter_context(claimed(folder))
         start = resume(config, RunFolder.open(folder)) if checkpoints.steps() else start_new(config, folder)
+        if check:
+            check(start.run.config)
         if writes:
             if not existed:
                 stack.enter_context(claimed(folder))
@@ -73,7 +77,9 @@ def _prepare_folder(start: Start, checkpoints: Checkpoints) -> None:
     if start.step < config.training.steps:
         size = sum(array.nbytes for array in jax.tree.leaves(start.state))
         copies = max(config.machine.keep_checkpoints + 1 - len(checkpoints.steps()), 1)
-        require_space(folder, min(copies, config.training.steps - start.step) * size + start.embeddings.nbytes)
+        require_space(
+            folder, min(copies, config.training.steps - start.step) * size + start.embeddings.nbytes
+        )
         for outdated in (SCORES, PREDICTIONS, REPLIES, REPORT):
             (folder / outdated).unlink(missing_ok=True)
     write_start(start)
@@ -81,13 +87,19 @@ def _prepare_folder(start: Start, checkpoints: Checkpoints) -> None:
     for notice in notices(config):
         err.print(notice, style="yellow")
     devices = start.devices
-    err.print(printable(f"{folder}: {config.model.base} on {devices.count} × {devices.platform.upper()}, {devices.compute_type}"))
+    err.print(
+        printable(
+            f"{folder}: {config.model.base} on {devices.count} × {devices.platform.upper()}, {devices.compute_type}"
+        )
+    )
     for corpus in start.data.statistics:
-        left_out = ", ".join(f"{count:,} ({reason})" for reason, count in corpus.left_out.items())
-        held_out = f", {corpus.validation_rows:,} held out" * bool(corpus.validation_rows)
-        err.print(printable(f"{corpus.role}: {corpus.source}, {corpus.train_rows:,} rows{held_out}" + f"; left out: {left_out}" * bool(left_out)))
+        err.print(printable(str(corpus)))
     if start.step:
-        err.print(f"Resuming after step {start.step}." if start.step < config.training.steps else "Training is already complete.")
+        err.print(
+            f"Resuming after step {start.step}."
+            if start.step < config.training.steps
+            else "Training is already complete."
+        )
 
 
 class Loop:
@@ -96,7 +108,9 @@ class Loop:
         self.checkpoints, self.journal, self.held_out = checkpoints, journal, start.data.validation
         corpora = start.data.train
         pair_tokens = 1 + float(corpora.replies.lengths.mean() + corpora.style_text.lengths.mean())
-        engine = Engine(self.config, start.devices, start.state, start.embeddings, start.tokenizer.end_id, pair_tokens)
+        engine = Engine(
+            self.config, start.devices, start.state, start.embeddings, start.tokenizer.end_id, pair_tokens
+        )
         self.algorithm = Algorithm(engine, corpora, start.tokenizer)
         self.last_save, self.last_finish = time.monotonic(), 0.0
         self.signal_number = 0
@@ -108,7 +122,9 @@ class Loop:
         with ThreadPoolExecutor(1) as reader, self._catching_signals(), ExitStack() as trace:
             for number in range(self.first_step, last_step + 1):
                 if profile and number == min(self.first_step + 1, last_step):
-                    trace.enter_context(jax.profiler.trace(self.folder / "profile", create_perfetto_trace=True))
+                    trace.enter_context(
+                        jax.profiler.trace(self.folder / "profile", create_perfetto_trace=True)
+                    )
                 began = time.perf_counter()
                 step = self.algorithm.step(number, self._request())
                 earlier, pending = pending, reader.submit(self._finish, step, began)
@@ -116,7 +132,9 @@ class Loop:
                 if jax.process_count() == 1:  # There is nobody to agree with.
                     request = max(request, self._request())
 
-                validates = machine.validate_every and (number % machine.validate_every == 0 or number == last_step)
+                validates = machine.validate_every and (
+                    number % machine.validate_every == 0 or number == last_step
+                )
                 saves = request or number % machine.save_every == 0 or number == last_step
                 ends_trace = profile and number == self.first_step + PROFILED_STEPS
                 if not (validates or saves or ends_trace):
@@ -143,8 +161,13 @@ class Loop:
         if validates:
             losses = validation_losses(self.algorithm.engine, self.held_out)
             row |= losses
-            lines = [f"Step {step.number}" + "".join(f", {key.replace('_', ' ')} {loss:.3f}" for key, loss in losses.items())]
-            lines += sample_replies(self.algorithm.engine, self.algorithm.tokenizer, self.held_out, step.number)
+            lines = [
+                f"Step {step.number}"
+                + "".join(f", {key.replace('_', ' ')} {loss:.3f}" for key, loss in losses.items())
+            ]
+            lines += sample_replies(
+                self.algorithm.engine, self.algorithm.tokenizer, self.held_out, step.number
+            )
         if self.journal:
             self.journal.write(step, row)
             if lines:
@@ -159,7 +182,9 @@ class Loop:
     def _save(self, number: int) -> None:
         if self.journal:
             self.journal.sync()
-        self.checkpoints.save(number, checkpoint_items(self.algorithm.engine.state), self.config.machine.keep_checkpoints)
+        self.checkpoints.save(
+            number, checkpoint_items(self.algorithm.engine.state), self.config.machine.keep_checkpoints
+        )
         self.last_save = time.monotonic()
 
     def _request(self) -> Request:
@@ -174,7 +199,9 @@ class Loop:
                 raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.
             self.signal_number = number
 
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
         before = {number: signal.signal(number, note) for number in numbers}
         try:
             yield

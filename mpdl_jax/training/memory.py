@@ -33,7 +33,9 @@ class Fitted(NamedTuple):
     measure: Compiled
 
 
-def compile_to_fit(programs: Programs, state: TrainState, packer: Packer, config: Config, pair_tokens: float) -> Fitted:
+def compile_to_fit(
+    programs: Programs, state: TrainState, packer: Packer, config: Config, pair_tokens: float
+) -> Fitted:
     """Compiles every size now, so that no later step waits for the compiler."""
     devices, asked = programs.devices, config.machine.micro_batch_tokens
     # Before the freeze ends, a tower sees 2b examples a step. Most such steps should fit one micro-batch.
@@ -53,9 +55,13 @@ def compile_to_fit(programs: Programs, state: TrainState, packer: Packer, config
     sizes = tuple(sorted({rows, math.ceil(0.8 * rows), math.ceil(0.4 * rows)}))
     with ThreadPoolExecutor() as pool:
         pending = {
-            size: pool.submit(lower_accumulate(programs, state, packer, size).compile) for size in sizes if size not in compiled
+            size: pool.submit(lower_accumulate(programs, state, packer, size).compile)
+            for size in sizes
+            if size not in compiled
         }
-        measure = Programs.measure.lower(programs, state.towers.forward, _batch_layout(packer, rows, devices)).compile()
+        measure = Programs.measure.lower(
+            programs, state.towers.forward, _batch_layout(packer, rows, devices)
+        ).compile()
         compiled |= {size: future.result() for size, future in pending.items()}
     return Fitted(replace(packer, sizes=sizes), {size: compiled[size] for size in sizes}, measure)
 
@@ -85,9 +91,13 @@ def resident_bytes(programs: Programs, state: TrainState) -> int:
 
 def lower_accumulate(programs: Programs, state: TrainState, packer: Packer, rows: int) -> Lowered:
     tower, devices = state.towers.forward, programs.devices
-    schedule = Schedule(*(jax.ShapeDtypeStruct(s, np.float32, sharding=devices.whole) for s in ((), (len(LOSSES),))))  # type: ignore[arg-type]
+    schedule = Schedule(
+        *(jax.ShapeDtypeStruct(s, np.float32, sharding=devices.whole) for s in ((), (len(LOSSES),)))
+    )  # type: ignore[arg-type]
     batch = _batch_layout(packer, rows, devices)
-    return Programs.accumulate.lower(programs, tower, programs.totals_layout(tower), batch, schedule, state.optimizer.loss_scale)
+    return Programs.accumulate.lower(
+        programs, tower, programs.totals_layout(tower), batch, schedule, state.optimizer.loss_scale
+    )
 
 
 def _batch_layout(packer: Packer, rows: int, devices: Devices) -> MicroBatch:
@@ -103,6 +113,8 @@ def advice_when_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
-        if not isinstance(error, MemoryError) and not any(s in str(error) for s in ("RESOURCE_EXHAUSTED", "Out of memory")):
+        if not isinstance(error, MemoryError) and not any(
+            s in str(error) for s in ("RESOURCE_EXHAUSTED", "Out of memory")
+        ):
             raise
         raise UserError(f"The device ran out of memory. {ADVICE}") from None

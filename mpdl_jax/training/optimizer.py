@@ -31,7 +31,9 @@ def learning_rate(training: Training, step: int) -> float:
         return training.learning_rate * step / warmup
     if training.decay_steps is None:
         return training.learning_rate * (warmup / step) ** 0.5
-    return training.learning_rate * max(0.1, 1 - 0.9 * (step - warmup) / max(training.decay_steps - warmup, 1))
+    return training.learning_rate * max(
+        0.1, 1 - 0.9 * (step - warmup) / max(training.decay_steps - warmup, 1)
+    )
 
 
 def loss_weights(method: Method, step: int) -> tuple[float, float, float, float]:
@@ -54,7 +56,9 @@ def descend(
     norm = jnp.sqrt(sum(jnp.vdot(gradient, gradient) for gradient in jax.tree.leaves(gradients))) / scale
     applied = jnp.isfinite(norm) & jnp.isfinite(loss)
     factor = jnp.minimum(1, training.clip_norm / norm) / scale
-    directions, moments = ADAM.update(jax.tree.map(lambda gradient: gradient * factor, gradients), optimizer.towers)
+    directions, moments = ADAM.update(
+        jax.tree.map(lambda gradient: gradient * factor, gradients), optimizer.towers
+    )
 
     def move(path: jax.tree_util.KeyPath, weight: Array, direction: Array) -> Array:
         if "tags" in jax.tree_util.keystr(path):

@@ -58,14 +58,23 @@ class Programs:
 
     def totals_layout(self, tower: Tower) -> Totals:
         def for_each_device(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((self.devices.count, *shape), jnp.float32, sharding=self.devices.by_rows)
+            return jax.ShapeDtypeStruct(
+                (self.devices.count, *shape), jnp.float32, sharding=self.devices.by_rows
+            )
 
-        gradients = tower if self.shard_state else jax.tree.map(lambda array: for_each_device(array.shape), tower)
+        gradients = (
+            tower if self.shard_state else jax.tree.map(lambda array: for_each_device(array.shape), tower)
+        )
         return Totals(gradients, for_each_device((len(LOSSES),)))
 
     @partial(jax.jit, static_argnums=0, donate_argnames="totals")
     def accumulate(
-        self, tower: Tower, totals: Totals, batch: MicroBatch, schedule: Schedule, loss_scale: Float[Array, ""]
+        self,
+        tower: Tower,
+        totals: Totals,
+        batch: MicroBatch,
+        schedule: Schedule,
+        loss_scale: Float[Array, ""],
     ) -> Totals:
         def loss(tower: Tower, batch: MicroBatch, weights: Array) -> tuple[Array, Array]:
             losses = self._losses(tower, batch, self.options, self.training.label_smoothing)
@@ -96,9 +105,21 @@ class Programs:
         losses = (totals.forward.losses + totals.backward.losses).sum(0)
         loss = (schedule.loss_weights * losses).sum()
         summed = gradients if self.shard_state else _sum_devices(gradients)
-        descent = descend(state.towers, state.optimizer, summed, loss, jnp.asarray(schedule.rate), self.training, self.scales_loss)
-        state, taught = self._teach(state._replace(towers=descent.towers, optimizer=descent.optimizer), embeddings, lessons)
-        outcome = Outcome(loss, losses, taught, descent.norm, jnp.asarray(state.optimizer.streak), requests.max())
+        descent = descend(
+            state.towers,
+            state.optimizer,
+            summed,
+            loss,
+            jnp.asarray(schedule.rate),
+            self.training,
+            self.scales_loss,
+        )
+        state, taught = self._teach(
+            state._replace(towers=descent.towers, optimizer=descent.optimizer), embeddings, lessons
+        )
+        outcome = Outcome(
+            loss, losses, taught, descent.norm, jnp.asarray(state.optimizer.streak), requests.max()
+        )
         # Zeroed only after the last read. Otherwise XLA keeps a copy of the gradients to be safe.
         state, totals = jax.lax.optimization_barrier((state, totals))
         zeroed = Towers(*(self._laid_out(jax.tree.map(jnp.zeros_like, total)) for total in totals))
@@ -111,10 +132,15 @@ class Programs:
 
     @partial(jax.jit, static_argnums=0)
     def weigh(
-        self, discriminators: Discriminators[Discriminator], embeddings: Embeddings, texts: Discriminators[Text]
+        self,
+        discriminators: Discriminators[Discriminator],
+        embeddings: Embeddings,
+        texts: Discriminators[Text],
     ) -> Discriminators[Float[Array, " rows"]]:
         pairs = zip(discriminators, texts, strict=True)
-        return self._whole(Discriminators(*(jax.nn.sigmoid(d(embeddings, t.tokens, t.lengths)) for d, t in pairs)))
+        return self._whole(
+            Discriminators(*(jax.nn.sigmoid(d(embeddings, t.tokens, t.lengths)) for d, t in pairs))
+        )
 
     @partial(jax.jit, static_argnums=0)
     def share(self, tree: Tree) -> Tree:
@@ -125,10 +151,14 @@ class Programs:
     def measure(self, tower: Tower, batch: MicroBatch) -> Float[Array, " losses"]:
         """Without dropout or label smoothing."""
         options = Options(fused_attention=self.devices.has_fused_attention)
-        local = self.devices.each(lambda tower, batch: self._losses(tower, batch, options, 0.0)[None], WHOLE, BY_ROWS)
+        local = self.devices.each(
+            lambda tower, batch: self._losses(tower, batch, options, 0.0)[None], WHOLE, BY_ROWS
+        )
         return self._whole(local(self.devices.cast(tower), batch).sum(0))
 
-    def _losses(self, tower: Tower, batch: MicroBatch, options: Options, smoothing: float) -> Float[Array, " losses"]:
+    def _losses(
+        self, tower: Tower, batch: MicroBatch, options: Options, smoothing: float
+    ) -> Float[Array, " losses"]:
         belongs = jnp.arange(len(LOSSES))[:, None] == batch.targets.terms
         return jnp.where(belongs, weighted_nll(tower, batch, options, smoothing), 0).sum(1)
 
@@ -137,13 +167,21 @@ class Programs:
     ) -> tuple[TrainState, Float[Array, ""]]:
         loss, gradients = jax.value_and_grad(lesson_loss)(state.discriminators, embeddings, lessons)
         taught, moments = learn(
-            state.discriminators, state.optimizer.discriminators, loss, gradients, self.training.discriminator_rate
+            state.discriminators,
+            state.optimizer.discriminators,
+            loss,
+            gradients,
+            self.training.discriminator_rate,
         )
-        state = state._replace(discriminators=taught, optimizer=state.optimizer._replace(discriminators=moments))
+        state = state._replace(
+            discriminators=taught, optimizer=state.optimizer._replace(discriminators=moments)
+        )
         return (self._sliced(state) if self.shard_state else self._whole(state)), loss
 
     def _laid_out(self, totals: Totals) -> Totals:
-        totals = jax.lax.with_sharding_constraint(totals, self.devices.by_rows) if not self.shard_state else totals
+        totals = (
+            jax.lax.with_sharding_constraint(totals, self.devices.by_rows) if not self.shard_state else totals
+        )
         losses = jax.lax.with_sharding_constraint(totals.losses, self.devices.by_rows)
         return Totals(self._sliced(totals.gradients) if self.shard_state else totals.gradients, losses)
 

@@ -37,7 +37,9 @@ class Pseudo(NamedTuple):
         return [text for text, usable in zip(self.texts, self.usable, strict=True) if usable]
 
 
-def decode_chains(engine: Engine, sources: dict[str, Sequence[Tokens]], step: int, stream: str = "") -> dict[str, Pseudo]:
+def decode_chains(
+    engine: Engine, sources: dict[str, Sequence[Tokens]], step: int, stream: str = ""
+) -> dict[str, Pseudo]:
     """Runs those chains of `sources` that the method has. The host waits once, for all of them."""
     method, size = engine.config.method, engine.config.training.batch_size
     chains = DUAL_CHAINS[method.dual] | (BACK_TRANSLATIONS if method.transfer == "unpaired" else {})

@@ -49,14 +49,17 @@ def resolve(config: Config) -> Config:
     """Makes paths absolute, so that the stored config works from any folder."""
     flat = flatten(config.model_dump())
     changes: dict[str, Any] = {
-        key: [str(Path(name).expanduser().absolute()) if is_path(name) else name for name in flat[key]] for key in SOURCES
+        key: [str(Path(name).expanduser().absolute()) if is_path(name) else name for name in flat[key]]
+        for key in SOURCES
     }
     if os.path.isdir(base := os.path.expanduser(config.model.base)):  # noqa: PTH111, PTH112 (these never raise)
         changes["model.base"] = str(Path(base).absolute())
     if config.machine.data_dir:
         changes["machine.data_dir"] = str(data_folder(config).absolute())
     if config.method.transfer == "paired" and config.data.style_text and not config.data.transfer:
-        err.print("There are no transfer pairs, so this trains as `unpaired`: by denoising and back-translation.")
+        err.print(
+            "There are no transfer pairs, so this trains as `unpaired`: by denoising and back-translation."
+        )
         changes["method.transfer"] = "unpaired"
     return with_overrides(config, changes)
 
@@ -65,42 +68,75 @@ def start_new(config: Config, folder: Path) -> Start:
     find_sources(config.data, data_folder(config))
     base = load_base_model(config.model.base)
     if 2 * config.data.max_tokens + 2 > base.architecture.positions:
-        raise UserError(f"{config.model.base} has only {base.architecture.positions} positions. Lower data.max_tokens.")
+        raise UserError(
+            f"{config.model.base} has only {base.architecture.positions} positions. Lower data.max_tokens."
+        )
     data = prepare(config.data, base.tokenizer, data_folder(config), config.seed)
     manifest = Manifest(
         architecture=describe_architecture(base.architecture),
         checksums=data.checksums | {"base_model": _checksum(base)},
-        versions={name: next((d.version for d in metadata.distributions(name=name)), "unknown") for name in LIBRARIES},
+        versions={
+            name: next((d.version for d in metadata.distributions(name=name)), "unknown")
+            for name in LIBRARIES
+        },
     )
     devices = Devices.of(jax.devices(), config.machine.compute_type)
     shardings = jax.tree.map(lambda array: array.sharding, state_layout(config, base.architecture, devices))
     state = devices.put(initial_state(config, base.architecture, base.tensors), shardings)
-    return Start(RunFolder(folder, manifest, config), base.tokenizer, data, base.tensors["wte.weight"], devices, state, 0)
+    return Start(
+        RunFolder(folder, manifest, config),
+        base.tokenizer,
+        data,
+        base.tensors["wte.weight"],
+        devices,
+        state,
+        0,
+    )
 
 
 def resume(config: Config, stored: RunFolder) -> Start:
     kept = {
         f"machine.{key}": value
         for key, value in stored.config.machine
-        if key not in (*config.machine.model_fields_set, "out") and (key != "data_dir" or data_folder(stored.config).is_dir())
+        if key not in (*config.machine.model_fields_set, "out")
+        and (key != "data_dir" or data_folder(stored.config).is_dir())
     }
     config = with_overrides(config, kept)
     _require_same(stored, setting_differences(stored.config, config))
     data = prepare(config.data, stored.tokenizer, data_folder(config), config.seed)
     was, now = stored.manifest.checksums, dict(data.checksums)
     same_base = config.model.base == stored.config.model.base
-    now["base_model"] = was.get("base_model", "") if same_base else _checksum(load_base_model(config.model.base))
-    _require_same(stored, [f"the {role.replace('_', ' ')} has another checksum" for role in sorted(was | now) if was.get(role) != now.get(role)])
+    now["base_model"] = (
+        was.get("base_model", "") if same_base else _checksum(load_base_model(config.model.base))
+    )
+    _require_same(
+        stored,
+        [
+            f"the {role.replace('_', ' ')} has another checksum"
+            for role in sorted(was | now)
+            if was.get(role) != now.get(role)
+        ],
+    )
 
     checkpoints = Checkpoints(stored.path / "checkpoints")
     if not checkpoints.has_optimizer():
-        raise UserError(f"{stored.path} is finished and keeps no optimizer state, so it cannot go on. Choose another --out.")
+        raise UserError(
+            f"{stored.path} is finished and keeps no optimizer state, so it cannot go on. Choose another --out."
+        )
     step = checkpoints.newest_whole((*WEIGHTS, OPTIMIZER)) or 0
     devices = Devices.of(jax.devices(), config.machine.compute_type)
     layout = checkpoint_items(state_layout(config, stored.architecture, devices))
     forward, backward, *rest = (checkpoints.restore(step, item, tree) for item, tree in layout.items())
     state = TrainState(Towers(forward, backward), *rest)
-    return Start(RunFolder(stored.path, stored.manifest, config), stored.tokenizer, data, stored.embeddings(), devices, state, step)
+    return Start(
+        RunFolder(stored.path, stored.manifest, config),
+        stored.tokenizer,
+        data,
+        stored.embeddings(),
+        devices,
+        state,
+        step,
+    )
 
 
 def write_start(start: Start) -> None:
@@ -116,7 +152,9 @@ def write_start(start: Start) -> None:
 
 
 def checkpoint_items(state: TrainState) -> dict[str, Any]:
-    return dict(zip((*WEIGHTS, OPTIMIZER), (*state.towers, state.discriminators, state.optimizer), strict=True))
+    return dict(
+        zip((*WEIGHTS, OPTIMIZER), (*state.towers, state.discriminators, state.optimizer), strict=True)
+    )
 
 
 def setting_differences(stored: Config, given: Config) -> list[str]:
@@ -130,7 +168,9 @@ def setting_differences(stored: Config, given: Config) -> list[str]:
 def _require_same(stored: RunFolder, differences: list[str]) -> None:
     if differences:
         listed = "".join(f"  {difference}\n" for difference in differences[:6])
-        raise UserError(f"{stored.path} holds another experiment:\n{listed}Use its settings to resume it, or choose another --out.")
+        raise UserError(
+            f"{stored.path} holds another experiment:\n{listed}Use its settings to resume it, or choose another --out."
+        )
 
 
 def _checksum(base: BaseModel) -> str:

@@ -38,19 +38,25 @@ def initial_state(config: Config, architecture: Architecture, tensors: Tensors) 
     tower = Tower(architecture, tensors, config.model.form)
     rng = randomness(config.seed, "discriminators")
     towers = Towers(tower, tower)
-    discriminators = Discriminators(*(Discriminator(config.method.discriminator, architecture.width, rng) for _ in "xy"))
+    discriminators = Discriminators(
+        *(Discriminator(config.method.discriminator, architecture.width, rng) for _ in "xy")
+    )
 
     def moments(parameters: object) -> optax.ScaleByAdamState:
         zeros = jax.tree.map(lambda array: np.broadcast_to(np.float32(0), array.shape), parameters)
         return optax.ScaleByAdamState(np.int32(0), zeros, zeros)
 
-    optimizer = Optimizer(moments(towers), moments(discriminators), np.float32(INITIAL_LOSS_SCALE), np.int32(0))
+    optimizer = Optimizer(
+        moments(towers), moments(discriminators), np.float32(INITIAL_LOSS_SCALE), np.int32(0)
+    )
     return TrainState(towers, discriminators, optimizer)
 
 
 def state_layout(config: Config, architecture: Architecture, devices: Devices) -> TrainState:
     """Each array's shape, type and sharding."""
-    blank = {name: np.broadcast_to(np.float32(0), shape) for name, shape in tensor_shapes(architecture).items()}
+    blank = {
+        name: np.broadcast_to(np.float32(0), shape) for name, shape in tensor_shapes(architecture).items()
+    }
 
     def describe(array: np.ndarray) -> jax.ShapeDtypeStruct:
         sharding = devices.sliced(array) if config.machine.shard_state else devices.whole

@@ -32,7 +32,13 @@ def as_examples(losses: Losses, seed: int, step: int) -> Towers[list[Example]]:
         rng = randomness(seed, f"dropout {name}", step)
         for mapping, sources, targets, weights in terms:
             count = sum(len(target) + 1 for target in targets)
-            pairs = zip(sources, targets, np.broadcast_to(weights, len(targets)), rng.integers(2**32, size=len(targets)), strict=True)
+            pairs = zip(
+                sources,
+                targets,
+                np.broadcast_to(weights, len(targets)),
+                rng.integers(2**32, size=len(targets)),
+                strict=True,
+            )
             examples[mapping.tower].extend(
                 Example(source, target, mapping.tag, weight / count, LOSSES.index(name), noise)
                 for source, target, weight, noise in pairs

@@ -38,9 +38,15 @@ def sample_replies(engine: Engine, tokenizer: Tokenizer, held_out: Corpora, step
     everyday = engine.decode(X_TO_Y, sources, step, "sample")
     pipeline = config.method.dual == "none"
     styled = engine.decode(*((Y_TO_S, everyday) if pipeline else (X_TO_S, sources)), step, "sample")
-    replies = [tokenizer.decode(as_sentences(jax.device_get(engine.programs.share(text)))) for text in (everyday, styled)]
+    replies = [
+        tokenizer.decode(as_sentences(jax.device_get(engine.programs.share(text))))
+        for text in (everyday, styled)
+    ]
     lines = []
     for row, context in enumerate(tokenizer.decode(contexts)):
         lines.append(f"  {printable(context)}")
-        lines += [f"    {printable(name)}: {printable(texts[row])}" for name, texts in zip(config.data.styles, replies, strict=True)]
+        lines += [
+            f"    {printable(name)}: {printable(texts[row])}"
+            for name, texts in zip(config.data.styles, replies, strict=True)
+        ]
     return lines

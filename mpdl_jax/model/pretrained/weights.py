@@ -1,21 +1,70 @@
 """The tensors in a model folder, whatever their file format."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
+import msgpack
 import numpy as np
 from safetensors.numpy import load_file
 
 from data_pipeline.errors import UserError
-from mpdl_jax.model.pretrained.folder import choose_weights, file_names
+from mpdl_jax.model.pretrained.folder import INDEX_SUFFIX, choose_weights, file_names, shard_names
+from mpdl_jax.model.pretrained.torch_files import read_torch_file
+
+_FLAX_ARRAY = 1  # Its msgpack extension code.
+_FLAX_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
 def read_tensors(folder: Path) -> dict[str, np.ndarray]:
-    """Tensors under their stored names. Floating-point ones become float32."""
+    """Tensors under PyTorch's names and layout. Floating-point ones become float32."""
     chosen = choose_weights(file_names(folder), folder)
     if chosen is None:
         raise UserError(f"{folder} has no weights file.")
-    floats = (np.float16, ml_dtypes.bfloat16, np.float64)
-    return {
-        k: v.astype(np.float32) if v.dtype in floats else v for k, v in load_file(folder / chosen).items()
-    }
+    tensors: dict[str, np.ndarray] = {}
+    for name in shard_names(folder / chosen) if chosen.endswith(INDEX_SUFFIX) else [chosen]:
+        read = {".safetensors": load_file, ".msgpack": _read_flax}.get(Path(name).suffix, read_torch_file)
+        try:
+            with np.errstate(all="ignore"):
+                tensors |= {key: _widened(tensor) for key, tensor in read(folder / name).items()}
+        except (
+            Exception
+        ) as error:  # Each parser has its own errors, and a damaged file can cause any of them.
+            cause = (str(error) or type(error).__name__).splitlines()[0][:160]
+            raise UserError(
+                f"Cannot read {folder / name}: {cause}. Copy it again, or use another checkpoint."
+            ) from error
+    return tensors
+
+
+def _widened(tensor: np.ndarray) -> np.ndarray:
+    return (
+        tensor.astype(np.float32) if tensor.dtype in (np.float16, ml_dtypes.bfloat16, np.float64) else tensor
+    )
+
+
+def _read_flax(path: Path) -> dict[str, np.ndarray]:
+    def array(code: int, data: bytes) -> np.ndarray:
+        shape, kind, content = msgpack.unpackb(data)
+        if code != _FLAX_ARRAY or kind not in _FLAX_TYPES:
+            raise ValueError("it holds something other than floating-point arrays")
+        return np.frombuffer(content, _FLAX_TYPES[kind]).reshape(shape)
+
+    tensors = {}
+    for (*modules, leaf), tensor in _leaves(msgpack.unpackb(path.read_bytes(), ext_hook=array)):
+        # Every Flax kernel, GPT-2's Conv1D included, is the transpose of PyTorch's.
+        tensors[".".join([*modules, "bias" if leaf == "bias" else "weight"])] = (
+            tensor.T if leaf == "kernel" else tensor
+        )
+    return tensors
+
+
+def _leaves(
+    tree: Mapping[str, Any], path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
+    for key, value in tree.items():
+        if isinstance(value, np.ndarray):
+            yield (*path, key), value
+        else:
+            yield from _leaves(value, (*path, key))

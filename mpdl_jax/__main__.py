@@ -1,0 +1,3 @@
+from mpdl_jax.cli import main
+
+main()

@@ -1,0 +1,36 @@
+"""What every command shares: a mistake ends in a few lines and exit code 2, not in a traceback."""
+
+import os
+import sys
+
+import typer
+
+from data_pipeline.errors import UserError
+from mpdl_jax.cli.train_options import join_file_pairs
+from mpdl_jax.terminal import err, printable_lines
+
+
+def new_app(description: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        no_args_is_help=description is not None,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def run(app: typer.Typer, name: str) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    join_file_pairs()
+    try:
+        app(prog_name=name)
+    except (UserError, OSError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.strerror:
+            message = f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Fix that, and run the command again."
+        err.print(f"Error: {printable_lines(message)}", style="red")
+        if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+            os._exit(2)  # A normal exit would wait for the other hosts, which may be waiting for this one.
+        sys.exit(2)

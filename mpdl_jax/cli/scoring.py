@@ -1,0 +1,171 @@
+"""`mpdl evaluate`, `report` and `compare`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from data_pipeline.errors import UserError
+from mpdl_jax.cli.train_options import PAIR, Files
+from mpdl_jax.config import Config
+from mpdl_jax.config_loading import Flat, parse_assignments, with_overrides
+from mpdl_jax.evaluation.predictions import Row, read_predictions
+from mpdl_jax.run_folder import PREDICTIONS, REPLIES, SCORES, RunFolder
+from mpdl_jax.terminal import err, out, printable
+
+if TYPE_CHECKING:
+    from mpdl_jax.evaluation.scoring import Scorer
+
+TOKENIZER = "distilbert/distilgpt2"  # Every GPT-2 and DialoGPT has this vocabulary.
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+BaseModel = Annotated[
+    str | None, Option(metavar="NAME_OR_DIR", help="For files: gives the tokenizer and the SVM's embeddings.")
+]
+DataDir = Annotated[
+    str | None, Option(metavar="DIR", envvar="MPDL_DATA_DIR", help="Holds the named corpora.")
+]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="An evaluation or generation setting.")
+]
+Systems = Annotated[list[Path], Argument(metavar="RUN_OR_FILE...", help="Run folders or prediction files.")]
+
+
+def evaluate(
+    run: Annotated[Path | None, Argument(help="A run folder.")] = None,
+    predictions: Annotated[
+        Path | None, Option(metavar="FILE", help="Score this file, in SRJT's format, instead.")
+    ] = None,
+    transfer: Files = None,
+    base_model: BaseModel = None,
+    data_dir: DataDir = None,
+    assignments: Assignments = None,
+    as_json: Json = False,
+) -> None:
+    """Score a run on its test set, or score anyone's predictions."""
+    if run is not None and not (predictions or transfer or base_model):
+        return evaluate_and_report(run, _changes(assignments, data_dir), as_json)
+    if run is not None or predictions is None:
+        raise UserError(
+            "Name a run folder, or else --predictions FILE with --transfer and --base-model if wanted."
+        )
+    from mpdl_jax.evaluation.tables import print_summary
+
+    rows = read_predictions(predictions)
+    scores = _file_scorer(base_model, transfer, _changes(assignments, data_dir)).scores(rows)
+    return out.print(json.dumps(scores, indent=1)) if as_json else print_summary(scores)
+
+
+def report(run: Annotated[Path, Argument(help="A run folder.")], data_dir: DataDir = None) -> None:
+    """Write report.html again, from the run's scores if it has them."""
+    if not ((run / SCORES).is_file() and (run / REPLIES).is_file()):
+        return evaluate_and_report(run, _changes(None, data_dir))
+    from mpdl_jax.evaluation.evaluate import Evaluated
+    from mpdl_jax.evaluation.report import write_report
+    from mpdl_jax.inference.weights import Weights
+    from mpdl_jax.model.pretrained.folder import read_json
+
+    folder = open_run(run, _changes(None, data_dir))
+    evaluated = Evaluated(read_json(run / SCORES), read_predictions(run / REPLIES))
+    return out.print(printable(str(write_report(Weights(folder), folder.data(), evaluated))))
+
+
+def compare(
+    systems: Systems,
+    transfer: Files = None,
+    base_model: BaseModel = None,
+    data_dir: DataDir = None,
+    assignments: Assignments = None,
+    as_json: Json = False,
+) -> None:
+    """Put systems side by side, each with a paired bootstrap test against the first."""
+    from mpdl_jax.evaluation.compare import compare as compare_systems
+    from mpdl_jax.evaluation.compare import comparison_tables
+    from mpdl_jax.evaluation.scorers import scorer_for
+    from mpdl_jax.evaluation.tables import print_table
+    from mpdl_jax.run_folder import notices
+
+    if len(systems) < 2:
+        raise UserError("Name at least two run folders or prediction files.")
+    rows, changes = read_systems(systems, PREDICTIONS), _changes(assignments, data_dir)
+    runs = [open_run(path, changes) for path in systems if path.is_dir()]
+    if runs and not (transfer or base_model):  # The first run's judges judge all.
+        scorer = scorer_for(
+            runs[0].data(), runs[0].tokenizer, runs[0].embeddings(), runs[0].config.evaluation
+        )
+    else:
+        scorer = _file_scorer(base_model, transfer, changes)
+    comparison = compare_systems(scorer, {name: [found] for name, found in rows.items()})
+    if as_json:
+        out.print(json.dumps(comparison, indent=1))
+    else:
+        for table in comparison_tables(comparison, runs[0].config.data.styles if runs else ("S0", "S1")):
+            print_table(table)
+    for notice in {notice for run in runs for notice in notices(run.config)}:
+        err.print(notice, style="yellow")
+
+
+def evaluate_and_report(path: Path, changes: Flat | None = None, as_json: bool = False) -> None:
+    run = open_run(path, changes or {})
+    from mpdl_jax import machine
+    from mpdl_jax.evaluation.evaluate import evaluate_run, write_results
+    from mpdl_jax.evaluation.report import write_report
+    from mpdl_jax.evaluation.tables import print_summary
+    from mpdl_jax.inference.generator import Generator
+    from mpdl_jax.inference.weights import Weights
+
+    machine.start()
+    weights, data = Weights(run), run.data()
+    evaluated = evaluate_run(Generator(weights), data)
+    write_results(run, evaluated)
+    try:
+        err.print(printable(f"Report: {write_report(weights, data, evaluated)}"))
+    finally:
+        out.print(json.dumps(evaluated.scores, indent=1)) if as_json else print_summary(
+            evaluated.scores, evaluated.rows
+        )
+
+
+def open_run(path: Path, changes: Flat) -> RunFolder:
+    run = RunFolder.open(path)
+    return RunFolder(run.path, run.manifest, with_overrides(run.config, changes))
+
+
+def read_systems(paths: Sequence[Path], file_in_run: str) -> dict[str, list[Row]]:
+    systems: dict[str, list[Row]] = {}
+    for number, path in enumerate(paths, 1):
+        if path.is_dir() and not (path / file_in_run).is_file():
+            raise UserError(f"{path} has no {file_in_run}. Run `mpdl evaluate {path}` first.")
+        name = path.name if path.name and [other.name for other in paths].count(path.name) == 1 else str(path)
+        systems[f"{name} ({number})" if name in systems else name] = read_predictions(
+            path / file_in_run if path.is_dir() else path
+        )
+    return systems
+
+
+def _changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
+    changes = parse_assignments(assignments or ())
+    with_overrides(Config(), changes)
+    if fixed := [
+        key for key in changes if not key.startswith(("evaluation.", "generation.", "data.test", "seed"))
+    ]:
+        raise UserError(
+            f"{fixed[0]} is fixed by training. Here --set takes evaluation.*, generation.*, data.test and seed."
+        )
+    return changes | ({"machine.data_dir": data_dir} if data_dir else {})
+
+
+def _file_scorer(base_model: str | None, transfer: str | None, changes: Flat) -> Scorer:
+    from mpdl_jax.evaluation.scorers import scorer_for_files
+    from mpdl_jax.run_folder import data_folder
+
+    config = with_overrides(Config(), changes)
+    return scorer_for_files(
+        base_model or TOKENIZER,
+        transfer.split(PAIR) if transfer else (),
+        data_folder(config),
+        config.evaluation,
+    )

@@ -1,0 +1,92 @@
+"""The commands that write sheets for people to fill in, and read them back."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from data_pipeline.errors import UserError
+from mpdl_jax.cli.scoring import DataDir, Json, Systems, open_run, read_systems
+from mpdl_jax.cli.use import Run, Seed, Style, open_generator
+from mpdl_jax.config import Config
+from mpdl_jax.run_folder import REPLIES, RunFolder
+from mpdl_jax.terminal import out, printable
+
+NewSheet = Annotated[Path, Option("--out", metavar="SHEET.csv", help="A new file.")]
+
+
+def rating_sheet(
+    systems: Systems,
+    sheet: NewSheet,
+    style: Style = "s1",
+    contexts: Annotated[int, Option(min=1, help="How many to draw.")] = 100,
+    seed: Seed = 0,
+) -> None:
+    """Write a blind, shuffled sheet on which people rate several systems."""
+    from mpdl_jax.evaluation.rating import key_path, write_rating_sheet
+
+    config = next((RunFolder.open(path).config for path in systems if path.is_dir()), Config())
+    items = write_rating_sheet(
+        sheet, read_systems(systems, REPLIES), config.style_index(style), contexts, seed
+    )
+    out.print(
+        printable(
+            f"{sheet} has {items} replies to rate from 0 to 1. Give each rater a copy, and keep {key_path(sheet)} to yourself."
+        )
+    )
+
+
+def ratings(
+    sheets: Annotated[list[Path], Argument(metavar="SHEET...", help="One filled sheet for each rater.")],
+    key: Annotated[Path, Option(metavar="SHEET.key.json", help="Written beside the blank sheet.")],
+    as_json: Json = False,
+) -> None:
+    """Read filled rating sheets: means, variances and agreement."""
+    from mpdl_jax.evaluation.rating import rating_table, read_ratings
+    from mpdl_jax.evaluation.tables import print_table
+
+    results = read_ratings(key, sheets)
+    out.print(json.dumps(results, indent=1)) if as_json else print_table(rating_table(results))
+
+
+def context_sheet(
+    run: Run,
+    sheet: NewSheet,
+    replies: Annotated[int, Option(min=1, help="At most this many.")] = 500,
+    seed: Seed = 0,
+    data_dir: DataDir = None,
+) -> None:
+    """Start a test set: six guessed contexts for each held-out reply, for people to rewrite."""
+    from mpdl_jax.evaluation.context_sheet import write_context_sheet
+    from mpdl_jax.evaluation.scorers import texts_of
+
+    folder = open_run(run, {"machine.data_dir": data_dir} if data_dir else {})
+    held_out = folder.data().validation
+    s0, s1 = (
+        texts_of(side, folder.tokenizer, replies) for side in (held_out.transfer_s0, held_out.transfer_s1)
+    )
+    pairs = list(zip(s0, s1, strict=True)) or [
+        ("", text) for text in texts_of(held_out.style_text, folder.tokenizer, replies)
+    ]
+    if not pairs:
+        raise UserError(
+            f"{run} held out no styled text. Train with more of it, and data.validation_size above 0."
+        )
+    write_context_sheet(sheet, pairs, open_generator(folder).guess_contexts, seed)
+    out.print(
+        printable(
+            f"{sheet} has {len(pairs)} replies. Have a context written for each, then run `mpdl test-set`."
+        )
+    )
+
+
+def test_set(
+    sheet: Annotated[Path, Argument(help="A filled context sheet.")],
+    test_file: Annotated[Path, Option("--out", metavar="TEST.jsonl", help="A new file, for --test.")],
+) -> None:
+    """Turn a filled context sheet into a test file."""
+    from mpdl_jax.evaluation.context_sheet import read_context_sheet
+
+    filled, blank = read_context_sheet(sheet, test_file)
+    out.print(printable(f"{test_file} has {filled} contexts. {blank} rows had none, and were left out."))

@@ -1,0 +1,111 @@
+"""`mpdl train` and `mpdl prepare`."""
+
+import gc
+import os
+import sys
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from data_pipeline.errors import UserError
+from mpdl_jax.cli.scoring import evaluate_and_report
+from mpdl_jax.cli.train_options import TrainOptions, choose_config, with_train_options
+from mpdl_jax.config import Config
+from mpdl_jax.run_folder import data_folder
+from mpdl_jax.terminal import err, printable
+
+Source = Annotated[
+    str | None,
+    Argument(
+        metavar="[PRESET | CONFIG.yaml]", help="tcfc_formal, sdgc, shakespeare, shakespeare_cpu or sample."
+    ),
+]
+CLUSTER = "Several processes"
+
+
+@with_train_options
+def train(
+    options: TrainOptions,
+    source: Source = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Write a trace of three steps into the run folder.")
+    ] = False,
+    cluster: Annotated[
+        bool,
+        Option("--cluster", help="Find the others through Slurm or the TPU pod.", rich_help_panel=CLUSTER),
+    ] = False,
+    coordinator: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Of process 0.", rich_help_panel=CLUSTER)
+    ] = None,
+    processes: Annotated[
+        int | None, Option(min=1, help="How many there are.", rich_help_panel=CLUSTER)
+    ] = None,
+    process_id: Annotated[
+        int | None, Option(min=0, help="Which one this is.", rich_help_panel=CLUSTER)
+    ] = None,
+) -> None:
+    """Train, evaluate and write the report. The same command resumes a run."""
+    by_hand = (coordinator, processes, process_id)
+    if any(part is not None for part in by_hand) and (
+        None in by_hand or (process_id or 0) >= (processes or 0)
+    ):
+        raise UserError("Give --coordinator, --processes and --process-id together, with ids counted from 0.")
+    config = (
+        choose_config(source, options) if source else None
+    )  # Before the slow imports, so mistakes show at once.
+
+    import jax
+
+    from mpdl_jax import machine
+    from mpdl_jax.training import loop
+
+    machine.start(machine.Cluster(*by_hand) if cluster or coordinator else None)
+    config = config or choose_config(None, options)
+    try:
+        folder = loop.train(config, profile, check=None if options.no_eval else fetch_judge)
+    except loop.Stopped as stopped:
+        raise Exit(128 + stopped.signal_number) from None
+    if options.no_eval or jax.process_index() > 0:
+        return
+    if jax.process_count() > 1:  # Evaluation needs one process, and the others should not wait for it.
+        jax.distributed.shutdown()
+        os.execv(sys.executable, [sys.executable, "-m", "mpdl_jax", "evaluate", str(folder.absolute())])
+    gc.collect()
+    try:
+        evaluate_and_report(folder)
+    except Exception:
+        err.print(printable(f"The training is saved. To score it again: mpdl evaluate {folder}"))
+        raise
+
+
+@with_train_options
+def prepare(options: TrainOptions, source: Source = None) -> None:
+    """Download and tokenise all that a run needs, so that it can train on a node with no network."""
+    from data_pipeline.prepare import find_sources
+    from data_pipeline.prepare import prepare as prepare_data
+    from mpdl_jax.model.pretrained import load_tokenizer, locate_model
+    from mpdl_jax.terminal import out, warn
+
+    config = choose_config(source, options)
+    find_sources(config.data, data_folder(config))
+    locate_model(config.model.base)
+    if not options.no_eval:
+        fetch_judge(config)
+    data = prepare_data(config.data, load_tokenizer(config.model.base), data_folder(config), config.seed)
+    for corpus in data.statistics:
+        out.print(printable(str(corpus)))
+    for warning in data.warnings:
+        warn(warning)
+
+
+def fetch_judge(config: Config) -> None:
+    """Now, not after hours of training."""
+    from mpdl_jax.model.pretrained import locate_model
+
+    if config.evaluation.bert:
+        try:
+            locate_model(config.evaluation.bert_model, option="--set evaluation.bert_model")
+        except UserError as error:
+            raise UserError(
+                f"{error}\nOr leave the BERT judge out with --set evaluation.bert=false."
+            ) from error

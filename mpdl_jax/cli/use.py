@@ -1,0 +1,193 @@
+"""`mpdl generate`, `rewrite`, `chat`, `serve` and `export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from data_pipeline.errors import UserError
+from mpdl_jax.cli.streams import print_each, read_chunks, typed_lines
+from mpdl_jax.config import Decoding, Generation
+from mpdl_jax.config_loading import flatten, with_overrides
+from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.terminal import err, out, printable
+
+if TYPE_CHECKING:
+    from mpdl_jax.inference.generator import Generator
+
+Run = Annotated[Path, Argument(help="A run folder.")]
+Style = Annotated[str, Option(metavar="NAME", help="One of the run's style names, or s0 or s1.")]
+Input = Annotated[
+    Path | None, Option("--input", metavar="FILE", help="One text a line; by default standard input.")
+]
+Greedy = Annotated[
+    bool, Option("--greedy", help="The plain argmax, with no blocking, minimum length or reranking.")
+]
+TopK = Annotated[int | None, Option(min=1, help="Sample among the K likeliest tokens.")]
+TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens that hold this share.")]
+Beam = Annotated[int | None, Option(min=1, help="Beam search with N beams.")]
+Temperature = Annotated[float | None, Option(help="Of sampling.")]
+Strength = Annotated[
+    float | None, Option(help="For the target style: 0 is S0, 1 is S1, and more is stronger.")
+]
+Rerank = Annotated[int | None, Option(min=1, help="Sample N replies and keep the best.")]
+Seed = Annotated[int, Option(min=0, help="Of sampling.")]
+
+
+def generate(
+    run: Run,
+    style: Style = "s1",
+    input_file: Input = None,
+    greedy: Greedy = False,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    beam: Beam = None,
+    temperature: Temperature = None,
+    strength: Strength = None,
+    rerank: Rerank = None,
+    seed: Seed = 0,
+) -> None:
+    """Reply to each line."""
+    folder = RunFolder.open(run)
+    decoding = _decoding(greedy, top_k, top_p, beam, temperature)
+    settings = _settings(
+        folder,
+        reply=decoding,
+        strength=strength,
+        rerank=rerank or (1 if greedy or beam or top_k == 1 else None),
+    )
+    index, chunks, generator = (
+        folder.config.style_index(style),
+        read_chunks(input_file),
+        open_generator(folder),
+    )
+    print_each(chunks, lambda lines, first: generator.reply(lines, index, settings, seed, first))
+
+
+def rewrite(
+    run: Run,
+    style: Style = "s1",
+    input_file: Input = None,
+    greedy: Greedy = False,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    beam: Beam = None,
+    temperature: Temperature = None,
+    strength: Strength = None,
+    seed: Seed = 0,
+) -> None:
+    """Say each line in a style."""
+    folder = RunFolder.open(run)
+    settings = _settings(
+        folder, rewrite=_decoding(greedy, top_k, top_p, beam, temperature), strength=strength
+    )
+    index, chunks, generator = (
+        folder.config.style_index(style),
+        read_chunks(input_file),
+        open_generator(folder),
+    )
+    print_each(chunks, lambda lines, first: generator.rewrite(lines, index, settings, seed, first))
+
+
+def chat(
+    run: Run, style: Style = "s1", strength: Strength = None, rerank: Rerank = None, seed: Seed = 0
+) -> None:
+    """Chat in the terminal, switching styles as you go."""
+    folder = RunFolder.open(run)
+    names, index, settings = (
+        folder.config.data.styles,
+        folder.config.style_index(style),
+        _settings(folder, strength=strength, rerank=rerank),
+    )
+    generator, usage = open_generator(folder), f"Commands: /style {'|'.join(names)}, /strength NUMBER, /quit"
+    from mpdl_jax.inference.chat import answer
+
+    err.print(printable(usage))
+    for turn, line in enumerate(typed_lines()):
+        command, _, argument = line.strip().partition(" ")
+        try:
+            if command in ("/quit", "/exit"):
+                return
+            if command == "/style":
+                index = folder.config.style_index(argument.strip()) if argument else 1 - index
+            elif command == "/strength":
+                settings = _settings(folder, strength=argument.strip(), rerank=rerank)
+            elif command.startswith("/"):
+                err.print(printable(usage))
+            elif command:
+                out.print(
+                    printable(f"{names[index]}: {answer(generator, line, index, settings, seed, turn)}")
+                )
+        except UserError as error:
+            err.print(printable(str(error)))
+
+
+def serve(run: Run, port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 7860) -> None:
+    """Open a web page with replies in both styles, and rewriting."""
+    folder = RunFolder.open(run)
+    from mpdl_jax.inference.web import serve_page
+
+    serve_page(open_generator(folder), port)
+
+
+def export(
+    run: Run,
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
+    style: Style = "s1",
+    rewrites: Annotated[
+        bool, Option("--rewrite", help="The mapping that rewrites, not the one that replies.")
+    ] = False,
+    strength: Strength = None,
+) -> None:
+    """Write one mapping as a plain GPT-2 folder for transformers."""
+    from mpdl_jax.inference.export import export as write
+    from mpdl_jax.model.mappings import BACKWARD, FORWARD, REPLY, REWRITE, Mapping
+
+    opened = RunFolder.open(run)
+    index = opened.config.style_index(style)
+    dial = index * _settings(opened, strength=strength).strength
+    write(
+        opened,
+        folder,
+        Mapping(BACKWARD if rewrites and not index else FORWARD, REWRITE if rewrites else REPLY, dial),
+    )
+    out.print(printable(str(folder)))
+
+
+def open_generator(run: RunFolder) -> Generator:
+    from mpdl_jax import machine
+    from mpdl_jax.inference.generator import Generator
+    from mpdl_jax.inference.weights import Weights
+
+    machine.start()
+    return Generator(Weights(run))
+
+
+def _decoding(
+    greedy: bool, top_k: int | None, top_p: float | None, beam: int | None, temperature: float | None
+) -> dict[str, Any]:
+    """What changes in the run's own decoding."""
+    samples = top_k is not None or top_p is not None or temperature is not None
+    if greedy + samples + (beam is not None) > 1:
+        raise UserError(
+            "Choose one of --greedy, --beam, or sampling with --top-k, --top-p and --temperature."
+        )
+    if greedy:
+        return Decoding().model_dump()
+    if beam:
+        return {"beams": beam, "top_k": 1}
+    changes: dict[str, Any] = {"beams": 1} if samples else {}
+    if top_k is not None or top_p is not None:
+        changes |= {"top_k": top_k or 0, "top_p": 1.0 if top_p is None else top_p}
+    return changes | ({} if temperature is None else {"temperature": temperature})
+
+
+def _settings(run: RunFolder, **given: Any) -> Generation:
+    reply = given.get("reply")
+    if reply == Decoding().model_dump():  # Plain in a pipeline's second pass too.
+        given["rewrite"] = reply
+    return with_overrides(
+        run.config, flatten({"generation": {k: v for k, v in given.items() if v is not None}})
+    ).generation

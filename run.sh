@@ -1,0 +1,99 @@
+#!/usr/bin/env bash
+# ./run.sh PRESET [train options]   train, evaluate and write the report
+# ./run.sh mpdl ARGUMENTS           any other command
+# ./run.sh python ARGUMENTS         the environment's Python
+# ./run.sh test [pytest options]    lint, types and tests
+# ./run.sh setup                    only build the environment
+#
+# MPDL_ACCELERATOR=cpu|cuda12|cuda13|tpu   which JAX to install; by default CUDA where there is an NVIDIA GPU
+# MPDL_PYTHON=/path/to/python              use this environment as it is, and install nothing
+# MPDL_EXTRAS=torch,serve                  install these extras too
+set -euo pipefail
+
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")" && pwd)
+venv=$root/.venv
+
+fail() {
+  echo "Error: $*" >&2
+  exit 2
+}
+
+detect_accelerator() {
+  if nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then echo cuda12; else echo cpu; fi
+}
+
+new_enough() {
+  "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+}
+
+create_environment() {
+  local candidate
+  for candidate in python3 python3.13 python3.12 python3.11 python3.14 python; do
+    if new_enough "$candidate"; then
+      "$candidate" -m venv "$venv" >&2 || fail "Cannot create $venv. On Debian or Ubuntu, install python3-venv."
+      return
+    fi
+  done
+  fail "Python 3.11 or newer is needed. Install it, or name an environment in MPDL_PYTHON."
+}
+
+# Each part that is installed leaves a stamp, which holds for this folder and these requirements.
+install() {
+  local accelerator=${MPDL_ACCELERATOR:-$(detect_accelerator)} version part missing=() packages=()
+  [[ $accelerator == cuda || $accelerator == gpu ]] && accelerator=cuda12
+  [[ $accelerator =~ ^(cpu|cuda12|cuda13|tpu)$ ]] || fail "MPDL_ACCELERATOR must be cpu, cuda12, cuda13 or tpu."
+  version=$({ echo "$root"; cat "$root/requirements.txt" "$root/pyproject.toml"; } | cksum)
+  for part in core "$accelerator" ${1//,/ }; do
+    [[ $part == cpu || $(cat "$venv/.installed-$part" 2>/dev/null) == "$version" ]] && continue
+    missing+=("$part")
+    case $part in
+      core) packages+=(--editable "$root") ;;
+      cuda12 | cuda13 | tpu) packages+=("jax[$part]") ;;
+      test | serve | torch) packages+=(--editable "${root}[$part]") ;;
+      *) fail "MPDL_EXTRAS may name test, serve and torch, not $part." ;;
+    esac
+  done
+  ((${#missing[@]})) || return 0
+  echo "Installing into $venv: ${missing[*]}. This takes a few minutes, once." >&2
+  "$venv/bin/python" -m pip --version &>/dev/null || create_environment
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "${packages[@]}" >&2 ||
+    fail "The installation failed. Check the network and run this again, or name an environment in MPDL_PYTHON."
+  for part in "${missing[@]}"; do echo "$version" >"$venv/.installed-$part"; done
+}
+
+extras=${MPDL_EXTRAS:-}
+case "${1:-} ${2:-}" in
+  " " | "-h "* | "--help "* | "help "*)
+    sed -n '2,/^set /s/^# \{0,1\}//p' "$root/run.sh"
+    echo -e "\nPresets: tcfc_formal, sdgc, shakespeare, shakespeare_cpu, sample"
+    exit 0
+    ;;
+  "test "*) extras+=,test ;;
+  "mpdl serve") extras+=,serve ;;
+esac
+
+python=${MPDL_PYTHON:-$venv/bin/python}
+if [[ -z ${MPDL_PYTHON:-} ]]; then
+  install "$extras"
+else
+  [[ -d $python ]] && python=$python/bin/python
+  "$python" -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ["jax", "flax", "typer"])))' 2>/dev/null ||
+    fail "$python is not a Python with this project's libraries. Run: $python -m pip install -r $root/requirements.txt"
+  python=$("$python" -c 'import sys; print(sys.executable)')
+fi
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+[[ ${MPDL_ACCELERATOR:-} == cpu ]] && export JAX_PLATFORMS=cpu
+
+case $1 in
+  setup) echo "Ready: $python" >&2 ;;
+  mpdl) exec "$python" -P -m mpdl_jax "${@:2}" ;;
+  python) exec "$python" "${@:2}" ;;
+  test)
+    cd "$root"
+    "$python" -m ruff check .
+    "$python" -m ruff format --check .
+    "$python" -m mypy
+    exec "$python" -m pytest --numprocesses 2 --dist worksteal "${@:2}"
+    ;;
+  *) exec "$python" -P -m mpdl_jax train "$@" ;;
+esac
