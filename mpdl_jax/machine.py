@@ -29,7 +29,7 @@ class Cluster(NamedTuple):
 
 def start(cluster: Cluster | None = None) -> None:
     """For commands, which own their process. A library call uses only `use_compilation_cache`."""
-    _keep_freed_memory()
+    keep_freed_memory()
     if cluster is not None:
         _join(cluster)
     use_compilation_cache()
@@ -54,7 +54,7 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """XLA's CPU runtime frees its scratch memory after every call. Faulting it in again costs a fifth of a step."""
     if platform.libc_ver()[0] == "glibc":
         for setting, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1)):

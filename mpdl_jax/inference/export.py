@@ -74,7 +74,7 @@ def export(run: RunFolder, folder: Path, mapping: Mapping) -> None:
     try:
         scratch.mkdir(parents=True)
         save_file(
-            gpt2_tensors(weights.tower(mapping.tower), mapping),
+            gpt2_tensors(weights.tower(mapping.tower), mapping.tag),
             scratch / "model.safetensors",
             metadata={"format": "pt"},
         )
@@ -88,10 +88,10 @@ def export(run: RunFolder, folder: Path, mapping: Mapping) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def gpt2_tensors(tower: Tower, mapping: Mapping) -> dict[str, np.ndarray]:
+def gpt2_tensors(tower: Tower, shares: tuple[float, ...]) -> dict[str, np.ndarray]:
     """The tag is added after attention at every position, so it is part of `attn.c_proj.bias`."""
     tower = jax.device_get(tower)
-    tag = np.array(mapping.tag, np.float32) @ tower.tags[...]
+    tag = np.array(shares, np.float32) @ tower.tags[...]
     tensors = {"wte.weight": tower.embedding[...], "wpe.weight": tower.position_embedding[...]}
     modules = {"ln_f": tower.final_norm}
     for number, block in enumerate(tower.blocks):

@@ -76,9 +76,9 @@ class Engine:
         """Returns as soon as the work is queued."""
         self.accumulate(losses, step)
         requests = self.devices.assemble(lambda _: np.array([request], np.int32))
-        self.state, self.totals, outcome = self.programs.update(
-            self.state, self.totals, self.embeddings, self._lessons(lessons), self._schedule(step), requests
-        )
+        schedule, padded = self._schedule(step), self._lessons(lessons)
+        state, outcome = self.programs.reduce(self.state, self.totals, self.embeddings, padded, schedule, requests)
+        self.state, self.totals, outcome = self.programs.update(state, self.totals, schedule, outcome)
         return outcome
 
     def teach(self, lessons: Discriminators[Sides]) -> None:

@@ -18,12 +18,11 @@ from mpdl_jax.config import Config
 from mpdl_jax.machine import use_compilation_cache
 from mpdl_jax.run_folder import MANIFEST, PREDICTIONS, REPLIES, REPORT, SCORES, RunFolder, notices, out_folder
 from mpdl_jax.terminal import err, printable
-from mpdl_jax.training.algorithm import Algorithm, Step
+from mpdl_jax.training.algorithm import Step
 from mpdl_jax.training.claim import check_folder, claimed, require_space
-from mpdl_jax.training.engine import Engine
 from mpdl_jax.training.journal import Journal, metrics_row
 from mpdl_jax.training.memory import advice_when_out_of_memory
-from mpdl_jax.training.start import Start, checkpoint_items, resolve, resume, start_new, write_start
+from mpdl_jax.training.start import Start, build_algorithm, checkpoint_items, resolve, resume, start_new, write_start
 from mpdl_jax.training.validation import sample_replies, validation_losses
 
 MAX_SKIPPED_IN_A_ROW = 16  # Enough for float16's loss scale to fall from its start to below 1.
@@ -106,12 +105,7 @@ class Loop:
     def __init__(self, start: Start, checkpoints: Checkpoints, journal: Journal | None) -> None:
         self.config, self.folder, self.first_step = start.run.config, start.run.path, start.step + 1
         self.checkpoints, self.journal, self.held_out = checkpoints, journal, start.data.validation
-        corpora = start.data.train
-        pair_tokens = 1 + float(corpora.replies.lengths.mean() + corpora.style_text.lengths.mean())
-        engine = Engine(
-            self.config, start.devices, start.state, start.embeddings, start.tokenizer.end_id, pair_tokens
-        )
-        self.algorithm = Algorithm(engine, corpora, start.tokenizer)
+        self.algorithm = build_algorithm(start)
         self.last_save, self.last_finish = time.monotonic(), 0.0
         self.signal_number = 0
 

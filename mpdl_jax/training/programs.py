@@ -17,7 +17,7 @@ from mpdl_jax.model.mappings import Towers
 from mpdl_jax.model.tower import Options, Tower
 from mpdl_jax.training.discrimination import Lesson, learn, lesson_loss
 from mpdl_jax.training.losses import weighted_nll
-from mpdl_jax.training.optimizer import descend
+from mpdl_jax.training.optimizer import absorb, descend
 from mpdl_jax.training.state import TrainState
 from mpdl_jax.training.terms import LOSSES
 
@@ -90,8 +90,8 @@ class Programs:
             found = found._replace(gradients=_sum_devices(found.gradients))
         return self._laid_out(jax.tree.map(jnp.add, totals, found))
 
-    @partial(jax.jit, static_argnums=0, donate_argnames=("state", "totals"), keep_unused=True)
-    def update(
+    @partial(jax.jit, static_argnums=0, donate_argnames="state")
+    def reduce(
         self,
         state: TrainState,
         totals: Towers[Totals],
@@ -99,35 +99,31 @@ class Programs:
         lessons: Discriminators[Lesson],
         schedule: Schedule,
         requests: Int[Array, " devices"],
-    ) -> tuple[TrainState, Towers[Totals], Outcome]:
-        """Returns the totals zeroed, for the next step."""
+    ) -> tuple[TrainState, Outcome]:
+        """The first half of an update: gradients are summed over the devices, and go into the moments."""
         gradients = Towers(totals.forward.gradients, totals.backward.gradients)
         losses = (totals.forward.losses + totals.backward.losses).sum(0)
         loss = (schedule.loss_weights * losses).sum()
         summed = gradients if self.shard_state else _sum_devices(gradients)
-        descent = descend(
-            state.towers,
-            state.optimizer,
-            summed,
-            loss,
-            jnp.asarray(schedule.rate),
-            self.training,
-            self.scales_loss,
-        )
-        state, taught = self._teach(
-            state._replace(towers=descent.towers, optimizer=descent.optimizer), embeddings, lessons
-        )
-        outcome = Outcome(
-            loss, losses, taught, descent.norm, jnp.asarray(state.optimizer.streak), requests.max()
-        )
-        # Zeroed only after the last read. Otherwise XLA keeps a copy of the gradients to be safe.
-        state, totals = jax.lax.optimization_barrier((state, totals))
+        optimizer, norm = absorb(state.optimizer, summed, loss, self.training, self.scales_loss)
+        state, taught = self._teach(state._replace(optimizer=optimizer), embeddings, lessons)
+        return state, Outcome(loss, losses, taught, norm, jnp.asarray(optimizer.streak), requests.max())
+
+    @partial(jax.jit, static_argnums=0, donate_argnames=("state", "totals"), keep_unused=True)
+    def update(
+        self, state: TrainState, totals: Towers[Totals], schedule: Schedule, outcome: Outcome
+    ) -> tuple[TrainState, Towers[Totals], Outcome]:
+        """The second half: the weights move, and the totals are zeroed. `outcome` is ready when they are.
+
+        In one program with `reduce`, XLA would keep copies of the moments and the gradients.
+        """
+        state = state._replace(towers=descend(state.towers, state.optimizer, schedule.rate, self.training))
         zeroed = Towers(*(self._laid_out(jax.tree.map(jnp.zeros_like, total)) for total in totals))
-        return state, zeroed, self._whole(outcome)
+        return self._stored(state), zeroed, self._whole(outcome)
 
     @partial(jax.jit, static_argnums=0, donate_argnames="state")
     def teach(self, state: TrainState, embeddings: Embeddings, lessons: Discriminators[Lesson]) -> TrainState:
-        """Only the discriminators' part of `update`."""
+        """Only the discriminators' part of `reduce`."""
         return self._teach(state, embeddings, lessons)[0]
 
     @partial(jax.jit, static_argnums=0)
@@ -176,14 +172,14 @@ class Programs:
         state = state._replace(
             discriminators=taught, optimizer=state.optimizer._replace(discriminators=moments)
         )
-        return (self._sliced(state) if self.shard_state else self._whole(state)), loss
+        return self._stored(state), loss
+
+    def _stored(self, state: TrainState) -> TrainState:
+        return self._sliced(state) if self.shard_state else self._whole(state)
 
     def _laid_out(self, totals: Totals) -> Totals:
-        totals = (
-            jax.lax.with_sharding_constraint(totals, self.devices.by_rows) if not self.shard_state else totals
-        )
-        losses = jax.lax.with_sharding_constraint(totals.losses, self.devices.by_rows)
-        return Totals(self._sliced(totals.gradients) if self.shard_state else totals.gradients, losses)
+        by_rows = partial(jax.lax.with_sharding_constraint, shardings=self.devices.by_rows)
+        return Totals((self._sliced if self.shard_state else by_rows)(totals.gradients), by_rows(totals.losses))
 
     def _sliced(self, tree: Tree) -> Tree:
         return jax.lax.with_sharding_constraint(tree, jax.tree.map(self.devices.sliced, tree))

@@ -27,6 +27,8 @@ from mpdl_jax.model.pretrained import BaseModel, load_base_model
 from mpdl_jax.model.pretrained.gpt2_config import describe_architecture
 from mpdl_jax.run_folder import CONFIG, EMBEDDINGS, MANIFEST, Manifest, RunFolder, data_folder
 from mpdl_jax.terminal import err, warn
+from mpdl_jax.training.algorithm import Algorithm
+from mpdl_jax.training.engine import Engine
 from mpdl_jax.training.state import TrainState, initial_state, state_layout
 
 SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
@@ -149,6 +151,13 @@ def write_start(start: Start) -> None:
     write_text(run.path / CONFIG, to_yaml(run.config))
     for warning in start.data.warnings:
         warn(warning)
+
+
+def build_algorithm(start: Start) -> Algorithm:
+    corpora, tokenizer = start.data.train, start.tokenizer
+    pair_tokens = 1 + float(corpora.replies.lengths.mean() + corpora.style_text.lengths.mean())
+    engine = Engine(start.run.config, start.devices, start.state, start.embeddings, tokenizer.end_id, pair_tokens)
+    return Algorithm(engine, corpora, tokenizer)
 
 
 def checkpoint_items(state: TrainState) -> dict[str, Any]:

@@ -1,0 +1,205 @@
+"""The benchmark's two rivals: the same step in PyTorch + transformers, plain and tuned."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.nn import functional
+
+from data_pipeline.packing import TAGS
+from data_pipeline.tokenizer import Tokens
+from mpdl_jax.config import Config, Decoding
+from mpdl_jax.model.mappings import Mapping
+from mpdl_jax.model.pretrained import BaseModel
+from mpdl_jax.model.pretrained.gpt2_config import describe_architecture
+from mpdl_jax.training.terms import NLL
+
+Pair = tuple[Tokens, Tokens, tuple[float, ...], float]  # source, target, tag, weight of each target token
+
+
+class Tower(torch.nn.Module):
+    """transformers' GPT-2, with the tag added after attention in every block."""
+
+    def __init__(self, base: BaseModel, config: Config) -> None:
+        super().__init__()
+        rates = {"resid_pdrop": config.model.dropout, "embd_pdrop": config.model.dropout, "attn_pdrop": config.model.attention_dropout}
+        ids = {"bos_token_id": base.tokenizer.end_id, "eos_token_id": base.tokenizer.end_id}
+        self.gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(**describe_architecture(base.architecture), **rates, **ids))
+        with torch.no_grad():
+            for name, weight in self.gpt2.named_parameters():
+                weight.copy_(torch.tensor(base.tensors[name.removeprefix("transformer.")]))
+        self.tags = torch.nn.Parameter(torch.tensor(base.tensors["tags"]))
+        self.chosen = torch.zeros(1, TAGS)
+        for block in self.gpt2.transformer.h:
+            block.attn.c_proj.register_forward_hook(self._add_tag)
+
+    def _add_tag(self, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        return output + (self.chosen @ self.tags)[:, None]
+
+
+class Plain:
+    """Each term is one batch, padded to its longest row. Decoding is `generate`, with its KV cache."""
+
+    fused = False
+
+    def __init__(self, bases: Sequence[BaseModel], config: Config, platform: str, compute_type: str) -> None:
+        base = bases[0]
+        self.config, self.end_id, self.smoothing = config, base.tokenizer.end_id, config.training.label_smoothing
+        self.device = torch.device("cuda" if platform == "gpu" else "cpu")
+        self.autocast = torch.autocast(self.device.type, getattr(torch, compute_type), enabled=compute_type != "float32")
+        self.towers = [Tower(base, config).to(self.device) for base in bases]
+        self.embeddings = self.towers[0].gpt2.transformer.wte.weight.detach().clone()
+        sizes = (base.architecture.width, 256, 256, 1)
+        layers = [part for pair in zip(sizes, sizes[1:], strict=False) for part in (torch.nn.Linear(*pair), torch.nn.ReLU())]
+        self.discriminators = [copy.deepcopy(torch.nn.Sequential(*layers[:-1])).to(self.device) for _ in range(2)]
+        self.weights = [weight for tower in self.towers for weight in tower.parameters()]
+        everything = self.weights + [weight for network in self.discriminators for weight in network.parameters()]
+        self.optimizer = torch.optim.AdamW(everything, config.training.learning_rate, fused=self.fused or None)
+
+    def loss(self, terms: Sequence[NLL], backward: bool = False) -> float:
+        total = torch.zeros((), device=self.device)
+        for side, pairs in self._micro_batches(terms):
+            tower = self.towers[side].train(backward)
+            with self.autocast, torch.set_grad_enabled(backward):
+                loss = self._loss(tower, pairs)
+            if backward:
+                loss.backward()
+            total += loss.detach()
+        return float(total)
+
+    def update(self, terms: Sequence[NLL], lessons: Sequence[tuple[Sequence[Tokens], Sequence[Tokens]]]) -> None:
+        self.loss(terms, backward=True)
+        for side, sides in enumerate(lessons):
+            for sign, texts in zip((1, -1), sides, strict=True):
+                if all(sides):
+                    (-functional.logsigmoid(sign * self.discriminate(side, texts)).mean() / 2).backward()
+        self._clip_and_step()
+        self.optimizer.zero_grad()
+        self.weights[0].sum().item()  # Waits for the device.
+
+    def discriminate(self, side: int, texts: Sequence[Tokens]) -> torch.Tensor:
+        pooled = torch.stack([self.embeddings[self._tensor(text).long()].sum(0) / max(len(text), 1) for text in texts])
+        return self.discriminators[side](functional.layer_norm(pooled, pooled.shape[1:]))[:, 0]
+
+    @torch.no_grad()
+    def decode(self, mapping: Mapping, sources: Sequence[Tokens], settings: Decoding) -> list[Tokens]:
+        """Unfinished texts come back with more than `max_tokens` tokens."""
+        tower = self.towers[mapping.tower].eval()
+        tower.chosen = self._tensor([mapping.tag]).float()
+        tokens, mask = self._padded([np.append(source, self.end_id) for source in sources], left=True)
+        with self.autocast:
+            made = self._generate(tower, tokens, mask, settings).cpu().numpy()
+        return [row[: np.cumprod(row != self.end_id).sum()].astype(np.int32) for row in made]
+
+    def _generate(self, tower: Tower, tokens: torch.Tensor, mask: torch.Tensor, settings: Decoding) -> torch.Tensor:
+        sampling = {"do_sample": True, "top_k": settings.top_k, "temperature": settings.temperature} if settings.top_k != 1 else {}
+        made = tower.gpt2.generate(
+            tokens,
+            attention_mask=mask,
+            max_new_tokens=self.config.data.max_tokens + 1,
+            min_new_tokens=settings.min_tokens,
+            no_repeat_ngram_size=settings.no_repeat_ngram,
+            pad_token_id=self.end_id,
+            **sampling,
+        )
+        return made[:, tokens.shape[1] :]
+
+    def _clip_and_step(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self.weights, self.config.training.clip_norm)
+        self.optimizer.step()
+
+    def _micro_batches(self, terms: Sequence[NLL]) -> Iterator[tuple[int, list[Pair]]]:
+        for mapping, sources, targets, weights in terms:
+            each = np.broadcast_to(weights, len(targets)) / sum(len(target) + 1 for target in targets)
+            if pairs := [(s, t, mapping.tag, w) for s, t, w in zip(sources, targets, each, strict=True) if w]:
+                yield mapping.tower, pairs
+
+    def _loss(self, tower: Tower, pairs: list[Pair]) -> torch.Tensor:
+        tokens, mask, labels, weights = self._inputs(tower, pairs)
+        logits = tower.gpt2(tokens, attention_mask=mask, use_cache=False).logits
+        return self._weighted_nll(logits.flatten(0, 1), labels.flatten(), weights.flatten())
+
+    def _weighted_nll(self, logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return (weights * functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=self.smoothing)).sum()
+
+    def _inputs(self, tower: Tower, pairs: list[Pair]) -> tuple[torch.Tensor, ...]:
+        whole, mask = self._padded([np.concatenate([s, [self.end_id], t, [self.end_id]]) for s, t, _, _ in pairs])
+        weights = np.zeros((len(pairs), whole.shape[1] - 1), np.float32)
+        for row, (source, target, _, weight) in enumerate(pairs):
+            weights[row, len(source) : len(source) + len(target) + 1] = weight
+        tower.chosen = self._tensor([tag for _, _, tag, _ in pairs]).float()
+        return whole[:, :-1], mask[:, :-1], whole[:, 1:], self._tensor(weights)
+
+    def _padded(self, rows: Sequence[Tokens], left: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        tokens = np.full((len(rows), max(map(len, rows))), self.end_id)
+        mask = np.zeros_like(tokens)
+        for number, row in enumerate(rows):
+            span = slice(tokens.shape[1] - len(row), None) if left else slice(len(row))
+            tokens[number, span], mask[number, span] = row, 1
+        return self._tensor(tokens), self._tensor(mask)
+
+    def _tensor(self, values: Any) -> torch.Tensor:
+        return torch.tensor(np.asarray(values), device=self.device)
+
+
+class Tuned(Plain):
+    """Length-sorted micro-batches, the head on targets only, fused AdamW, and a decoder that drops finished rows."""
+
+    fused = True
+
+    def __init__(self, bases: Sequence[BaseModel], config: Config, platform: str, compute_type: str, micro_batch_tokens: int, compiled: bool) -> None:
+        super().__init__(bases, config, platform, compute_type)
+        self.micro_batch_tokens = micro_batch_tokens
+        if compiled:
+            self._weighted_nll = torch.compile(self._weighted_nll, dynamic=True)  # type: ignore[method-assign]
+            for block in (block for tower in self.towers for block in tower.gpt2.transformer.h):
+                block.mlp.act = torch.compile(block.mlp.act, dynamic=True)
+        else:
+            for block in (block for tower in self.towers for block in tower.gpt2.transformer.h):
+                block.mlp.act = torch.nn.GELU("tanh")  # The same function in one kernel.
+
+    def _micro_batches(self, terms: Sequence[NLL]) -> Iterator[tuple[int, list[Pair]]]:
+        by_term = list(super()._micro_batches(terms))
+        for side in range(2):
+            pairs = sorted((pair for owner, found in by_term if owner == side for pair in found), key=lambda p: -len(p[0]) - len(p[1]))
+            while pairs:
+                rows = max(self.micro_batch_tokens // (len(pairs[0][0]) + len(pairs[0][1]) + 1), 1)
+                yield side, pairs[:rows]
+                pairs = pairs[rows:]
+
+    def _loss(self, tower: Tower, pairs: list[Pair]) -> torch.Tensor:
+        tokens, _, labels, weights = self._inputs(tower, pairs)  # Padding is on the right, so it needs no mask.
+        states, wanted = tower.gpt2.transformer(tokens, use_cache=False).last_hidden_state, weights > 0
+        return self._weighted_nll(tower.gpt2.lm_head(states[wanted]), labels[wanted], weights[wanted])
+
+    def _clip_and_step(self) -> None:
+        """The fused kernel divides by `grad_scale`, which saves a pass over the gradients."""
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in self.weights if weight.grad is not None])
+        self.optimizer.grad_scale = (norm / self.config.training.clip_norm).clamp(min=1)
+        self.optimizer.step()
+
+    def _generate(self, tower: Tower, tokens: torch.Tensor, mask: torch.Tensor, settings: Decoding) -> torch.Tensor:
+        made = torch.full((len(tokens), self.config.data.max_tokens + 1), self.end_id, device=self.device)
+        live, cache = torch.arange(len(tokens), device=self.device), None
+        blocking = transformers.NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram) if settings.no_repeat_ngram else None
+        for step in range(made.shape[1]):
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+            result = tower.gpt2(tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1)
+            logits, cache = result.logits[:, -1].float(), result.past_key_values
+            if blocking and step:
+                logits = blocking(made[live, :step], logits)
+            if step < settings.min_tokens:
+                logits[:, self.end_id] = -torch.inf
+            best, candidates = logits.topk(settings.top_k)
+            tokens = candidates.gather(1, torch.multinomial((best / settings.temperature).softmax(1), 1))
+            made[live, step] = tokens[:, 0]
+            if not len(going := (tokens[:, 0] != self.end_id).nonzero()[:, 0]):
+                break
+            if len(going) < len(live):
+                live, tokens, mask = live[going], tokens[going], mask[going]
+                cache.batch_select_indices(going)
+            mask = functional.pad(mask, (0, 1), value=1)
+        return made

@@ -1,0 +1,73 @@
+"""What all three systems are given: one set of weights, and the same sentences for every step."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
+from safetensors.numpy import save_file
+
+from data_pipeline.corpora import locate
+from data_pipeline.tokenizer import END_OF_TURN, Tokens
+from mpdl_jax.model.architecture import Architecture
+from mpdl_jax.model.pretrained.gpt2_config import describe_architecture
+from mpdl_jax.model.pretrained.gpt2_tensors import tensor_shapes
+from mpdl_jax.training.terms import NLL
+
+SIZES = {
+    name: Architecture(layers, width, width // 64, 4 * width, 50257, 1024)
+    for name, (layers, width) in {"tiny": (1, 64), "distilgpt2": (6, 768), "small": (12, 768), "medium": (24, 1024), "large": (36, 1280)}.items()
+}
+GENERATED_ROWS = 64
+
+
+class Work(NamedTuple):
+    """One step. Each system decodes for itself, but all update on these terms, so their work is the same."""
+
+    supervised: list[NLL]
+    dual: list[NLL]
+    style_sentences: list[Tokens]
+    contexts: list[Tokens]
+    replies: list[Tokens]
+    prompts: list[Tokens]  # For batch generation.
+
+
+class Timings(NamedTuple):
+    seconds: dict[str, list[float]]  # By task, one for each repeat.
+    decoded_tokens: int
+    loss: float  # Of the first dual step, without dropout or smoothing.
+    first_pass_seconds: float  # What the first, untimed pass took beyond a later one: compiling and warming up.
+    matrix_flops: float
+    peak_bytes: int
+
+
+def useful_flops(terms: list[NLL], sizes: Architecture) -> float:
+    """6 × (block weights × real tokens + head weights × target tokens). Padding and attention scores do not count."""
+    pairs = [
+        (len(source), len(target) + 1)
+        for _, sources, targets, weights in terms
+        for source, target, weight in zip(sources, targets, np.broadcast_to(weights, len(targets)), strict=True)
+        if weight
+    ]
+    source_tokens, target_tokens = np.sum(pairs, 0)
+    block = sizes.width * (4 * sizes.width + 2 * sizes.inner_width)
+    # In the last block, a source token is needed only for its key and value.
+    source_weights = (sizes.layers - 1) * block + 2 * sizes.width**2
+    return 6.0 * (source_tokens * source_weights + target_tokens * (sizes.layers * block + sizes.width * sizes.vocabulary_size))
+
+
+def write_random_model(folder: Path, sizes: Architecture) -> None:
+    """Needs no network. Its tokenizer is learned from Chit-Chat, so sentences have about GPT-2's lengths."""
+    folder.mkdir()
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    texts = (reply for _, reply in locate(["chitchat"], "dialogue", folder).read().records)
+    bpe.train_from_iterator(texts, sizes.vocabulary_size, special_tokens=[END_OF_TURN], show_progress=False)
+    bpe.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(describe_architecture(sizes)))
+    rng = np.random.default_rng(0)
+    tensors = {
+        name: 0.02 * rng.standard_normal(shape, np.float32) + (len(shape) == 1 and name.endswith("weight"))
+        for name, shape in tensor_shapes(sizes).items()
+    }
+    save_file(tensors, folder / "model.safetensors")
