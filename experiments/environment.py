@@ -20,3 +20,8 @@ def enter(script: str, *extras: str) -> None:
         sys.exit(2)
     os.environ.update({ENTERED: "1", "MPDL_EXTRAS": ",".join([os.environ.get("MPDL_EXTRAS", ""), *extras])})
     os.execvp("bash", ["bash", str(ROOT / "run.sh"), "python", script, *sys.argv[1:]])
+
+
+def child_environment() -> "dict[str, str]":
+    """For a Python process that must find this checkout, installed or not."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}

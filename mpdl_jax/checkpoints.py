@@ -105,7 +105,7 @@ class Checkpoints:
 
     def keep_only_weights(self) -> None:
         """A third of the size. The run can still generate, but not go on training."""
-        self._prune(keep=1)
+        self.prune(keep=1)
         for step in self.steps():
             shutil.rmtree(self.folder / str(step) / OPTIMIZER, ignore_errors=True)
 
@@ -113,9 +113,9 @@ class Checkpoints:
         sums = {item.name: _checksums(item, sync=True) for item in partial.iterdir()}
         write_text(partial / CHECKSUMS, json.dumps(sums, indent=1))
         partial.rename(final)
-        self._prune(keep)
+        self.prune(keep)
 
-    def _prune(self, keep: int) -> None:
+    def prune(self, keep: int) -> None:
         for step in self.steps()[:-keep]:  # Renamed first, so that a kill leaves no half checkpoint.
             shutil.rmtree(self.folder / "old", ignore_errors=True)
             shutil.rmtree((self.folder / str(step)).rename(self.folder / "old"))

@@ -17,7 +17,7 @@ import numpy as np
 from typer import Option
 
 from data_pipeline.errors import UserError
-from experiments.environment import ROOT
+from experiments.environment import child_environment
 from experiments.speed.systems import Ours, run_ours, run_torch
 from experiments.speed.workload import SIZES, Timings, useful_flops, write_random_model
 from mpdl_jax.cli.app import new_app, run
@@ -117,8 +117,7 @@ def _seconds_to_first_step(config: Config, folder: Path) -> float:
     (folder / "config.yaml").write_text(to_yaml(config))
     command = [sys.executable, "-m", "mpdl_jax", "train", str(folder / "config.yaml"), "--no-eval", "--out", str(folder / "run")]
     log, began = folder / "run" / METRICS, time.perf_counter()
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, env=child_environment(), stderr=subprocess.PIPE, text=True) as process:
         while not (log.is_file() and log.stat().st_size):
             if process.poll() is not None:
                 raise RuntimeError(process.communicate()[1])

@@ -120,7 +120,7 @@ def evaluate_and_report(path: Path, changes: Flat | None = None, as_json: bool =
     machine.start()
     weights, data = Weights(run), run.data()
     evaluated = evaluate_run(Generator(weights), data)
-    write_results(run, evaluated)
+    write_results(run.path, evaluated)
     try:
         err.print(printable(f"Report: {write_report(weights, data, evaluated)}"))
     finally:

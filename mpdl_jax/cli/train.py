@@ -13,6 +13,7 @@ from mpdl_jax.cli.train_options import TrainOptions, choose_config, with_train_o
 from mpdl_jax.config import Config
 from mpdl_jax.run_folder import data_folder
 from mpdl_jax.terminal import err, printable
+from mpdl_jax.variants import with_variants
 
 Source = Annotated[
     str | None,
@@ -27,6 +28,7 @@ CLUSTER = "Several processes"
 def train(
     options: TrainOptions,
     source: Source = None,
+    variant: Annotated[list[str] | None, Option(metavar="NAME", help="A variant of the paper, such as no-dx or srjt.")] = None,
     profile: Annotated[
         bool, Option("--profile", help="Write a trace of three steps into the run folder.")
     ] = False,
@@ -60,7 +62,7 @@ def train(
     from mpdl_jax.training import loop
 
     machine.start(machine.Cluster(*by_hand) if cluster or coordinator else None)
-    config = config or choose_config(None, options)
+    config = with_variants(config or choose_config(None, options), variant or ())
     try:
         folder = loop.train(config, profile, check=None if options.no_eval else fetch_judge)
     except loop.Stopped as stopped:

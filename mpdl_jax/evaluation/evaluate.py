@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -52,10 +53,10 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
     return Evaluated(scores | describe(config, data, generator.weights.step), rows)
 
 
-def write_results(run: RunFolder, evaluated: Evaluated) -> None:
-    write_predictions(run.path / PREDICTIONS, cleaned(evaluated.rows))
-    write_predictions(run.path / REPLIES, evaluated.rows)
-    write_text(run.path / SCORES, json.dumps(evaluated.scores, indent=1) + "\n")
+def write_results(folder: Path, evaluated: Evaluated) -> None:
+    write_predictions(folder / PREDICTIONS, cleaned(evaluated.rows))
+    write_predictions(folder / REPLIES, evaluated.rows)
+    write_text(folder / SCORES, json.dumps(evaluated.scores, indent=1) + "\n")
 
 
 def describe(config: Config, data: PreparedData, step: int) -> Scores:

@@ -14,10 +14,10 @@ from mpdl_jax.terminal import warn
 LOCK = ".lock"
 
 
-def check_folder(folder: Path) -> None:
+def check_folder(folder: Path, marker: str = MANIFEST) -> None:
     if (folder / MANIFEST).exists():
         read_manifest(folder)
-    elif folder.exists() and (not folder.is_dir() or not all(map(_is_leftover, folder.iterdir()))):
+    if folder.exists() and not (folder / marker).exists() and (not folder.is_dir() or not all(map(_is_leftover, folder.iterdir()))):
         raise UserError(f"{folder} exists and is not a run, so it is left alone. Choose another --out.")
     for parent, folders, files in os.walk(folder):
         if link := next(
@@ -29,9 +29,9 @@ def check_folder(folder: Path) -> None:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, marker: str = MANIFEST) -> Iterator[None]:
     """The kernel holds the lock, so it ends with the process, however that ends."""
-    check_folder(folder)
+    check_folder(folder, marker)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / LOCK).open("a")

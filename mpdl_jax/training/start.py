@@ -43,7 +43,7 @@ class Start(NamedTuple):
     data: PreparedData
     embeddings: Float[np.ndarray, "vocabulary width"]
     devices: Devices
-    state: TrainState
+    state: TrainState | None  # None if no step is left.
     step: int  # The last one that is done.
 
 
@@ -121,18 +121,18 @@ def resume(config: Config, stored: RunFolder) -> Start:
     )
 
     checkpoints = Checkpoints(stored.path / "checkpoints")
+    devices, run = Devices.of(jax.devices(), config.machine.compute_type), RunFolder(stored.path, stored.manifest, config)
+    step = checkpoints.newest_whole((*WEIGHTS, OPTIMIZER) if checkpoints.has_optimizer() else WEIGHTS) or 0
+    if step >= config.training.steps:
+        return Start(run, stored.tokenizer, data, stored.embeddings(), devices, None, step)
     if not checkpoints.has_optimizer():
         raise UserError(
             f"{stored.path} is finished and keeps no optimizer state, so it cannot go on. Choose another --out."
         )
-    step = checkpoints.newest_whole((*WEIGHTS, OPTIMIZER)) or 0
-    devices = Devices.of(jax.devices(), config.machine.compute_type)
     layout = checkpoint_items(state_layout(config, stored.architecture, devices))
     forward, backward, *rest = (checkpoints.restore(step, item, tree) for item, tree in layout.items())
     state = TrainState(Towers(forward, backward), *rest)
-    return Start(
-        RunFolder(stored.path, stored.manifest, config),
-        stored.tokenizer,
+    return Start(run, stored.tokenizer,
         data,
         stored.embeddings(),
         devices,
@@ -154,6 +154,7 @@ def write_start(start: Start) -> None:
 
 
 def build_algorithm(start: Start) -> Algorithm:
+    assert start.state is not None
     corpora, tokenizer = start.data.train, start.tokenizer
     pair_tokens = 1 + float(corpora.replies.lengths.mean() + corpora.style_text.lengths.mean())
     engine = Engine(start.run.config, start.devices, start.state, start.embeddings, tokenizer.end_id, pair_tokens)

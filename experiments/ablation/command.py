@@ -1,0 +1,137 @@
+"""The options of ablate.py, and the sweep from plan to table."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from data_pipeline.errors import UserError
+from data_pipeline.prepare import find_sources, prepare
+from data_pipeline.prepared import PreparedData
+from experiments.ablation import results, studies
+from experiments.ablation.cost import cost_table
+from experiments.ablation.runs import Run, execute, plan
+from experiments.ablation.studies import Study, System
+from mpdl_jax.cli.app import new_app, run
+from mpdl_jax.cli.train_options import TrainOptions, choose_config, with_train_options
+from mpdl_jax.config import Config
+from mpdl_jax.config_loading import with_overrides
+from mpdl_jax.evaluation.compare import compare, comparison_tables
+from mpdl_jax.evaluation.predictions import read_predictions
+from mpdl_jax.evaluation.published import published_scores
+from mpdl_jax.evaluation.scorers import scorer_for
+from mpdl_jax.evaluation.tables import print_table
+from mpdl_jax.model.pretrained import load_tokenizer
+from mpdl_jax.run_folder import PREDICTIONS, RunFolder, data_folder, notices
+from mpdl_jax.terminal import err, out, printable, warn
+from mpdl_jax.training.start import resolve
+
+SWITCHES, BASELINES = "Switches, which combine into one variant", "Baselines, a row each"
+
+
+def _flag(name: str, panel: str, description: str) -> Any:
+    return Option(f"--{name}", help=description, rich_help_panel=panel)
+
+
+@with_train_options
+def ablate(
+    options: TrainOptions,
+    no_dx: Annotated[bool, _flag("no-dx", SWITCHES, "Pseudo contexts all weigh 1.")] = False,
+    no_dy: Annotated[bool, _flag("no-dy", SWITCHES, "Pseudo styled replies all weigh 1.")] = False,
+    pred: Annotated[bool, _flag("pred", SWITCHES, "Discriminators are trained first, then frozen.")] = False,
+    unpaired: Annotated[bool, _flag("unpaired", SWITCHES, "No transfer pairs.")] = False,
+    routed: Annotated[bool, _flag("routed", SWITCHES, "SRJT's encoder-decoder form.")] = False,
+    discriminator: Annotated[str, _flag("discriminator", SWITCHES, "ffn, transformer2 or transformer8.")] = "ffn",
+    tra_size: Annotated[int | None, _flag("tra-size", SWITCHES, "Use this many transfer pairs.")] = None,
+    dia_size: Annotated[int | None, _flag("dia-size", SWITCHES, "Use this many dialogue pairs.")] = None,
+    pipeline: Annotated[bool, _flag("pipeline", BASELINES, "Reply, then rewrite.")] = False,
+    s2s_bt: Annotated[bool, _flag("s2s-bt", BASELINES, "The pipeline, without transfer pairs.")] = False,
+    srjt: Annotated[bool, _flag("srjt", BASELINES, "Zheng et al. 2021.")] = False,
+    sfusion: Annotated[bool, _flag("sfusion", BASELINES, "Gao et al. 2019.")] = False,
+    table: Annotated[list[int] | None, Option(metavar="6|8|9|10", help="Rebuild this table of the paper.")] = None,
+    figure: Annotated[int | None, Option(metavar="6", help="Rebuild this figure of the paper.")] = None,
+    seeds: Annotated[int, Option(min=1, help="Repeat every run with this many seeds.")] = 1,
+    preset: Annotated[str, Option(metavar="NAME", help="A preset or a config file.")] = "tcfc_formal",
+    dry_run: Annotated[bool, Option("--dry-run", help="List the runs and estimate their cost.")] = False,
+    task: Annotated[str | None, Option(metavar="I/N", help="Train only share I of N, counted from 0, as in a job array.")] = None,
+) -> None:
+    """Train variants beside the full model, under the same seed and budget. --out names the folder of all runs."""
+    if set(table or ()) - {6, 8, 9, 10} or figure not in (None, 6) or discriminator not in ("ffn", "transformer2", "transformer8"):
+        raise UserError("Choose --table 6, 8, 9 or 10, --figure 6, and --discriminator ffn, transformer2 or transformer8.")
+    if any(size is not None and size < 1 for size in (tra_size, dia_size)):
+        raise UserError("--tra-size and --dia-size must be at least 1.")
+    switches = {"no-dx": no_dx, "no-dy": no_dy, "pred": pred, discriminator: discriminator != "ffn", "unpaired": unpaired, "routed": routed}
+    variant = System(tuple(name for name, given in switches.items() if given), tra_size, dia_size)
+    baselines = {"pipeline": pipeline, "s2s-bt": s2s_bt, "srjt": srjt, "sfusion": sfusion}
+    asked = list(dict.fromkeys([System(), variant, *(System((name,)) for name, given in baselines.items() if given)]))
+    if len(asked) == 1 and not (table or figure or seeds > 1):
+        raise UserError("Name a variant such as --no-dx, a baseline such as --srjt, or --table 8. See --help.")
+
+    config = resolve(choose_config(preset, options))
+    if 10 in (table or ()):  # J needs both judges.
+        config = with_overrides(config, {"evaluation.bert": True})
+    find_sources(config.data, data_folder(config))
+    data = prepare(config.data, load_tokenizer(config.model.base), data_folder(config), config.seed)
+    sizes = {"dialogue": len(data.train.contexts), "transfer": len(data.train.transfer_s0)}
+    chosen = [studies.table(number, sizes.__getitem__) for number in table or ()]
+    chosen += [studies.figure6(sizes.__getitem__)] if figure else []
+    if len(asked) > 1 or not chosen:
+        chosen.append(Study("+".join(system.name for system in asked[1:]) or "seeds", "Against the full model", asked, styles=("s1", "s0")))
+
+    root, scored = Path(config.machine.out or "runs"), not options.no_eval
+    runs = plan(config, list(dict.fromkeys(system for study in chosen for system in study.systems)), seeds, root)
+    if dry_run:
+        return print_table(cost_table(runs, data, scored))
+    failed = [run for run in _share(runs, task) if not _complete(run, runs, scored)]
+    if scored and task is None:
+        for study in chosen:
+            _show(study, config, data, [run for run in runs if run.system in study.systems], failed, root, sizes)
+    if failed:
+        err.print(printable(f"These runs failed: {', '.join(str(run.folder) for run in failed)}. The same command tries them again."), style="red")
+        raise Exit(1)
+    return None
+
+
+def _share(runs: list[Run], task: str | None) -> list[Run]:
+    index, _, count = (task or "0/1").partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise UserError(f"--task needs I/N with I from 0 to N - 1, such as 0/4, not {task!r}.")
+    return runs[int(index) :: int(count)]
+
+
+def _complete(run: Run, runs: Sequence[Run], scored: bool) -> bool:
+    finished = run.is_finished(scored)
+    if finished and not run.is_sfusion:
+        stored = RunFolder.open(run.folder)
+        RunFolder(run.folder, stored.manifest, run.config).data()  # Refuses corpora that have changed since.
+    err.print(printable(f"{run.folder}: {'already finished' if finished else run.system.name}"), style="bold")
+    return finished or execute(run, runs, scored)
+
+
+def _show(study: Study, config: Config, data: PreparedData, runs: list[Run], failed: list[Run], root: Path, sizes: dict[str, int]) -> None:
+    missing = {run.system for run in failed}
+    if System() in missing:
+        return warn(f"{study.title}: the full model failed, so there is nothing to compare with.")
+    systems = {s.name: [read_predictions(r.folder / PREDICTIONS) for r in runs if r.system == s] for s in study.systems if s not in missing}
+    full = RunFolder.open(runs[0].folder)
+    comparison = compare(scorer_for(data, full.tokenizer, full.embeddings(), config.evaluation), systems)
+    seeds = len(systems["mpdl"])
+    notes = [f"{config.name}, {config.training.steps} steps of {config.training.batch_size}, {f'mean ± standard deviation of {seeds} seeds' if seeds > 1 else 'one seed'}."]
+    notes += [*notices(config), *(f"{system.name} failed and is left out." for system in study.systems if system in missing)]
+    table = results.study_table(study, comparison, config.data.styles, bool(published_scores(config, data)))
+    stem = root / "tables" / f"{config.name}-{study.name}"
+    results.write_results(stem, study, table, comparison, notes, sizes)
+
+    for differences in comparison_tables({key: comparison[key] for key in study.styles if key in comparison}, config.data.styles):
+        print_table(differences)
+    if study.name.startswith(("table", "figure")):
+        print_table(table)
+    out.print("Differences are against mpdl. Their intervals cover the choice of test contexts, not of the seed.")
+    return out.print("\n".join(map(printable, [*notes, f"Saved as {stem}.md, .tex, .csv and .json, with plots."])))
+
+
+def main() -> None:
+    app = new_app()
+    app.command()(ablate)
+    run(app, "ablate.py")

@@ -1,0 +1,168 @@
+"""The runs of a sweep: where each lives, what is left of it, and the work that several share."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_pipeline.errors import UserError
+from data_pipeline.storage import write_text
+from experiments.ablation.studies import System
+from experiments.environment import child_environment
+from mpdl_jax.checkpoints import Checkpoints
+from mpdl_jax.config import Config
+from mpdl_jax.config_loading import flatten, read_settings, to_yaml, with_overrides
+from mpdl_jax.run_folder import CONFIG, SCORES
+from mpdl_jax.terminal import err, printable
+from mpdl_jax.training.claim import LOCK
+from mpdl_jax.variants import with_variants
+
+NOT_THE_EXPERIMENT = ("name", "machine.", "generation.", "evaluation.")
+ONLY_AFTER_THE_FREEZE = ("training.steps", "method.use_d", "method.dual", "method.re", "method.discriminator_pretrain")
+SFUSION = "sfusion"
+
+
+@dataclass(frozen=True)
+class Run:
+    system: System
+    config: Config
+    folder: Path
+
+    @property
+    def is_sfusion(self) -> bool:
+        return SFUSION in self.system.variants
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.folder / "checkpoints")
+
+    @property
+    def done_steps(self) -> int:
+        return max(self.checkpoints.steps(), default=0)
+
+    def is_finished(self, scored: bool) -> bool:
+        if not scored:
+            return self.done_steps >= self.config.training.steps and not self.is_sfusion
+        try:
+            scores = json.loads((self.folder / SCORES).read_bytes())
+        except (OSError, ValueError):
+            return False
+        wanted = self.config.model_dump(include={"seed", "generation", "evaluation"})
+        return all(scores.get(key) == value for key, value in wanted.items())
+
+
+def plan(base: Config, systems: Sequence[System], seeds: int, root: Path) -> list[Run]:
+    runs = []
+    for seed in range(base.seed, base.seed + seeds):
+        for system in systems:
+            name = "-".join([base.name, *[system.name] * (system != System()), *[f"seed{seed}"] * (seed > 0)])
+            sizes = {"data.transfer_size": system.transfer_size, "data.dialogue_size": system.dialogue_size}
+            config = with_variants(base, [variant for variant in system.variants if variant != SFUSION])
+            config = with_overrides(config, {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size})
+            runs.append(Run(system, config, _folder_for(config, root)))
+    return runs
+
+
+def sharing_the_freeze(runs: Sequence[Run]) -> list[list[Run]]:
+    """Groups of runs that have not begun, and that are identical up to the freeze step."""
+    groups = defaultdict(list)
+    for run in runs:
+        if not (run.folder.exists() or run.is_sfusion) and 0 < run.config.method.freeze_steps < run.config.training.steps:
+            groups[_identity(run.config, ONLY_AFTER_THE_FREEZE), run.config.method.dual == "inverse"].append(run)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def execute(run: Run, everything: Sequence[Run], scored: bool) -> bool:
+    """In a process of its own, so that a failure loses no other run. Returns whether it succeeded."""
+    if not _share_freeze(run, everything):
+        return False
+    trains = run.done_steps < run.config.training.steps
+    module = ["experiments.sfusion"] if run.is_sfusion else ["mpdl_jax", "train", *["--no-eval"] * (not scored)]
+    succeeded = _call(module, run.config, run.folder)
+    if succeeded and trains and not run.is_sfusion:  # A run that someone else finished stays as it is.
+        run.checkpoints.keep_only_weights()
+    return succeeded
+
+
+def _share_freeze(run: Run, everything: Sequence[Run]) -> bool:
+    group = next((group for group in sharing_the_freeze(everything) if run in group), None)
+    if group is None:
+        return True
+    trunk = run.folder.with_name(f"freeze-{_identity(run.config, ONLY_AFTER_THE_FREEZE)}")
+    trunk.parent.mkdir(parents=True, exist_ok=True)
+    with trunk.with_name(f".{trunk.name}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another task of a job array may be doing this.
+        if run.folder.exists():
+            return True
+        err.print(printable(f"Training the freeze stage once, for {', '.join(member.folder.name for member in group)}."))
+        config = with_overrides(run.config, {"training.steps": run.config.method.freeze_steps})
+        if (trunk / CONFIG).is_file():  # Another member may have begun it.
+            config = with_overrides(config, read_settings(trunk / CONFIG))
+        if not _call(["mpdl_jax", "train", "--no-eval"], config, trunk):
+            return False
+        Checkpoints(trunk / "checkpoints").prune(keep=1)
+        for member in (member for member in group if not member.folder.exists()):
+            _fork(trunk, member)
+        shutil.rmtree(trunk)
+    return True
+
+
+def _fork(trunk: Path, run: Run) -> None:
+    def link_or_copy(source: str, target: str) -> None:
+        try:  # Checkpoint files never change, so they can be shared.
+            os.link(source, target) if trunk / "checkpoints" in Path(source).parents else shutil.copy(source, target)
+        except OSError:
+            shutil.copy(source, target)
+
+    scratch = run.folder.with_name(f".{run.folder.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    shutil.copytree(trunk, scratch, copy_function=link_or_copy, ignore=shutil.ignore_patterns(LOCK))
+    write_text(scratch / CONFIG, to_yaml(run.config))
+    scratch.rename(run.folder)
+
+
+def _call(module: list[str], config: Config, folder: Path) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, CONFIG)).write_text(to_yaml(config), encoding="utf-8")
+        command = [sys.executable, "-P", "-m", *module, str(path), "--out", str(folder)]
+        with subprocess.Popen(command, stdout=sys.stderr, env=child_environment()) as process:
+            # Ctrl-C reaches the child by itself; SIGTERM is passed on. Either way it saves before it ends.
+            received: list[int] = []
+
+            def note(number: int, _: object) -> None:
+                received.append(number)
+                if number == signal.SIGTERM:
+                    process.terminate()
+
+            before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+            process.wait()
+            for number, handler in before.items():
+                signal.signal(number, handler)
+    if received:
+        sys.exit(128 + received[0])
+    return process.returncode == 0
+
+
+def _folder_for(config: Config, root: Path) -> Path:
+    """The plain name, unless that holds another experiment."""
+    plain, identity = root / config.name, _identity(config)
+    other = root / f"{config.name}-{identity}"
+    try:
+        same = not plain.exists() or _identity(with_overrides(Config(), read_settings(plain / CONFIG))) == identity
+    except UserError:
+        same = False
+    return plain if same and not other.exists() else other
+
+
+def _identity(config: Config, ignored: tuple[str, ...] = ()) -> str:
+    settings = {key: value for key, value in flatten(config.model_dump()).items() if not key.startswith(NOT_THE_EXPERIMENT + ignored)}
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]

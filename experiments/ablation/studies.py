@@ -1,0 +1,50 @@
+"""Which systems each table and figure of the paper needs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+GYAFC_PAIRS = 104_562
+TRANSFER_SIZES = (80_000, 60_000, 40_000, 20_000)
+DIALOGUE_SHARES = (0.8, 0.6, 0.4, 0.2)
+PUBLISHED_COLUMNS = ("bleu1", "bleu2", "distinct", "bert", "svm")
+
+
+class System(NamedTuple):
+    variants: tuple[str, ...] = ()
+    transfer_size: int | None = None
+    dialogue_size: int | None = None
+
+    @property
+    def name(self) -> str:
+        sizes = [f"{label}{size}" for label, size in (("tra", self.transfer_size), ("dia", self.dialogue_size)) if size]
+        return "-".join([*self.variants, *sizes]) or "mpdl"
+
+
+class Study(NamedTuple):
+    name: str
+    title: str
+    systems: list[System]  # The full model first.
+    columns: tuple[str, ...] = (*PUBLISHED_COLUMNS, "bleu1_lift", "copy_rate")
+    styles: tuple[str, ...] = ("s1",)
+
+
+def table(number: int, count_rows: Callable[[str], int]) -> Study:
+    """`count_rows` gives the training rows of a corpus, by role."""
+
+    def systems(*names: str) -> list[System]:
+        return [System(), *(System((name,)) for name in names)]
+
+    if number == 6:
+        return Study("table6", "Discriminators (Table 6)", systems("transformer2", "transformer8"))
+    if number == 8:
+        return Study("table8", "Variants (Table 8)", systems("pred", "unpaired", "no-dx", "no-dy", "pipeline"), styles=("s1", "s0"))
+    if number == 10:
+        return Study("table10", "One aggregate score (Table 10)", systems("srjt"), ("bleu1", "bert", "svm", "j"))
+    pairs = count_rows("transfer")  # A smaller corpus than GYAFC is cut to the same shares.
+    sizes = TRANSFER_SIZES if pairs > TRANSFER_SIZES[0] else [max(pairs * size // GYAFC_PAIRS, 1) for size in TRANSFER_SIZES]
+    return Study("table9", "Size of the transfer corpus (Table 9)", systems("srjt") + [System((), size) for size in dict.fromkeys(sizes)])
+
+
+def figure6(count_rows: Callable[[str], int]) -> Study:
+    sizes = dict.fromkeys(max(int(count_rows("dialogue") * share), 1) for share in DIALOGUE_SHARES)
+    return Study("figure6", "Size of the dialogue corpus (Figure 6)", [System(), *(System((), None, size) for size in sizes)], ("bleu2", "distinct"))

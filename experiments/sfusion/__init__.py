@@ -1,0 +1,1 @@
+"""SFusion (Gao et al., EMNLP 2019), the one baseline that is not a setting of MPDL."""

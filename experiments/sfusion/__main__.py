@@ -1,0 +1,45 @@
+"""One SFusion run, as ablate.py starts it. It is scored by the same code and judges as the others."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from data_pipeline.errors import UserError
+from data_pipeline.prepare import prepare
+from data_pipeline.storage import write_text
+from experiments.sfusion.training import Baseline
+from mpdl_jax import machine
+from mpdl_jax.cli.app import new_app, run
+from mpdl_jax.config_loading import load_config, to_yaml
+from mpdl_jax.evaluation.evaluate import Evaluated, answer, cases, describe, write_results
+from mpdl_jax.evaluation.predictions import cleaned
+from mpdl_jax.evaluation.scorers import scorer_for
+from mpdl_jax.model.pretrained import load_base_model
+from mpdl_jax.run_folder import CONFIG, data_folder
+from mpdl_jax.training.claim import claimed
+
+CHECKSUMS = "sfusion.txt"
+
+
+def sfusion(config_file: Path, out: Annotated[Path, Option()]) -> None:
+    machine.start()
+    config = load_config(config_file)
+    base = load_base_model(config.model.base)  # For its tokenizer, and for the judge's embeddings.
+    data = prepare(config.data, base.tokenizer, data_folder(config), config.seed)
+    with claimed(out, marker=CHECKSUMS):
+        if (out / CHECKSUMS).is_file() and (out / CHECKSUMS).read_text() != str(data.checksums):
+            raise UserError(f"{out} was trained on other corpora. Restore them, or choose another --out.")
+        write_text(out / CHECKSUMS, str(data.checksums))
+        write_text(out / CONFIG, to_yaml(config))
+        baseline = Baseline(config, data.train, base.tokenizer)
+        baseline.train(out)
+        rows = answer(cases(data, base.tokenizer, config), baseline.reply)
+        scores = scorer_for(data, base.tokenizer, base.tensors["wte.weight"], config.evaluation).scores(cleaned(rows))
+        write_results(out, Evaluated(scores | describe(config, data, baseline.steps), rows))
+
+
+if __name__ == "__main__":
+    app = new_app()
+    app.command()(sfusion)
+    run(app, "sfusion")
