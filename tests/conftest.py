@@ -1,29 +1,115 @@
+import fcntl
 import os
+import shutil
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+from hypothesis import HealthCheck, settings
 
-from tests.tiny import write_tiny_model
+os.environ["JAX_PLATFORMS"] = "cpu"  # The tests compare exact results, so they ignore a GPU.
+REAL_DATA_DIR = os.environ.pop("MPDL_DATA_DIR", None)  # Only the tests that ask for it see it.
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.toy")
+
+import mpdl_jax  # noqa: E402
+from mpdl_jax.cli import main  # noqa: E402
+from mpdl_jax.cli.scoring import evaluate_and_report  # noqa: E402
+from mpdl_jax.config_loading import with_overrides  # noqa: E402
+from mpdl_jax.machine import use_compilation_cache  # noqa: E402
+from mpdl_jax.model.pretrained import locate_model  # noqa: E402
+from mpdl_jax.run_folder import RunFolder  # noqa: E402
+from tests.toy import write_toy  # noqa: E402
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """One cache for all workers and child processes, so that each program is compiled once."""
+def shared_folder(tmp_path_factory):
+    """One folder and one cache for all workers and child processes, so that each program is compiled once."""
     base = tmp_path_factory.getbasetemp()
-    with pytest.MonkeyPatch.context() as patch:
-        shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-        patch.setenv("MPDL_CACHE_DIR", os.environ.get("MPDL_TEST_CACHE_DIR") or str(shared / "cache"))
-        yield
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["MPDL_CACHE_DIR"] = os.environ.get("MPDL_TEST_CACHE_DIR") or str(shared / "cache")
+    use_compilation_cache()
+    return shared
 
 
 @pytest.fixture(scope="session")
-def tiny_base(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("tiny-base"))
+def toy_run(shared_folder):
+    """Trained through both stages, and evaluated. Tests must not change it."""
+    folder = shared_folder / "toy"
+    with (shared_folder / "toy.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "run/report.html").exists():
+            evaluate_and_report(mpdl_jax.train(with_overrides(write_toy(folder), {"machine.out": str(folder / "run")})))
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def toy(toy_run):
+    return RunFolder.open(toy_run).config
+
+
+@pytest.fixture
+def run_copy(toy_run, tmp_path):
+    return Path(shutil.copytree(toy_run, tmp_path / "run"))
+
+
+@pytest.fixture
+def mpdl(capsys, monkeypatch, tmp_path):
+    """Runs a command in this process, which spares the imports."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0, program=main):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["mpdl", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            program()
+        result = Result(ended.value.code or 0, *capsys.readouterr())
+        assert result.code == code, result.err
+        return result
+
+    return run
 
 
 @pytest.fixture(scope="session")
 def real_data_dir():
-    folder = os.environ.get("MPDL_DATA_DIR")
-    if not folder or not (Path(folder) / "sdgc").is_dir():
+    if not REAL_DATA_DIR or not (Path(REAL_DATA_DIR) / "sdgc").is_dir():
         pytest.skip("needs the Shakespeare and SDGC corpora in MPDL_DATA_DIR")
-    return Path(folder)
+    return Path(REAL_DATA_DIR)
+
+
+@pytest.fixture(scope="session")
+def hub():
+    def locate(name):
+        try:
+            return locate_model(name)
+        except mpdl_jax.UserError as error:
+            pytest.skip(str(error))
+
+    return locate
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path)
+        opened = browser.new_page()
+        opened.route(lambda url: not url.startswith(("file:", "data:", "http://127.0.0.1")), lambda route: route.abort())
+        yield opened
+        browser.close()

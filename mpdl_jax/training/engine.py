@@ -31,7 +31,8 @@ def programs_for(config: Config, devices: Devices) -> Programs:
     options = Options(
         rates, config.machine.rematerialize, not rates.attention and devices.has_fused_attention
     )
-    return Programs(devices, config.training, options, config.machine.shard_state)
+    training = config.training.model_copy(update={"steps": 1})  # A longer run needs no new programs.
+    return Programs(devices, training, options, config.machine.shard_state)
 
 
 class Engine:

@@ -1,0 +1,114 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mpdl_jax.config import Decoding
+from mpdl_jax.decoding.decode import as_sentences, as_text, decode
+from mpdl_jax.decoding.decoder import row_keys
+from mpdl_jax.decoding.loop import Loop
+from mpdl_jax.decoding.sampling import choose, sample
+from mpdl_jax.model.mappings import X_TO_S
+from tests.model.towers import END, sentences, small_tower
+from tests.plain import REPLY_S1, PlainTower
+
+MOST, ROWS = 10, 16
+ON_CPU, ON_ACCELERATOR = Loop(END, MOST, 1, True), Loop(END, MOST, 4, False)
+SAMPLING = Decoding(top_k=0, temperature=3.0, min_tokens=3, no_repeat_ngram=2)
+SOURCES = sentences(np.resize([1, 10, 4, 7, 2], ROWS))
+_decode = jax.jit(decode, static_argnums=(4, 5))
+
+
+def ending_tower(form="joint"):
+    """Some of its texts end early and some do not."""
+    tower = small_tower(form, seed=3)
+    tower.embedding[...] = tower.embedding[...].at[END].add(0.6 * tower.embedding[...][:END].mean(0))
+    return tower
+
+
+def run(tower, sources, decoding, loop=ON_CPU, seed=0):
+    tags = np.tile(np.float32(X_TO_S.tag), (ROWS, 1))
+    text = _decode(tower, as_text(sources, ROWS, MOST, END), tags, row_keys(seed, "test", 0, ROWS), decoding, loop)
+    return [sentence.tolist() for sentence in as_sentences(text)[: len(sources)]]
+
+
+def repeats(tokens, size):
+    grams = [tuple(tokens[start : start + size]) for start in range(len(tokens) - size + 1)]
+    return len(grams) - len(set(grams))
+
+
+@pytest.mark.parametrize("form", ["joint", "routed"])
+@pytest.mark.parametrize("loop", [ON_CPU, ON_ACCELERATOR])
+def test_cached_decoding_equals_uncached(form, loop):
+    tower = ending_tower(form)
+    expected = [PlainTower(tower, END).greedy(source, REPLY_S1, MOST) for source in SOURCES]
+    assert len({tuple(tokens) for tokens in expected}) > 2
+    assert run(tower, SOURCES, Decoding(), loop) == expected
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, MOST), min_size=1, max_size=ROWS), st.integers(0, 1000))
+def test_a_rows_text_depends_on_nothing_but_its_source_and_key(lengths, seed):
+    tower, sources = ending_tower(), sentences(lengths, seed)
+    together = run(tower, sources, SAMPLING, seed=seed)
+    assert together == run(tower, sources, SAMPLING, ON_ACCELERATOR, seed)
+    assert together[:1] == run(tower, sources[:1], SAMPLING, seed=seed)
+    for source, made in zip(sources, together, strict=True):
+        assert 3 <= len(made) <= MOST if len(source) else not made
+        assert not repeats(made, 2)
+
+
+def test_a_short_prompt_gets_the_same_greedy_reply_beside_a_long_one():
+    assert run(ending_tower(), SOURCES[:1], Decoding())[0] == run(ending_tower(), SOURCES[1::-1], Decoding())[1]
+
+
+def plain_beam_search(tower, source, decoding):
+    alive, finished = [(0.0, [])], []
+    for step in range(MOST + 1):
+        candidates = []
+        for total, tokens in alive:
+            log_probs = tower.log_probs(source, tokens, REPLY_S1)[-1]
+            if step >= decoding.min_tokens:
+                finished.append(((total + log_probs[END]) / (step + 1) ** decoding.length_penalty, tokens))
+            allowed = [t for t in range(END) if not (decoding.no_repeat_ngram and repeats([*tokens, t], decoding.no_repeat_ngram))]
+            candidates += [(total + log_probs[token], [*tokens, token]) for token in allowed]
+        alive = sorted(candidates, reverse=True)[: decoding.beams]
+    return max(finished)[1]
+
+
+@pytest.mark.parametrize(
+    ("decoding", "loop"),
+    [(Decoding(beams=3, length_penalty=0.5), ON_CPU), (Decoding(beams=2, length_penalty=2.2, min_tokens=4, no_repeat_ngram=2), ON_ACCELERATOR)],
+)
+def test_beam_search_equals_a_plain_search(decoding, loop):
+    tower = ending_tower()
+    assert run(tower, SOURCES[:5], decoding, loop) == [plain_beam_search(PlainTower(tower, END), s, decoding) for s in SOURCES[:5]]
+
+
+@pytest.mark.parametrize(
+    ("decoding", "expected"),
+    [
+        (Decoding(top_k=0), [0.1, 0.5, 0.15, 0.25]),
+        (Decoding(top_k=2), [0, 0.5, 0, 0.25]),
+        (Decoding(top_k=0, top_p=0.8), [0, 0.5, 0.15, 0.25]),
+        (Decoding(top_k=99, temperature=0.5), [0.01, 0.25, 0.0225, 0.0625]),
+        (Decoding(), [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_shares(decoding, expected):
+    chosen = choose(jnp.log(jnp.tile(jnp.array([0.1, 0.5, 0.15, 0.25]), (20_000, 1))), row_keys(0, "test", 0, 20_000), decoding)
+    np.testing.assert_allclose(np.bincount(chosen, minlength=4) / 20_000, np.divide(expected, sum(expected)), atol=0.012)
+
+
+def test_no_work_is_done_once_every_row_has_ended():
+    steps = []
+
+    def advance(tokens, ends, step):
+        jax.debug.callback(steps.append, step)
+        return jax.nn.one_hot(jnp.where(step >= ends, 1, 0), 2), ends
+
+    text = sample(advance, jnp.array([1, 3]), jnp.zeros((2, 2), jnp.uint32), jnp.ones(2, bool), Decoding(), Loop(1, 40))
+    assert text.lengths.tolist() == [1, 3]
+    assert len(steps) == 4

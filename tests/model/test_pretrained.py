@@ -1,0 +1,116 @@
+import json
+import os
+import pickle
+
+import numpy as np
+import pytest
+import tokenizers
+from safetensors.numpy import save_file
+
+from data_pipeline.errors import UserError
+from data_pipeline.tokenizer import END_OF_TURN
+from mpdl_jax.model.pretrained import load_base_model, load_tokenizer
+from mpdl_jax.model.tower import Tower
+from tests.model.checkpoint_files import take_tensors, write
+from tests.tiny import write_tiny_model
+from tests.toy import finish, start
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_tiny_model(tmp_path / "model")
+
+
+def change_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+
+
+@pytest.mark.parametrize(
+    ("layout", "prefix", "head", "masks", "kind"),
+    [
+        ("safetensors", "transformer.", "lm_head.weight", True, np.float16),
+        ("safetensors", "", None, False, np.float32),
+        ("zip", "transformer.", "lm_head.weight", True, np.float32),
+        ("legacy", "transformer.", None, True, np.float16),
+        ("pkl", "module.transformer.", "module.lm_head.decoder.weight", True, np.float16),
+        ("flax", "transformer.", None, False, np.float16),
+    ],
+)
+def test_every_layout_gives_the_same_weights(folder, request, layout, prefix, head, masks, kind):
+    if layout in ("zip", "legacy", "pkl"):
+        request.getfixturevalue("torch")
+    tensors = take_tensors(folder)
+    stored = {prefix + name: tensor.astype(kind) for name, tensor in tensors.items()}
+    if head:
+        stored[head] = stored[f"{prefix}wte.weight"]
+    if masks:
+        stored |= {f"{prefix}h.0.attn.bias": np.tri(8, dtype=np.uint8)[None, None], f"{prefix}h.1.attn.masked_bias": np.array([-1e4], kind)}
+    if layout == "pkl":
+        change_config(folder, model_type=None)
+    write(folder, layout, stored)
+    base = load_base_model(str(folder))
+    np.testing.assert_equal(base.tensors, tensors)
+    assert base.architecture.tied_head
+
+
+def test_loading_imports_no_torch(folder, torch):
+    write(folder, "legacy", take_tensors(folder))
+    script = "import sys; sys.modules['torch'] = None; from mpdl_jax.model.pretrained import *; print(len(load_base_model(sys.argv[1]).tensors))"
+    assert finish(start(folder, program=("-c", script)))[0] == "28\n"
+
+
+def test_shards_are_joined(folder):
+    tensors = take_tensors(folder)
+    places = {name: f"part{number % 2}.safetensors" for number, name in enumerate(tensors)}
+    for file in set(places.values()):
+        save_file({name: tensors[name] for name in tensors if places[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    np.testing.assert_equal(load_base_model(str(folder)).tensors, tensors)
+
+
+def test_a_head_that_differs_is_kept(folder):
+    tensors = take_tensors(folder)
+    write(folder, "safetensors", tensors | {"lm_head.weight": -tensors["wte.weight"]})
+    base = load_base_model(str(folder))
+    np.testing.assert_equal(np.asarray(Tower(base.architecture, base.tensors).head), -tensors["wte.weight"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"n_layer": 24}, "2 layers, and the config says 24"), ({"vocab_size": 100}, "embedding has only 100 rows"), ({"model_type": "llama"}, "--base-model")],
+)
+def test_a_config_that_does_not_fit_is_one_clear_error(folder, changes, message):
+    change_config(folder, **changes)
+    with pytest.raises(UserError, match=message):
+        load_base_model(str(folder))
+
+
+def test_a_checkpoint_never_runs_code(folder, tmp_path):
+    class Hostile:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    take_tensors(folder)
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Hostile(), 2))
+    with pytest.raises(UserError, match="asks to run"):
+        load_base_model(str(folder))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_vocab_and_merges_make_the_same_tokenizer(folder):
+    texts = ["thou art a cat!", "naïve 🙂"]
+    expected = load_tokenizer(str(folder)).encode(texts)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.model.save(str(folder))
+    (folder / "vocab.json").write_text(json.dumps(backend.get_vocab()))
+    (folder / "tokenizer.json").unlink()
+    np.testing.assert_equal(load_tokenizer(str(folder)).encode(texts), expected)
+
+
+def test_no_text_is_taken_for_padding_or_the_end_of_a_turn(folder):
+    tokenizer, text = load_tokenizer(str(folder)), f"!!{END_OF_TURN}!"
+    (tokens,) = tokenizer.encode([text])
+    assert tokens[0] == 0
+    assert tokenizer.end_id not in tokens
+    assert tokenizer.decode([tokens]) == [text]

@@ -1,0 +1,174 @@
+import json
+import shutil
+import signal
+import socket
+import threading
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+import mpdl_jax
+from data_pipeline.errors import UserError
+from mpdl_jax.config_loading import with_overrides
+from mpdl_jax.devices import best_compute_type
+from mpdl_jax.training import memory
+from tests.model.towers import assert_close
+from tests.toy import CONTEXTS, STEPS, everyday_replies, finish, losses, read_log, start, stored_arrays, styled, wait_until
+from tests.training.inspect_programs import program_arguments
+from tests.training.steps import NEXT, take_step, trained
+
+FOUR = {"JAX_NUM_CPU_DEVICES": "4"}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start_pair(run, *arguments, env=None):
+    cluster = ("--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2, "--process-id")
+    return [start("train", run / "config.yaml", "--out", run, *arguments, *cluster, number, env=env) for number in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def on_one_device(toy_run, toy, tmp_path_factory):
+    run = shutil.copytree(toy_run, tmp_path_factory.mktemp("one") / "run")
+    return mpdl_jax.train(with_overrides(toy, {"training.steps": NEXT, "machine.out": str(run)}))
+
+
+@pytest.mark.parametrize("layout", ["four devices", "sharded", "two processes"])
+def test_a_step_is_the_same_on_any_devices(layout, run_copy, on_one_device, toy_run):
+    """Even with dropout on. The run was saved on one device, by an absolute path, and is read back on one."""
+    if layout == "two processes":
+        first, second = (finish(process) for process in start_pair(run_copy, "--steps", NEXT))
+        assert "BLEU-1" in first[0]
+        assert "BLEU-1" not in second[0] and "Resuming" not in second[1]
+    else:
+        sharded = f"machine.shard_state={layout == 'sharded'}"
+        finish(start("train", "run/config.yaml", "--out", "run", "--steps", NEXT, "--no-eval", "--set", sharded, env=FOUR, cwd=run_copy.parent))
+
+    def pseudo(run):
+        return [(row["middle"], row["text"]) for row in read_log(run, "pseudo.jsonl") if row["step"] == NEXT]
+
+    def gradients(run):
+        before, after = stored_arrays(toy_run), stored_arrays(run)
+        return [(after[name] - 0.9 * before[name]) / 0.1 for name in after if ".mu." in name]
+
+    assert pseudo(run_copy) == pseudo(on_one_device) != []
+    assert len(losses(run_copy)) == NEXT
+    assert losses(run_copy)[-1] == pytest.approx(losses(on_one_device)[-1], rel=1e-4)
+    assert max(np.abs(gradient).max() for gradient in gradients(run_copy)) > 1e-2
+    assert_close(gradients(run_copy), gradients(on_one_device), 1e-5)
+    assert_close(stored_arrays(run_copy), stored_arrays(on_one_device))
+    (reply,) = mpdl_jax.load(run_copy).reply(CONTEXTS[:1], decoding=mpdl_jax.Decoding())
+    assert reply in map(styled, everyday_replies(CONTEXTS[0]))
+
+
+def test_a_signal_to_one_process_saves_and_stops_both(run_copy):
+    first, second = start_pair(run_copy, "--steps", 10**6, "--no-eval")
+    wait_until(lambda: len(read_log(run_copy)) > STEPS + 3, first)
+    second.terminate()
+    for process in (first, second):
+        finish(process, 128 + signal.SIGTERM, timeout=60)
+    assert (run_copy / "checkpoints" / str(read_log(run_copy)[-1]["step"])).is_dir()
+
+
+def test_when_one_process_dies_the_other_exits(run_copy):
+    first, second = start_pair(run_copy, "--steps", 10**6, "--no-eval", env={"MPDL_HEARTBEAT_SECONDS": "10"})
+    try:
+        wait_until(lambda: len(read_log(run_copy)) > STEPS + 3, first)
+        second.kill()
+        first.communicate(timeout=90)
+    finally:
+        for process in (first, second):
+            process.kill()
+            process.communicate()
+    assert first.returncode not in (0, -signal.SIGKILL)
+
+
+def test_collectives_on_four_devices(toy_run):
+    report = json.loads(finish(start(toy_run, program=("-m", "tests.training.inspect_programs"), env=FOUR))[0])
+    replicated, sharded = report["False"], report["True"]
+    for name in ("decode", "accumulate", "update"):
+        assert replicated[name] == {"top": 0, "nested": 0, "reduced": 0}
+    assert replicated["reduce"]["reduced"] == pytest.approx(replicated["weights"], abs=20)  # Each gradient once, and the losses.
+    assert sharded["decode"]["top"] > 0 == sharded["decode"]["nested"]
+    assert replicated["share_on_one_device"] == 1
+    assert sharded["share_on_one_device"] < 0.3
+
+
+def test_a_dual_step_reads_from_the_device_once_and_compiles_nothing(toy_run, monkeypatch):
+    from jax._src.array import ArrayImpl
+
+    algorithm = trained(toy_run)
+    take_step(algorithm)
+    reads, stray, compiles = [], [], []
+    inside, device_get, as_array, value = threading.local(), jax.device_get, np.asarray, ArrayImpl._value
+
+    def counted(tree):
+        reads.append(tree)
+        inside.reading = True
+        try:
+            return device_get(tree)
+        finally:
+            inside.reading = False
+
+    def watch(array):
+        if isinstance(array, ArrayImpl) and not getattr(inside, "reading", False):
+            stray.append(array.shape)
+        return array
+
+    monkeypatch.setattr(jax, "device_get", counted)
+    monkeypatch.setattr(np, "asarray", lambda array, *more, **named: as_array(watch(array), *more, **named))
+    monkeypatch.setattr(ArrayImpl, "_value", property(lambda array: value.fget(watch(array))))
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiles.append(event))
+    for number in range(NEXT + 1, NEXT + 21):
+        algorithm.step(number)
+    algorithm.step(1)
+    assert (len(reads), stray, compiles) == (20, [], [])
+
+
+@pytest.mark.parametrize(("platform", "kind", "target"), [("gpu", "float16", "cuda"), ("tpu", "bfloat16", "tpu")])
+def test_the_programs_lower_for_accelerators_with_no_host_callback(toy_run, platform, kind, target):
+    engine = trained(toy_run).engine
+    devices = replace(engine.devices, platform=platform, compute_type=kind)
+    engine.programs, engine.decoder = replace(engine.programs, devices=devices), replace(engine.decoder, devices=devices)
+    for name, (program, arguments) in program_arguments(engine).items():
+        text = jax.export.export(program, platforms=[target])(*arguments).mlir_module()
+        assert "callback" not in text
+        assert ("stablehlo.while" in text) == (name == "decode")
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "expected"),
+    [("cpu", "", "float32"), ("gpu", "6.1", "float32"), ("gpu", "7.5", "float16"), ("gpu", "8.0", "bfloat16"), ("gpu", "12.0", "bfloat16"), ("tpu", "", "bfloat16")],
+)
+def test_the_compute_type_suits_the_device(platform, capability, expected):
+    assert best_compute_type(SimpleNamespace(platform=platform, compute_capability=capability)) == expected
+
+
+def test_the_micro_batch_shrinks_to_fit_the_device(toy_run, monkeypatch):
+    roomy = trained(toy_run, {"machine.micro_batch_tokens": None}).engine
+    rows = max(roomy.packer.sizes)
+    resident = memory.resident_bytes(roomy.programs, roomy.state)
+    scratch = roomy.compiled.accumulate[rows].memory_analysis().temp_size_in_bytes
+    monkeypatch.setattr(memory, "memory_limit", lambda _: (resident + 0.7 * scratch) / memory.USABLE_SHARE)
+    tight = trained(toy_run, {"machine.micro_batch_tokens": None}).engine
+    assert max(tight.packer.sizes) < rows
+    monkeypatch.setattr(memory, "memory_limit", lambda _: resident)
+    with pytest.raises(UserError, match="shard_state"):
+        trained(toy_run, {"machine.micro_batch_tokens": None})
+
+
+def test_running_out_of_memory_gives_advice():
+    with pytest.raises(UserError, match="micro_batch_tokens"), memory.advice_when_out_of_memory():
+        jax.numpy.zeros((2**24, 2**24)).block_until_ready()
+
+
+def test_profile_writes_a_trace(run_copy, mpdl):
+    mpdl("train", run_copy / "config.yaml", "--out", run_copy, "--steps", STEPS + 5, "--no-eval", "--profile")
+    assert list((run_copy / "profile").rglob("*.xplane.pb"))

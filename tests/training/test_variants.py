@@ -1,0 +1,110 @@
+"""Each test fails if its switch does nothing."""
+
+import jax
+import numpy as np
+import pytest
+
+from data_pipeline.prepared import Sentences
+from mpdl_jax.config_loading import with_overrides
+from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.weights import Weights
+from mpdl_jax.model.discriminators import Discriminator
+from mpdl_jax.model.mappings import FORWARD, REWRITE, S_TO_Y, X_TO_S, Y_TO_S
+from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.training.start import build_algorithm, start_new
+from mpdl_jax.variants import variant_settings, with_variants
+from tests import plain
+from tests.toy import CONTEXTS, FREEZE_STEPS
+from tests.training.steps import NEXT, snapshot, take_step, trained
+
+
+@pytest.fixture
+def variant(toy_run, toy):
+    return lambda name, more=None: trained(toy_run, variant_settings(toy)[name] | (more or {}))
+
+
+def changed(before, after):
+    return any((one != other).any() for one, other in zip(before, after, strict=True))
+
+
+@pytest.mark.parametrize(("name", "one", "other"), [("no-dx", "weight_x", "weight_y"), ("no-dy", "weight_y", "weight_x")])
+def test_without_a_discriminator_its_weight_is_one(variant, name, one, other):
+    row, _ = take_step(variant(name))
+    assert row[one] == 1
+    assert 0 < row[other] < 1
+
+
+def test_pred_trains_the_discriminators_first_and_then_freezes_them(variant, toy_run):
+    algorithm, joint = variant("pred", {"method.discriminator_pretrain_steps": 20}), trained(toy_run)
+    before = snapshot(algorithm.engine.state.discriminators)
+    take_step(algorithm, FREEZE_STEPS + 1)
+    pretrained = snapshot(algorithm.engine.state.discriminators)
+    take_step(algorithm, FREEZE_STEPS + 2)
+    take_step(joint)
+    assert changed(before, pretrained)
+    assert not changed(pretrained, snapshot(algorithm.engine.state.discriminators))
+    assert changed(before, snapshot(joint.engine.state.discriminators))
+
+
+@pytest.mark.parametrize(("kind", "layers"), [("ffn", 0), ("transformer2", 2), ("transformer8", 8)])
+def test_only_the_transformer_discriminators_see_word_order(kind, layers):
+    rng = np.random.default_rng(0)
+    discriminator = Discriminator(kind, 8, rng)
+    discriminator.last.weight = discriminator.second.weight
+    discriminator.last.bias = discriminator.second.bias
+    tokens, embeddings = np.array([[1, 2, 3, 0], [3, 2, 1, 0], [1, 2, 3, 4]]), rng.normal(size=(5, 8))
+    same, reordered, padded = jax.jit(Discriminator.__call__)(discriminator, embeddings, tokens, np.full(3, 3))
+    assert len(discriminator.encoder.blocks if discriminator.encoder else []) == layers
+    assert same == pytest.approx(padded, abs=1e-6)
+    assert (abs(same - reordered) > 1e-5) == bool(layers)
+
+
+@pytest.mark.parametrize("name", ["unpaired", "s2s-bt"])
+def test_unpaired_never_sees_an_aligned_pair(variant, name):
+    algorithm = variant(name)
+    nothing = Sentences.of([])
+    vars(algorithm.corpora).update(transfer_s0=nothing, transfer_s1=nothing)
+    batch = algorithm.sample(NEXT)
+    pseudo = algorithm.decode(batch, NEXT)
+    denoise_s, denoise_y, back_s, back_y = algorithm.losses(batch, pseudo, NEXT)["tra"]
+    assert [term.mapping for term in (denoise_s, denoise_y, back_s, back_y)] == [Y_TO_S, S_TO_Y] * 2
+    for term in (denoise_s, denoise_y):
+        pairs = [(source.tolist(), target.tolist()) for source, target in zip(term.sources, term.targets, strict=True)]
+        assert all(set(source) <= set(target) for source, target in pairs)
+        assert any(source != target for source, target in pairs)
+    backward = plain.PlainTower(algorithm.engine.state.towers.backward, algorithm.tokenizer.end_id)
+    assert [y.tolist() for y in back_s.sources] == [backward.greedy(s, plain.REWRITE_S0, 9) for s in back_s.targets]
+    assert ("x" in pseudo) == (name == "unpaired")
+
+
+def test_a_pipeline_has_no_dual_stage_and_rewrites_its_everyday_reply(variant, toy_run, toy):
+    row, pseudo = take_step(variant("pipeline"))
+    assert not pseudo and "loss_dual_1" not in row
+    stored = RunFolder.open(toy_run)
+    piped, direct = (Generator(Weights(RunFolder(toy_run, stored.manifest, c))) for c in (with_variants(toy, ["pipeline"]), toy))
+    expected = direct.rewrite(direct.reply(CONTEXTS, 0, toy.generation, 1), 1, toy.generation, 1)
+    assert piped.reply(CONTEXTS, 1, toy.generation, 1) == expected != direct.reply(CONTEXTS, 1, toy.generation, 1)
+
+
+def test_srjt_trains_only_the_forward_mapping_on_contexts_from_the_inverse_model(variant):
+    algorithm = variant("srjt", {"model.form": "joint", "method.reply_pass.top_k": 1})
+    batch, before = algorithm.sample(NEXT), snapshot(algorithm.engine.state.discriminators)
+    losses = algorithm.losses(batch, algorithm.decode(batch, NEXT), NEXT)
+    backward = plain.PlainTower(algorithm.engine.state.towers.backward, algorithm.tokenizer.end_id)
+    (term,) = losses["dual_1"]
+    assert (term.mapping, losses["tra"], "dual_2" in losses) == (X_TO_S, [], False)
+    assert [x.tolist() for x in term.sources] == [backward.greedy(s, plain.REPLY_S0, 9) for s in batch.s_sty]
+    row, _ = take_step(algorithm)
+    assert row["loss"] == pytest.approx(row["loss_dia"] + 0.5 * row["loss_dual_1"])
+    assert not changed(before, snapshot(algorithm.engine.state.discriminators))
+
+
+@pytest.mark.parametrize("name", ["routed", "srjt"])
+def test_routed_variants_build_routed_towers(toy, tmp_path, name):
+    assert {tower.form for tower in start_new(with_variants(toy, [name]), tmp_path).state.towers} == {"routed"}
+
+
+def test_denoising_adds_an_everyday_rewrite_to_the_forward_tower(toy, tmp_path):
+    algorithm = build_algorithm(start_new(with_overrides(toy, {"method.denoising_weight": 0.3}), tmp_path))
+    *_, term = algorithm.losses(algorithm.sample(1), {}, 1)["tra"]
+    assert (term.mapping, term.weights) == ((FORWARD, REWRITE, 0), 0.3)
