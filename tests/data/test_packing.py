@@ -1,0 +1,44 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data_pipeline.batches import draw
+from data_pipeline.packing import Example, Packer, row_length
+
+END = 999
+
+
+def examples_of(lengths):
+    return [Example(np.arange(source), 100 + np.arange(target), (1, 0, 1, 0), 1.0 + n, n) for n, (source, target) in enumerate(lengths)]
+
+
+@given(st.data(), st.integers(2, 50), st.sets(st.integers(1, 6), min_size=1, max_size=3), st.integers(1, 4))
+def test_every_example_is_packed_once_and_whole(data, most, sizes, devices):
+    examples = examples_of(data.draw(st.lists(st.tuples(st.integers(0, most), st.integers(0, most)), max_size=40)))
+    packer, found = Packer(row_length(most), tuple(sizes), devices, END), []
+    for shares in packer.plan(examples):
+        assert len(shares) == devices and len({share.rows for share in shares}) == 1
+        for rows, targets in (packer.fill(examples, share) for share in shares):
+            for number in np.unique(targets.terms[targets.weights > 0]):
+                own = (targets.terms == number) & (targets.weights > 0)
+                (segment,) = set(rows.segments.ravel()[targets.places[own]])
+                inside, example = rows.segments == segment, examples[number]
+                assert inside.any(1).sum() == 1
+                assert rows.tokens[inside].tolist() == [*example.source, END, *example.target]
+                assert rows.positions[inside].tolist() == list(range(inside.sum()))
+                assert rows.tokens.ravel()[targets.places[own]].tolist() == [END, *example.target]
+                assert targets.tokens[own].tolist() == [*example.target, END]
+                found.append(number)
+    assert sorted(found) == list(range(len(examples)))
+
+
+def test_rows_are_nearly_full():
+    lengths = np.random.default_rng(0).integers(3, 25, (200, 2))
+    rows = sum(shares[0].rows for shares in Packer(96, (5, 10, 12), 1, END).plan(examples_of(lengths)))
+    assert (lengths.sum() + len(lengths)) / (96 * rows) > 0.9
+
+
+def test_batches_depend_only_on_seed_and_step_and_cover_every_row():
+    drawn = np.concatenate([draw(10, 4, 0, "a", step) for step in range(1, 6)])
+    assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10))
+    assert draw(10, 4, 0, "a", 3).tolist() == drawn[8:12].tolist() != draw(10, 4, 1, "a", 3).tolist()

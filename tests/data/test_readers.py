@@ -1,0 +1,207 @@
+import csv
+import gzip
+import io
+import json
+import textwrap
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from data_pipeline import limits
+from data_pipeline.errors import UserError
+from data_pipeline.files import stream_lines
+from data_pipeline.readers import read_files
+from data_pipeline.text import restore
+from tests.toy import finish, start
+
+PAIRS = [("Café, or tea?", 'She said "tea"; so tea.'), ("=1+1", "It’s two"), ("NA", "null")]
+TSV = "".join("\t".join(pair) + "\n" for pair in PAIRS)
+
+
+def table(rows, delimiter=",", **options):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, **options).writerows(rows)
+    return text.getvalue()
+
+
+def json_lines(items):
+    return "".join(json.dumps(item) + "\n" for item in items)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, kind="dialogue"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_files([str(tmp_path / name)], kind)
+
+    return read
+
+
+SAVED = {
+    "stray-quotes.tsv": TSV,
+    "tabs.txt": TSV,
+    "bom.tsv": TSV.encode("utf-8-sig"),
+    "utf16.tsv": TSV.encode("utf-16"),
+    "utf16-no-mark.tsv": TSV.encode("utf-16-be"),
+    "windows.tsv": TSV.replace("\n", "\r\n").encode("cp1252"),
+    "old-mac.tsv": TSV.replace("\n", "\r"),
+    "blank-rows.tsv": "\n\t\n" + TSV.replace("\n", "\t\n\n"),
+    "quoted.tsv": table(PAIRS, "\t", quoting=csv.QUOTE_ALL),
+    "packed.tsv.gz": gzip.compress(TSV.encode()),
+    "bare.csv": table(PAIRS),
+    "semicolons.csv": table([("Context", "REPLY"), *PAIRS], ";"),
+    "semicolons-bare.csv": table(PAIRS, ";"),
+    "declared.csv": "sep=;\n" + table(PAIRS, ";"),
+    "title.csv": table([("My chats", ""), ("", ""), (" Prompt ", "Response"), *PAIRS]),
+    "title-bare.tsv": "My chats\n\n" + TSV,
+    "extra.csv": table([("id", "reply", "note", "context"), *((n, b, "x", a) for n, (a, b) in enumerate(PAIRS))]),
+    "numbered.tsv": "".join(f"{n}\t{a}\t{b}\n" for n, (a, b) in enumerate(PAIRS)),
+    "fields.jsonl": json_lines({"Context": a, "reply": b, "id": 1} for a, b in PAIRS),
+    "arrays.jsonl": json_lines(PAIRS),
+    "array.json": json.dumps([{"question": a, "answer": b} for a, b in PAIRS], indent=2),
+    "arrays.json": json.dumps(PAIRS),
+    "wrapped.json": json.dumps({"version": 1, "data": [{"post": a, "response": b} for a, b in PAIRS]}),
+    "columns.json": json.dumps({"context": [a for a, _ in PAIRS], "reply": [b for _, b in PAIRS]}),
+    "sharegpt.json": json.dumps([{"conversations": [{"from": "human", "value": a}, {"from": "gpt", "value": b}]} for a, b in PAIRS]),
+    "turns.txt": "\n\n".join("\n".join(pair) for pair in PAIRS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_same_records(read, name):
+    assert read(name, SAVED[name]).records == PAIRS
+
+
+def test_a_stray_quote_in_a_tsv_never_joins_lines(read):
+    assert read("a.tsv", 'hi\t"so I said\nwhat\tnothing"\n').records == [("hi", '"so I said'), ("what", 'nothing"')]
+
+
+def test_conversations_become_pairs(read):
+    said = [("system", "Be nice"), ("user", "a"), ("user", "b"), ("assistant", [{"type": "text", "text": "c"}]), ("user", "d")]
+    corpus = read("a.jsonl", json_lines([{"messages": [{"role": role, "content": text} for role, text in said]}]))
+    assert corpus.records == [("a b", "c"), ("c", "d")]
+    assert corpus.left_out == {"system or tool message": 1}
+    assert read("a.tsv", "0.0 hi EOS 1.0 hello\t1.0 bye\n").records == [("hi", "hello"), ("hello", "bye")]
+
+
+def test_prose_becomes_sentences_and_lines_stay_lines(read):
+    sentences = ["Mr. Hale walked down to the old harbour at dawn.", '"Is the boat ready?" he asked.', "It was not!"] * 8
+    expected = [(sentence,) for sentence in sentences]
+    assert read("long.txt", " ".join(sentences), "text").records == expected
+    assert read("wrapped.txt", textwrap.fill(" ".join(sentences), 60), "text").records == expected
+    lines = ["well, that is one way to see it i guess", "Yes. No. Maybe, so.", "sure, but who is going to pay for all that"]
+    for name, header in (("lines.txt", ""), ("lines.csv", ""), ("headed.csv", "Text\n")):
+        assert read(name, header + "\n".join(lines), "text").records == [(line,) for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("broken", "plain"),
+    [
+        ("don&apos;t &amp; won&amp;#39;t", "don't & won't"),
+        ("I do n't , and it 's so .", "I don't, and it's so."),
+        ('He said " no " ( twice ) !', 'He said "no" (twice)!'),
+        ("i ' th ' world", "i' th' world"),
+        *((text, text) for text in ("ok :) see .NET at .5", "AT&T &copy x", "say 'tis so")),
+    ],
+)
+def test_tokenisation_is_undone(broken, plain):
+    assert restore(broken) == plain
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", "a\tb\tc\nd\te\tf\n", "line 1: 3 columns of text"),
+        ("a.csv", "context,reply\na,b\nwell, yes,no\n", "line 3: 3 cells"),
+        ("a.csv", 'context,reply\na,"b\nc,d\n', "line 2: a quoted cell"),
+        ("a.csv", "context,reply,Reply\na,b,c\n", "line 1: two columns"),
+        ("a.jsonl", '["a", "b"]\n["c", \n', "line 2: not valid JSON"),
+        ("a.jsonl", '{"foo": "a", "bar": "b"}\n', "line 1: the fields are foo, bar"),
+        ("a.jsonl", '["a", "\\ud83d"]\n', "surrogate"),
+        ("a.tsv", "é\tb\n".encode() + b"c\t\xe9\n", "line 2: this is not valid UTF-8"),
+        ("a.tsv", "привет\tдела\n".encode("cp1251"), "Save the whole file as UTF-8"),
+        ("a.csv", b"PK\3\4", "Excel"),
+        ("a.gz", gzip.compress(TSV.encode())[:-9], "damaged gzip"),
+        ("a.tsv", "", "no records"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_by_name_line_and_cause(read, name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(name, content)
+
+
+def test_what_is_past_a_limit_is_refused_quickly(read, tmp_path):
+    bomb = gzip.compress(b"a" * (limits.RATIO_FREE_BYTES + 1))
+    with (tmp_path / "huge.txt").open("wb") as sparse:
+        sparse.truncate(limits.MAX_FILE_BYTES + 1)
+    began = time.process_time()
+    for name, content, message in [
+        ("a.txt", "a" * (limits.MAX_LINE_CHARACTERS + 1), "line 1: longer than"),
+        ("a.gz", bomb, "unpacks to more"),
+        ("a.json", "[" * 200 + "]" * 200, "nested more than"),
+        ("b.json", "[" * 10**6, "nested more than"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            read(name, content)
+    with pytest.raises(UserError, match="larger than"):
+        read_files([str(tmp_path / "huge.txt")], "text")
+    assert time.process_time() - began < 10
+
+
+def test_aligned_files_pair_up_or_say_why_not(tmp_path):
+    names = [str(tmp_path / name) for name in "ab"]
+    (tmp_path / "a").write_text("one\n\nthree\u2028more\n")
+    (tmp_path / "b").write_text("uno\ndos\ntres")
+    corpus = read_files(names, "transfer")
+    assert (corpus.records, corpus.first_left_out) == ([("one", "uno"), ("three more", "tres")], {"empty s0": "line 2"})
+    (tmp_path / "b").write_text("uno\n")
+    with pytest.raises(UserError, match=r"a has 3 lines and .*b has 1, so line 2"):
+        read_files(names, "transfer")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_streamed_lines_keep_their_count(encoding):
+    assert list(stream_lines(io.BytesIO("café\r\n\r\nb\x0bc".encode(encoding)), "input")) == ["café", "", "b\x0bc"]
+
+
+TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"), min_size=1).filter(restore)
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=5), st.sampled_from(",;"), st.sampled_from(["utf-8", "utf-16"]))
+def test_whatever_the_csv_and_json_libraries_write_is_read_back(tmp_path_factory, pairs, delimiter, encoding):
+    folder, expected = tmp_path_factory.mktemp("written"), [tuple(map(restore, pair)) for pair in pairs]
+    (folder / "a.csv").write_bytes(table([("context", "reply"), *pairs], delimiter).encode(encoding))
+    (folder / "a.jsonl").write_bytes(json_lines(pairs).encode(encoding))
+    assert [read_files([str(folder / name)], "dialogue").records for name in ("a.csv", "a.jsonl")] == [expected] * 2
+
+
+def test_a_tfds_dataset_is_read_without_tensorflow(tmp_path):
+    tfds = pytest.importorskip("tensorflow_datasets")
+
+    class Chats(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict({"context": tfds.features.Text(), "reply": tfds.features.Text()}))
+
+        def _split_generators(self, _):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            yield from ((number, {"context": a, "reply": b}) for number, (a, b) in enumerate(PAIRS))
+
+    builder = Chats(data_dir=tmp_path, file_format="array_record")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    assert sorted(read_files([f"tfds:{builder.data_dir}"], "dialogue").records) == sorted(PAIRS)
+
+
+def test_the_data_command_shows_what_it_read_and_imports_no_jax(tmp_path, mpdl):
+    (tmp_path / "a.tsv").write_text("informal\thi\t\x1b[31m[b]yo\n1\thi\t\n")
+    script = "import sys; sys.modules['jax'] = None; from mpdl_jax.cli import main; main()"
+    assert "train" in finish(start("--help", program=("-c", script)))[0]
+    shown, _ = finish(start("data", tmp_path / "a.tsv", "--kind", "test", program=("-c", script)))
+    assert "1 (empty reply; first at line 2)" in shown
+    assert "\\x1b[31m[b]yo" in shown
+    assert json.loads(mpdl("data", "a.tsv", "--kind", "test", "--dump").out) == [0, "hi", "\x1b[31m[b]yo"]

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from mpdl_jax.config import Config
+from mpdl_jax.config_loading import flatten, load_config, preset_names
+from mpdl_jax.run_folder import RunFolder
+from tests.data.layouts import write_data_folder, write_gyafc
+from tests.toy import ROOT, finish, losses, read_log, start, transfer_rows, write_rows
+
+
+@pytest.fixture
+def short(toy):
+    """A few steps of a tiny model, in the toy run's shapes."""
+    settings = ["data.max_tokens=9", "machine.micro_batch_tokens=64", "evaluation.bert=false", "evaluation.max_contexts=16", "evaluation.max_rewrites=8"]
+    return ["--base-model", toy.model.base, "--steps", 3, "--freeze-steps", 1, "--batch-size", 7, *(part for s in settings for part in ("--set", s))]
+
+
+def test_there_are_five_valid_presets():
+    assert [load_config(name).name for name in preset_names()] == ["sample", "sdgc", "shakespeare", "shakespeare_cpu", "tcfc_formal"]
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert [key for key in flatten(Config().model_dump()) if key.split(".")[-1] + "`" not in page] == []
+
+
+@pytest.mark.parametrize("preset", ["tcfc_formal", "sdgc"])
+def test_the_papers_presets_run_on_files_in_the_real_layouts(preset, tmp_path, mpdl, short):
+    write_data_folder(tmp_path / "data")
+    assert "dialogue: tcfc" in mpdl("prepare", preset, *short).out
+    result = mpdl("train", preset, *short)
+    run = tmp_path / "runs" / preset
+    scores = json.loads((run / "scores.json").read_text())
+    assert "BLEU-1" in result.out and not scores["sample"] and not scores["published"]
+    assert "loss_dual_1" in read_log(run)[-1] and (run / "report.html").is_file()
+    first = read_log(run, "predictions.jsonl")[0]
+    assert len(first["pred_style1"]) == len(first["resp_style1"]) == (2 if preset == "tcfc_formal" else 1)
+
+
+def test_without_data_the_sample_runs_and_everything_says_so(tmp_path, mpdl, short):
+    result = mpdl("train", "tcfc_formal", *short, "--set", "data.max_tokens=31")
+    assert "tcfc_formal_500k.txt" in result.err and "GYAFC-corpus" in result.err
+    assert [path.name for path in (tmp_path / "runs").iterdir()] == ["sample"]
+    for text in (result.err, result.out, *((tmp_path / "runs/sample" / name).read_text() for name in ("scores.json", "report.html"))):
+        assert "cannot be compared with the paper" in text
+
+
+def test_a_named_folder_or_some_of_the_files_is_an_error_not_the_sample(tmp_path, mpdl, monkeypatch):
+    assert "empty/tcfc" in mpdl("train", "tcfc_formal", "--data-dir", "empty", code=2).err
+    with monkeypatch.context() as patch:
+        patch.setenv("MPDL_DATA_DIR", "named")
+        assert "named/tcfc" in mpdl("train", "tcfc_formal", code=2).err
+    write_gyafc(tmp_path / "data/GYAFC_Corpus")
+    assert "tcfc_valid_1k.txt" in mpdl("train", "tcfc_formal", code=2).err
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sampel"], "Did you mean sample"),
+        (["sample", "--stepz", 3], "--stepz"),
+        (["sample", "--set", "training.step=3"], "Did you mean training.steps"),
+        (["sample", "--set", "training.steps=many"], "training.steps"),
+        (["sample", "--set", "steps"], "KEY=VALUE"),
+        (["sample", "--variant", "nope"], "no-dx"),
+        (["sample", "--base-model", "./no/such/model"], "--base-model"),
+        (["sample", "--transfer", "a.txt", "b.txt"], "a.txt"),
+        (["missing.yaml"], "missing.yaml"),
+        (["sample", "--processes", 2], "together"),
+        ([], "--style-text"),
+    ],
+)
+def test_a_mistake_is_a_short_error_before_any_training(tmp_path, mpdl, arguments, message):
+    result = mpdl("train", *arguments, code=2)
+    assert message in result.err and len(result.err.splitlines()) < 10
+    assert not (tmp_path / "runs").exists()
+
+
+def test_an_unreachable_model_is_a_short_error(tmp_path):
+    _, errors = finish(start("train", "sample", "--base-model", "nobody/nothing", env={"HF_HUB_OFFLINE": "1"}, cwd=tmp_path), 2)
+    assert "--base-model" in errors and len(errors.splitlines()) < 5
+
+
+def test_style_text_alone_trains_as_unpaired_and_says_so(tmp_path, mpdl, short, toy):
+    write_rows(tmp_path / "my style.txt", [(s1,) for _, s1 in transfer_rows()])
+    result = mpdl("train", "--style-text", "my style.txt", "--dialogue", *toy.data.dialogue, *short)
+    run = RunFolder.open(tmp_path / "runs/my_style")
+    assert "`unpaired`" in result.err and run.config.method.transfer == "unpaired"
+    scores = json.loads((run.path / "scores.json").read_text())
+    assert scores["s1"].keys() == {"distinct", "svm", "copy_rate"} and scores["split"] == "validation"
+
+
+def test_a_runs_config_repeats_it(toy_run, tmp_path, mpdl):
+    mpdl("train", toy_run / "config.yaml", "--out", "again", "--steps", 5, "--no-eval")
+    assert losses(tmp_path / "again") == losses(toy_run)[:5]
