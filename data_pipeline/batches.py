@@ -19,9 +19,7 @@ def randomness(seed: int, stream: str, step: int = 0) -> np.random.Generator:
 def draw(count: int, size: int, seed: int, stream: str, step: int) -> Int[np.ndarray, " size"]:
     """The rows for a step (counted from 1). Each of `count` rows is seen once before any is seen again."""
     epochs, places = np.divmod(np.arange((step - 1) * size, step * size), count)
-    return np.concatenate(
-        [_order(count, seed, stream, int(e))[places[epochs == e]] for e in np.unique(epochs)]
-    )
+    return np.concatenate([_order(count, seed, stream, int(e))[places[epochs == e]] for e in np.unique(epochs)])
 
 
 @lru_cache(maxsize=16)

@@ -32,9 +32,7 @@ _UNWANTED = {
 def dataset_path() -> Path:
     package = find_spec("chitchat_dataset")
     if package is None or package.origin is None:
-        raise UserError(
-            "Chit-Chat is not installed. Run `pip install chitchat-dataset`, or give --dialogue FILE."
-        )
+        raise UserError("Chit-Chat is not installed. Run `pip install chitchat-dataset`, or give --dialogue FILE.")
     return Path(package.origin).with_name("dataset.json")
 
 
@@ -52,11 +50,7 @@ def read_chitchat(path: Path, corpus: Corpus) -> None:
             context = next((message for message in reversed(before) if "?" in message), before[-1])
             reply = " ".join(after[:2]) if len(after[0].split()) < 3 else after[0]
             reason = next(
-                (
-                    why
-                    for why, pattern in _UNWANTED.items()
-                    if pattern.search(context) or pattern.search(reply)
-                ),
+                (why for why, pattern in _UNWANTED.items() if pattern.search(context) or pattern.search(reply)),
                 None,
             )
             key = (context.lower(), reply.lower())

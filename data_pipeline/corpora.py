@@ -30,9 +30,7 @@ FILES: dict[str, dict[Kind, list[str]]] = {
     "gyafc": {"transfer": [f"{d}/train/{side}" for d in GYAFC_DOMAINS for side in ("informal", "formal")]},
     "shakespeare": {
         "transfer": [
-            f"shakespeare/{s}.{side}.nltktok"
-            for s in ("train", "valid", "test")
-            for side in ("modern", "original")
+            f"shakespeare/{s}.{side}.nltktok" for s in ("train", "valid", "test") for side in ("modern", "original")
         ]
     },
     "sdgc": {"test": ["sdgc/SDGC_1000_test.txt"]},
@@ -79,9 +77,7 @@ def wanted_files(spec: DataSpec, data_dir: Path) -> list[tuple[str, Path]]:
 def describe_missing(spec: DataSpec, data_dir: Path) -> str | None:
     """The files that are missing and cannot be downloaded, and where to get them."""
     missing = [
-        (name, path)
-        for name, path in wanted_files(spec, data_dir)
-        if name in WHERE_TO_GET and not path.is_file()
+        (name, path) for name, path in wanted_files(spec, data_dir) if name in WHERE_TO_GET and not path.is_file()
     ]
     if not missing:
         return None
@@ -93,12 +89,8 @@ def locate(names: Sequence[str], kind: Kind, data_dir: Path, style_names: tuple[
     name = names[0]
     if len(names) > 1 or name not in FILES:
         files = [] if name.startswith(TFDS_PREFIX) else [Path(name) for name in names]
-        tcfc = len(names) == 1 and Path(name).name in [
-            Path(file).name for file in FILES["tcfc"].get(kind, [])
-        ]
-        read = (
-            partial(_read_labelled, files[0], kind) if tcfc else partial(read_files, names, kind, style_names)
-        )
+        tcfc = len(names) == 1 and Path(name).name in [Path(file).name for file in FILES["tcfc"].get(kind, [])]
+        read = partial(_read_labelled, files[0], kind) if tcfc else partial(read_files, names, kind, style_names)
         return Source(" and ".join(names), files, read)
     if kind not in FILES[name]:
         raise UserError(f"The corpus `{name}` has no {kind} part. For a file of that name, write ./{name}.")
@@ -116,23 +108,16 @@ def locate(names: Sequence[str], kind: Kind, data_dir: Path, style_names: tuple[
         advice = WHERE_TO_GET.get(name, f"Add it, or remove {files[0].parent} to have the corpus downloaded.")
         raise UserError(f"{missing[0]} is missing.\n{advice}")
     if name == "shakespeare":
-        train, validation, test = (
-            partial(_read_pairs, name, files[start : start + 2]) for start in (0, 2, 4)
-        )
+        train, validation, test = (partial(_read_pairs, name, files[start : start + 2]) for start in (0, 2, 4))
         return Source(name, files, train, validation, lambda: _both_ways(test()))
     if name == "gyafc":
-        return Source(
-            name, files, partial(_read_pairs, name, files), None, partial(_read_gyafc_test, data_dir)
-        )
+        return Source(name, files, partial(_read_pairs, name, files), None, partial(_read_gyafc_test, data_dir))
     return Source(name, files, partial(_read_labelled, files[0], kind))
 
 
 def _paths(name: str, kind: Kind, data_dir: Path) -> list[Path]:
     paths = [data_dir / file for file in FILES[name][kind]]
-    return [
-        data_dir / path.name if name == "tcfc" and (data_dir / path.name).is_file() else path
-        for path in paths
-    ]
+    return [data_dir / path.name if name == "tcfc" and (data_dir / path.name).is_file() else path for path in paths]
 
 
 def _read_chitchat() -> Corpus:
@@ -161,9 +146,7 @@ def _read_pairs(name: str, files: list[Path]) -> Corpus:
 
 
 def _both_ways(pairs: Corpus) -> RewriteCases:
-    return [RewriteCase(s1, (s0,)) for s0, s1 in pairs.records], [
-        RewriteCase(s0, (s1,)) for s0, s1 in pairs.records
-    ]
+    return [RewriteCase(s1, (s0,)) for s0, s1 in pairs.records], [RewriteCase(s0, (s1,)) for s0, s1 in pairs.records]
 
 
 def _read_gyafc_test(data_dir: Path) -> RewriteCases:
@@ -174,9 +157,7 @@ def _read_gyafc_test(data_dir: Path) -> RewriteCases:
             if references := sorted(folder.glob(f"{target}.ref[0-9]")):
                 columns = [split_lines(read_text(path)) for path in (folder / source, *references)]
                 if len({len(column) for column in columns}) > 1:
-                    raise UserError(
-                        f"{folder / source} and its references differ in length. Unpack GYAFC again."
-                    )
+                    raise UserError(f"{folder / source} and its references differ in length. Unpack GYAFC again.")
                 rows = ([restore(text) for text in row] for row in zip(*columns, strict=True))
                 cases[style].extend(RewriteCase(row[0], tuple(row[1:])) for row in rows)
     return cases

@@ -93,17 +93,13 @@ def _read_bytes(path: Path) -> bytes:
     with open_file(path) as file:
         content = file.read()
     if content.startswith(b"\x1f\x8b"):
-        most = min(
-            limits.MAX_FILE_BYTES, max(limits.RATIO_FREE_BYTES, len(content) * limits.MAX_COMPRESSION_RATIO)
-        )
+        most = min(limits.MAX_FILE_BYTES, max(limits.RATIO_FREE_BYTES, len(content) * limits.MAX_COMPRESSION_RATIO))
         try:
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(most + 1)
         except (OSError, EOFError, zlib.error) as error:
             raise UserError(f"{path} is a damaged gzip file ({error}). Copy it again.") from error
         if len(content) > most:
-            raise UserError(
-                f"{path} unpacks to more than {most // 2**20} MiB. Unpack it and use a part of it."
-            )
+            raise UserError(f"{path} unpacks to more than {most // 2**20} MiB. Unpack it and use a part of it.")
     for start, what in _OTHER_FORMATS.items():
         if content.startswith(start):
             raise UserError(f"{path} is {what}. Save it as CSV, JSON or plain text.")
@@ -137,6 +133,4 @@ def _decode(content: bytes, name: Path | str, first_line: int = 1) -> str:
 
 
 def _too_long(name: Path | str, line: int) -> UserError:
-    return UserError(
-        f"{name}, line {line}: longer than {limits.MAX_LINE_CHARACTERS:,} characters. Break it up."
-    )
+    return UserError(f"{name}, line {line}: longer than {limits.MAX_LINE_CHARACTERS:,} characters. Break it up.")

@@ -127,9 +127,7 @@ class Packer:
                 return None
             row = fits[room[fits].argmin()]
             owner = owners[row]
-            shares[owner].placed.append(
-                (example, (row - first_rows[owner] + 1) * self.row_length - room[row])
-            )
+            shares[owner].placed.append((example, (row - first_rows[owner] + 1) * self.row_length - room[row]))
             room[row] -= lengths[example]
             slots[owner] -= targets[example]
         return shares

@@ -24,9 +24,7 @@ Rows = Int[np.ndarray, " rows"]
 def find_sources(spec: DataSpec, data_dir: Path) -> dict[Kind, Source]:
     """Quick, apart from downloads, so that a missing file is reported before anything slow starts."""
     if not spec.dialogue or not (spec.transfer or spec.style_text):
-        raise UserError(
-            "A run needs dialogue and text in the target style. Name a preset, or give --style-text FILE."
-        )
+        raise UserError("A run needs dialogue and text in the target style. Name a preset, or give --style-text FILE.")
     if missing := describe_missing(spec, data_dir):
         raise UserError(f"{missing}\nPut them there, or name their folder with --data-dir.")
     sources = {kind: locate(names, kind, data_dir, spec.styles) for kind, names in sources_of(spec).items()}
@@ -41,15 +39,11 @@ def prepare(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, seed: int) -> 
 
 def prepare_transfer(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path) -> PreparedData:
     """The transfer corpus alone, which is all that judges need."""
-    return _prepare(
-        {"transfer": locate(spec.transfer, "transfer", data_dir, spec.styles)}, spec, tokenizer, 0
-    )
+    return _prepare({"transfer": locate(spec.transfer, "transfer", data_dir, spec.styles)}, spec, tokenizer, 0)
 
 
 def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, seed: int) -> PreparedData:
-    parts = {
-        kind: tokenized(source, kind, tokenizer, spec) for kind, source in sources.items() if kind != "test"
-    }
+    parts = {kind: tokenized(source, kind, tokenizer, spec) for kind, source in sources.items() if kind != "test"}
     held_out = {kind: np.flatnonzero(part.held_out) for kind, part in parts.items()}
     training = {kind: np.flatnonzero(~part.held_out) for kind, part in parts.items()}
     whole = _corpora(parts, training)
@@ -84,9 +78,7 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
     train = replace(_corpora(parts, training), style_text=whole.style_text)
     rewrite_test = sources["transfer"].read_rewrite_test() if "transfer" in sources else ([], [])
     warnings = _leaks(test, parts, training)
-    return PreparedData(
-        train, _corpora(parts, held_out), whole, test, rewrite_test, statistics, checksums, warnings
-    )
+    return PreparedData(train, _corpora(parts, held_out), whole, test, rewrite_test, statistics, checksums, warnings)
 
 
 def _corpora(parts: dict[Kind, Tokenized], rows: dict[Kind, Rows]) -> Corpora:
@@ -94,17 +86,13 @@ def _corpora(parts: dict[Kind, Tokenized], rows: dict[Kind, Rows]) -> Corpora:
         return parts[kind].side(number).subset(rows[kind]) if kind in parts else Sentences.of([])
 
     style_text = side("text", 0) if "text" in parts else side("transfer", 1)
-    return Corpora(
-        side("dialogue", 0), side("dialogue", 1), side("transfer", 0), side("transfer", 1), style_text
-    )
+    return Corpora(side("dialogue", 0), side("dialogue", 1), side("transfer", 0), side("transfer", 1), style_text)
 
 
 def _subset(rows: Rows, size: int, seed: int, kind: Kind) -> Rows:
     """Under one seed, a smaller subset is part of every larger one."""
     if size > len(rows):
-        raise UserError(
-            f"data.{kind}_size is {size}, but the {kind} corpus has {len(rows)} training rows. Lower it."
-        )
+        raise UserError(f"data.{kind}_size is {size}, but the {kind} corpus has {len(rows)} training rows. Lower it.")
     return np.sort(randomness(seed, f"{kind} subset").permutation(rows)[:size])
 
 

@@ -66,7 +66,5 @@ class Corpus:
     def _style(self, label: str, where: str) -> str:
         styles = _STYLES | {name.lower(): str(number) for number, name in enumerate(self.style_names)}
         if (style := styles.get(label.lower().removesuffix(".0"))) is None:
-            raise self.error(
-                where, f"the style is {label[:40]!r}. Use 0 for the everyday style and 1 for the other."
-            )
+            raise self.error(where, f"the style is {label[:40]!r}. Use 0 for the everyday style and 1 for the other.")
         return style

@@ -126,9 +126,7 @@ def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized
     mean_words = sum(text.count(" ") + 1 for text in texts) / len(texts)
     about = {"checksum": records_checksum(corpus), "mean_words": mean_words, "left_out": dict(left_out)}
     fingerprints = np.fromiter(map(fingerprint, texts), np.uint64, len(texts)).reshape(-1, sides)
-    return Tokenized(
-        np.concatenate(token_parts), np.concatenate(length_parts), held_out[kept], fingerprints, about
-    )
+    return Tokenized(np.concatenate(token_parts), np.concatenate(length_parts), held_out[kept], fingerprints, about)
 
 
 def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:
@@ -139,9 +137,7 @@ def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:
     stretch = max(size // 4, 1)
     groups = np.fromiter(
         (
-            fingerprint(
-                record[0] if number < 0 else f"{number} {row // stretch if sizes[number] > size else 0}"
-            )
+            fingerprint(record[0] if number < 0 else f"{number} {row // stretch if sizes[number] > size else 0}")
             for row, (record, number) in enumerate(zip(corpus.records, corpus.conversations, strict=True))
         ),
         np.uint64,

@@ -16,7 +16,9 @@ def enter(script: str, *extras: str) -> None:
     if all(map(importlib.util.find_spec, LIBRARIES + extras)):
         return
     if os.environ.get(ENTERED):
-        print(f"Error: {sys.executable} lacks one of {', '.join(LIBRARIES + extras)}. Install it there.", file=sys.stderr)
+        print(
+            f"Error: {sys.executable} lacks one of {', '.join(LIBRARIES + extras)}. Install it there.", file=sys.stderr
+        )
         sys.exit(2)
     os.environ.update({ENTERED: "1", "MPDL_EXTRAS": ",".join([os.environ.get("MPDL_EXTRAS", ""), *extras])})
     os.execvp("bash", ["bash", str(ROOT / "run.sh"), "python", script, *sys.argv[1:]])

@@ -90,9 +90,7 @@ class Checkpoints:
             if any(arrays[name].shape != array.shape for name, array in wanted.items()):
                 raise ValueError("its shapes are not this model's")
         except Exception as error:  # Orbax and TensorStore raise almost anything at a file they cannot read.
-            raise Damaged(
-                f"Cannot read the checkpoint {path} ({str(error)[:200]}). Copy the run again."
-            ) from error
+            raise Damaged(f"Cannot read the checkpoint {path} ({str(error)[:200]}). Copy the run again.") from error
         return jax.tree.unflatten(jax.tree.structure(layout), [arrays[name] for name in wanted])
 
     def set_aside_after(self, step: int) -> None:

@@ -32,9 +32,7 @@ def _load(source: str | Path) -> Config:
     if path.name == source and (preset := PRESETS / f"{source}.yaml").is_file():
         config = with_overrides(Config(name=str(source)), read_settings(preset))
         # A preset's machine settings are defaults: a resumed run keeps its own.
-        return config.model_copy(
-            update={"machine": config.machine.model_construct(set(), **dict(config.machine))}
-        )
+        return config.model_copy(update={"machine": config.machine.model_construct(set(), **dict(config.machine))})
     if not path.suffix and not path.is_file():
         raise UserError(
             f"There is no preset {source!r}.{_suggest(str(source), preset_names())} Presets: {', '.join(preset_names())}."
@@ -42,9 +40,7 @@ def _load(source: str | Path) -> Config:
     settings = read_settings(path)
     out = Path(str(settings.get("machine.out") or ""))
     if out.is_absolute() or ".." in out.parts or str(out).startswith("~"):
-        raise UserError(
-            f"{path}: a config file may not point machine.out outside the working folder. Use --out."
-        )
+        raise UserError(f"{path}: a config file may not point machine.out outside the working folder. Use --out.")
     return with_overrides(Config(), settings, where=f"{path}: ")
 
 
@@ -73,9 +69,7 @@ def with_overrides(config: Config, overrides: Mapping[str, Any], where: str = ""
     for key in overrides:
         if key not in flat:
             inside = [known for known in flat if known.startswith(f"{key}.")]
-            hint = (
-                f" It is a section; set a key in it, such as {inside[0]}." if inside else _suggest(key, flat)
-            )
+            hint = f" It is a section; set a key in it, such as {inside[0]}." if inside else _suggest(key, flat)
             raise UserError(f"{where}There is no setting {key[:100]!r}.{hint}")
     nested: dict[str, Any] = {}
     for key, value in (flat | dict(overrides)).items():
@@ -94,12 +88,8 @@ def with_overrides(config: Config, overrides: Mapping[str, Any], where: str = ""
             for e in error.errors()[:3]
         ]
         raise UserError("\n".join(problems).replace("Value error, ", "")) from None
-    given = config.machine.model_fields_set | {
-        key.split(".")[1] for key in overrides if key.startswith("machine.")
-    }
-    return merged.model_copy(
-        update={"machine": merged.machine.model_construct(given, **dict(merged.machine))}
-    )
+    given = config.machine.model_fields_set | {key.split(".")[1] for key in overrides if key.startswith("machine.")}
+    return merged.model_copy(update={"machine": merged.machine.model_construct(given, **dict(merged.machine))})
 
 
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> Flat:
@@ -121,12 +111,8 @@ def _parse_yaml(text: str, name: str) -> Any:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if (
-                isinstance(event, yaml.AliasEvent) or depth > MAX_YAML_DEPTH
-            ):  # Either can blow up a small file.
-                raise UserError(
-                    f"{name}: YAML aliases and deep nesting are not supported. Write the values out."
-                )
+            if isinstance(event, yaml.AliasEvent) or depth > MAX_YAML_DEPTH:  # Either can blow up a small file.
+                raise UserError(f"{name}: YAML aliases and deep nesting are not supported. Write the values out.")
         return yaml.safe_load(text)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -136,7 +122,5 @@ def _parse_yaml(text: str, name: str) -> Any:
 
 def _suggest(word: str, known: Iterable[str]) -> str:
     known = list(known)
-    close = [name for name in known if name.endswith(f".{word}")] or difflib.get_close_matches(
-        word[:100], known, 1
-    )
+    close = [name for name in known if name.endswith(f".{word}")] or difflib.get_close_matches(word[:100], known, 1)
     return f" Did you mean {close[0]}?" if close else ""

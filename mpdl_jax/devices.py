@@ -61,18 +61,14 @@ class Devices:
         def put_one(array: Any, where: NamedSharding) -> jax.Array:
             array = np.asarray(array)
             # A copy, since a CPU device would otherwise share memory with the caller, and donate it.
-            return jax.make_array_from_callback(
-                array.shape, where, lambda part: np.array(array[part], order="C")
-            )
+            return jax.make_array_from_callback(array.shape, where, lambda part: np.array(array[part], order="C"))
 
         one = isinstance(sharding, NamedSharding)
         return jax.tree.map(put_one, tree, jax.tree.map(lambda _: sharding, tree) if one else sharding)
 
     def assemble(self, make_share: Callable[[int], Tree]) -> Tree:
         """Joins one share for each device along the first axis. A host makes only its own devices' shares."""
-        local = [
-            (n, device) for n, device in enumerate(self.mesh.devices) if device in self.mesh.local_devices
-        ]
+        local = [(n, device) for n, device in enumerate(self.mesh.devices) if device in self.mesh.local_devices]
 
         def join(*parts: np.ndarray) -> jax.Array:
             placed = [jax.device_put(part, device) for part, (_, device) in zip(parts, local, strict=True)]

@@ -34,9 +34,7 @@ def start(cluster: Cluster | None = None) -> None:
         _join(cluster)
     use_compilation_cache()
     if jax.default_backend() == "cpu" and not _cpu_was_asked_for() and _has_nvidia_gpu():
-        warn(
-            "This machine has an NVIDIA GPU, but JAX runs on the CPU. Use MPDL_ACCELERATOR=cuda12 ./run.sh setup"
-        )
+        warn("This machine has an NVIDIA GPU, but JAX runs on the CPU. Use MPDL_ACCELERATOR=cuda12 ./run.sh setup")
 
 
 @cache
@@ -45,12 +43,8 @@ def use_compilation_cache() -> None:
         # Hosts may share a home folder, and code built for one CPU can crash another.
         cpu = Path("/proc/cpuinfo")
         lines = cpu.read_text().splitlines() if cpu.is_file() else []
-        features = next(
-            (line for line in lines if line.startswith(("flags", "Features"))), platform.processor()
-        )
-        jax.config.update(
-            "jax_compilation_cache_dir", str(cache_folder(f"xla/{zlib.crc32(features.encode()):x}"))
-        )
+        features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder(f"xla/{zlib.crc32(features.encode()):x}")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 

@@ -63,9 +63,7 @@ class RunFolder:
     def open(cls, path: str | Path) -> Self:
         path = Path(path).expanduser()
         manifest = read_manifest(path)
-        return cls(
-            path, manifest, with_overrides(Config(), read_settings(path / CONFIG), f"{path / CONFIG}: ")
-        )
+        return cls(path, manifest, with_overrides(Config(), read_settings(path / CONFIG), f"{path / CONFIG}: "))
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -75,9 +73,7 @@ class RunFolder:
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.from_folder(self.path)
         if tokenizer.vocabulary_size > self.architecture.vocabulary_size:
-            raise UserError(
-                f"The tokenizer in {self.path} has more tokens than its model. Copy the run again."
-            )
+            raise UserError(f"The tokenizer in {self.path} has more tokens than its model. Copy the run again.")
         return tokenizer
 
     def embeddings(self) -> Float[np.ndarray, "vocabulary width"]:
@@ -95,9 +91,7 @@ class RunFolder:
         data = prepare(self.config.data, self.tokenizer, data_folder(self.config), self.config.seed)
         for role, checksum in data.checksums.items():
             if role != "test" and checksum != self.manifest.checksums.get(role):
-                raise UserError(
-                    f"The {role} corpus is not the one that {self.path} was trained on. Restore it."
-                )
+                raise UserError(f"The {role} corpus is not the one that {self.path} was trained on. Restore it.")
         return data
 
     def log(self, name: str) -> Iterator[dict[str, Any]]:
@@ -111,9 +105,7 @@ class RunFolder:
                         row = json.loads(line)
                         int(row["step"])
                     except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
-                        raise UserError(
-                            f"{self.path / name}, line {number}: damaged. Remove that line."
-                        ) from error
+                        raise UserError(f"{self.path / name}, line {number}: damaged. Remove that line.") from error
                     yield row
 
 

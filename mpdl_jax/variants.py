@@ -19,7 +19,8 @@ def variant_settings(config: Config) -> dict[str, Flat]:
         "routed": {"model.form": "routed"},
         "pipeline": {"method.dual": "none"},
         "s2s-bt": {"method.dual": "none", "method.transfer": "unpaired"},
-        "srjt": {"model.form": "routed", "method.transfer": "none", "method.dual": "inverse", "method.dual_weight": 0.5} | unweighted,
+        "srjt": {"model.form": "routed", "method.transfer": "none", "method.dual": "inverse", "method.dual_weight": 0.5}
+        | unweighted,
     }
 
 

@@ -10,7 +10,9 @@ from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # The tests compare exact results, so they ignore a GPU.
 REAL_DATA_DIR = os.environ.pop("MPDL_DATA_DIR", None)  # Only the tests that ask for it see it.
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.toy")
 
@@ -110,6 +112,8 @@ def page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path)
         opened = browser.new_page()
-        opened.route(lambda url: not url.startswith(("file:", "data:", "http://127.0.0.1")), lambda route: route.abort())
+        opened.route(
+            lambda url: not url.startswith(("file:", "data:", "http://127.0.0.1")), lambda route: route.abort()
+        )
         yield opened
         browser.close()

@@ -11,13 +11,20 @@ REPLY_S0, REPLY_S1, REWRITE_S0, REWRITE_S1 = (0, 2), (0, 3), (1, 2), (1, 3)
 class PlainTower:
     def __init__(self, tower, end_id):
         self.w = {name: np.asarray(array, np.float64) for name, array in named_arrays(tower).items()}
-        self.layers, self.heads, self.routed, self.end_id = len(tower.blocks), tower.blocks[0].heads, tower.form == "routed", end_id
+        self.layers, self.heads, self.routed, self.end_id = (
+            len(tower.blocks),
+            tower.blocks[0].heads,
+            tower.form == "routed",
+            end_id,
+        )
 
     def linear(self, name, x):
         return x @ self.w[f"{name}.weight"].T + self.w[f"{name}.bias"]
 
     def norm(self, name, x):
-        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * self.w[f"{name}.weight"] + self.w[f"{name}.bias"]
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * self.w[
+            f"{name}.weight"
+        ] + self.w[f"{name}.bias"]
 
     def attention(self, block, x, memory, causal):
         def split(states):
@@ -44,12 +51,18 @@ class PlainTower:
     def log_probs(self, source, target, tag):
         """For each target position, and for the one after."""
         vector, rest = self.w["tags"][list(tag)].sum(0), [self.end_id, *target]
-        states = self.stack(rest, vector, self.stack(list(source), 0)) if self.routed else self.stack([*source, *rest], vector)[len(source) :]
+        states = (
+            self.stack(rest, vector, self.stack(list(source), 0))
+            if self.routed
+            else self.stack([*source, *rest], vector)[len(source) :]
+        )
         return log_softmax(states @ self.w.get("own_head", self.w["embedding"]).T, -1)
 
     def nll(self, source, target, tag, smoothing=0.0):
         log_probs = self.log_probs(source, target, tag)
-        return -((1 - smoothing) * log_probs[range(len(target) + 1), [*target, self.end_id]] + smoothing * log_probs.mean(1)).sum()
+        return -(
+            (1 - smoothing) * log_probs[range(len(target) + 1), [*target, self.end_id]] + smoothing * log_probs.mean(1)
+        ).sum()
 
     def greedy(self, source, tag, most):
         made = []

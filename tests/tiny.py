@@ -93,11 +93,25 @@ def write_tiny_model(folder, layers=2, width=32, seed=0, scale=0.08):
 
 def write_tiny_bert(folder, width=16):
     folder.mkdir(parents=True)
-    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(word.lower() for word in WORDS)]))
-    (folder / "config.json").write_text(json.dumps({"model_type": "bert", "hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 2}))
+    (folder / "vocab.txt").write_text(
+        "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(word.lower() for word in WORDS)])
+    )
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "bert", "hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 2})
+    )
     rng, layer = np.random.default_rng(0), "encoder.layer.0"
-    tensors = {f"embeddings.{name}_embeddings.weight": rng.normal(0, 0.3, (128, width)) for name in ("word", "position", "token_type")}
-    dense = ["attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense", "intermediate.dense", "output.dense"]
+    tensors = {
+        f"embeddings.{name}_embeddings.weight": rng.normal(0, 0.3, (128, width))
+        for name in ("word", "position", "token_type")
+    }
+    dense = [
+        "attention.self.query",
+        "attention.self.key",
+        "attention.self.value",
+        "attention.output.dense",
+        "intermediate.dense",
+        "output.dense",
+    ]
     for name in ["pooler.dense", *(f"{layer}.{part}" for part in dense)]:
         tensors |= {f"{name}.weight": rng.normal(0, 0.2, (width, width)), f"{name}.bias": np.zeros(width)}
     for name in ("embeddings", f"{layer}.attention.output", f"{layer}.output"):

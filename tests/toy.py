@@ -121,14 +121,21 @@ def read_log(run, name="metrics.jsonl"):
 
 
 def losses(run):
-    return [{key: value for key, value in row.items() if key != "seconds" and "validation" not in key} for row in read_log(run)]
+    return [
+        {key: value for key, value in row.items() if key != "seconds" and "validation" not in key}
+        for row in read_log(run)
+    ]
 
 
 def stored_arrays(path, step=None):
     run, checkpoints = RunFolder.open(path), Checkpoints(path / "checkpoints")
     layout = checkpoint_items(state_layout(run.config, run.architecture, Devices.of(jax.devices()[:1])))
     step = step or checkpoints.steps()[-1]
-    restored = {item: checkpoints.restore(step, item, tree) for item, tree in layout.items() if (checkpoints.folder / str(step) / item).exists()}
+    restored = {
+        item: checkpoints.restore(step, item, tree)
+        for item, tree in layout.items()
+        if (checkpoints.folder / str(step) / item).exists()
+    }
     return {name: np.asarray(array) for name, array in named_arrays(restored).items()}
 
 

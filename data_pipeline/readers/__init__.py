@@ -25,20 +25,14 @@ def read_files(names: Sequence[str], kind: Kind, style_names: tuple[str, ...] = 
 
 def require_records(corpus: Corpus) -> Corpus:
     if not corpus.records:
-        reasons = "".join(
-            f" Left out: {reason} ({where})." for reason, where in corpus.first_left_out.items()
-        )
-        raise UserError(
-            f"{corpus.source} holds no records.{reasons} Each needs: {', '.join(FIELDS[corpus.kind])}."
-        )
+        reasons = "".join(f" Left out: {reason} ({where})." for reason, where in corpus.first_left_out.items())
+        raise UserError(f"{corpus.source} holds no records.{reasons} Each needs: {', '.join(FIELDS[corpus.kind])}.")
     return corpus
 
 
 def read_aligned(paths: Sequence[Path], corpus: Corpus) -> None:
     if len(FIELDS[corpus.kind]) != len(paths):
-        raise UserError(
-            f"Two line-aligned files make dialogue or transfer pairs. Give one file for {corpus.kind}."
-        )
+        raise UserError(f"Two line-aligned files make dialogue or transfer pairs. Give one file for {corpus.kind}.")
     corpus.layout = "two line-aligned files"
     first, second = (split_lines(read_text(path).rstrip()) for path in paths)
     if len(first) != len(second):
@@ -56,9 +50,7 @@ def _read_file(path: Path, corpus: Corpus) -> None:
     text = read_text(path, long_lines=True)
     if not text.strip():
         return None
-    if suffix in (".json", ".jsonl", ".ndjson") or (
-        suffix not in (".csv", ".tsv") and objects.looks_like_json(text)
-    ):
+    if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and objects.looks_like_json(text)):
         return objects.read_json(text, corpus, lines=suffix != ".json" and not text.lstrip().startswith("[{"))
     check_line_lengths(text, path)
     lines = split_lines(text)

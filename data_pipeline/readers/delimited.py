@@ -29,11 +29,7 @@ def guess_separator(text: str, is_header: Callable[[Sequence[str]], bool]) -> tu
     scores: dict[str, tuple[int, float]] = {}
     for separator in SEPARATORS:
         quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
-        rows = [
-            cells
-            for cells in csv.reader(io.StringIO(start), delimiter=separator, quoting=quoting)
-            if any(cells)
-        ]  # type: ignore[arg-type]
+        rows = [cells for cells in csv.reader(io.StringIO(start), delimiter=separator, quoting=quoting) if any(cells)]  # type: ignore[arg-type]
         widths = Counter(len(cells) for cells in rows if len(cells) > 1)
         headed = any(len(cells) > 1 and is_header([cell.strip('"') for cell in cells]) for cells in rows[:10])
         if widths and (headed or sum(widths.values()) >= len(rows) / 2):
@@ -49,15 +45,10 @@ def read_rows(text: str, separator: str, name: str) -> list[Row]:
         text = text[declared.end() :]
     if separator == "\t" and '"' in _QUOTED_CELL.sub("", text):
         # Stray quotes: this was written with no quoting, so a quote never joins lines.
-        rows = [
-            Row(n, [_unquote(cell) for cell in line.split("\t")])
-            for n, line in enumerate(split_lines(text), 1)
-        ]
+        rows = [Row(n, [_unquote(cell) for cell in line.split("\t")]) for n, line in enumerate(split_lines(text), 1)]
     else:
         csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
-        reader = csv.reader(
-            io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=separator != "\t"
-        )
+        reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=separator != "\t")
         rows, line = [], 1
         try:
             for cells in reader:

@@ -20,9 +20,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse_json(text: str, name: str, line: int = 1) -> Any:
-    too_deep = UserError(
-        f"{name}, line {line}: JSON nested more than {limits.MAX_JSON_DEPTH} deep. Flatten it."
-    )
+    too_deep = UserError(f"{name}, line {line}: JSON nested more than {limits.MAX_JSON_DEPTH} deep. Flatten it.")
     try:
         value = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
@@ -35,11 +33,7 @@ def parse_json(text: str, name: str, line: int = 1) -> Any:
         raise too_deep from None
     level = [value]
     for _ in range(limits.MAX_JSON_DEPTH + 1):
-        nested = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        )
+        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         if not (level := [child for children in nested for child in children]):
             return value
     raise too_deep
@@ -72,9 +66,7 @@ def add_item(item: Any, where: str, corpus: Corpus) -> None:
     if isinstance(item, Mapping):
         lowered = {str(key).lower(): value for key, value in item.items()}
         places = find_fields(list(lowered), corpus)
-        turns = next(
-            (lowered[key] for key in _CONVERSATION_KEYS if isinstance(lowered.get(key), list | Mapping)), None
-        )
+        turns = next((lowered[key] for key in _CONVERSATION_KEYS if isinstance(lowered.get(key), list | Mapping)), None)
         if turns is not None and corpus.kind == "dialogue":
             item = _rows(turns) if isinstance(turns, Mapping) else turns
         elif None not in places:
@@ -91,9 +83,7 @@ def add_item(item: Any, where: str, corpus: Corpus) -> None:
         return corpus.add_conversation(_turns(item, where, corpus), where)
     values = item if isinstance(item, list) else [item]
     if len(values) != len(fields):
-        raise corpus.error(
-            where, f"{len(values)} values, but a {corpus.kind} record needs {', '.join(fields)}."
-        )
+        raise corpus.error(where, f"{len(values)} values, but a {corpus.kind} record needs {', '.join(fields)}.")
     return corpus.add([_text(value, where, corpus) for value in values], where)
 
 
@@ -114,16 +104,10 @@ def _items(document: Any, corpus: Corpus) -> Iterator[tuple[str, Any]]:
         elif known or any(key in document for key in ("messages", "turns")):
             document = [document]
         elif len(lists) == 1:  # {"data": [...]}, unless the list is one conversation's turns.
-            spoken = (
-                lists[0]
-                and isinstance(lists[0][0], dict)
-                and any(key in lists[0][0] for key in _SPEAKER_KEYS)
-            )
+            spoken = lists[0] and isinstance(lists[0][0], dict) and any(key in lists[0][0] for key in _SPEAKER_KEYS)
             document = [document] if spoken else lists[0]
         else:  # Records by id.
-            document = (
-                list(document.values()) if all(isinstance(v, dict) for v in document.values()) else [document]
-            )
+            document = list(document.values()) if all(isinstance(v, dict) for v in document.values()) else [document]
     return (
         (f"item {number}", item)
         for number, item in enumerate(document if isinstance(document, list) else [document], 1)
@@ -140,9 +124,7 @@ def _turns(messages: list[Any], where: str, corpus: Corpus) -> list[str]:
     spoken: list[tuple[object, str]] = []
     for number, message in enumerate(messages):
         speaker = (
-            next((message[k] for k in _SPEAKER_KEYS if k in message), number)
-            if isinstance(message, dict)
-            else number
+            next((message[k] for k in _SPEAKER_KEYS if k in message), number) if isinstance(message, dict) else number
         )
         if speaker in _NOT_SPEAKERS:
             corpus.skip("system or tool message", where)
@@ -158,16 +140,10 @@ def _text(value: Any, where: str, corpus: Corpus) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) for part in value):  # A message in parts.
         return " ".join(_text(part, where, corpus) for part in value)
     if isinstance(value, dict | list | bool):
-        raise corpus.error(
-            where, f"expected text, found {json.dumps(value, default=str)[:60]}. Give one text a field."
-        )
+        raise corpus.error(where, f"expected text, found {json.dumps(value, default=str)[:60]}. Give one text a field.")
     text = "" if value is None or value != value else str(value)
     if len(text) > limits.MAX_LINE_CHARACTERS:
-        raise corpus.error(
-            where, f"a text is longer than {limits.MAX_LINE_CHARACTERS:,} characters. Break it up."
-        )
+        raise corpus.error(where, f"a text is longer than {limits.MAX_LINE_CHARACTERS:,} characters. Break it up.")
     if _SURROGATE.search(text):
-        raise corpus.error(
-            where, "a text holds half of a \\u surrogate pair, such as a cut emoji. Remove it."
-        )
+        raise corpus.error(where, "a text holds half of a \\u surrogate pair, such as a cut emoji. Remove it.")
     return text

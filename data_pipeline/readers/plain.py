@@ -39,14 +39,8 @@ def read_turns(lines: list[str], corpus: Corpus) -> None:
 
 def is_dialogpt_format(lines: list[str]) -> bool:
     start = [line for line in lines[:50] if line.strip()]
-    weighted = [
-        _WEIGHTED_TURN.match(line) and _WEIGHTED_TURN.match(line.rpartition("\t")[2]) for line in start
-    ]
-    return (
-        bool(start)
-        and all(line.count("\t") == 1 for line in start)
-        and (all(weighted) or " EOS " in "".join(start))
-    )
+    weighted = [_WEIGHTED_TURN.match(line) and _WEIGHTED_TURN.match(line.rpartition("\t")[2]) for line in start]
+    return bool(start) and all(line.count("\t") == 1 for line in start) and (all(weighted) or " EOS " in "".join(start))
 
 
 def read_dialogpt_format(lines: list[str], corpus: Corpus) -> None:
@@ -86,9 +80,4 @@ def _is_wrapped(lines: list[str]) -> bool:
     full = sum(len(line) + 1 + len(word) > 0.85 * margin for line, word in breaks)
     cut = sum(line.rstrip("\"'”’)")[-1:] not in ".!?" for line, _ in breaks)
     stops = sum(bool(re.search(r"[.!?](\W|$)", line)) for line in lines)
-    return (
-        30 <= margin <= 200
-        and full >= 0.7 * len(breaks)
-        and cut >= len(breaks) / 2
-        and stops >= len(breaks) / 10
-    )
+    return 30 <= margin <= 200 and full >= 0.7 * len(breaks) and cut >= len(breaks) / 2 and stops >= len(breaks) / 10

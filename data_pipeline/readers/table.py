@@ -49,9 +49,7 @@ def _find_header(rows: list[Row], corpus: Corpus) -> tuple[int, list[int], int] 
         if columns := [place for place in places if place is not None and None not in places]:
             for column in columns:
                 if [cell.strip().lower() for cell in cells].count(cells[column].strip().lower()) > 1:
-                    raise corpus.error(
-                        f"line {line}", f"two columns are named {cells[column]!r}. Rename one."
-                    )
+                    raise corpus.error(f"line {line}", f"two columns are named {cells[column]!r}. Rename one.")
             corpus.layout += f", columns {' and '.join(repr(cells[column].strip()) for column in columns)}"
             return number + 1, columns, len(cells)
         if (

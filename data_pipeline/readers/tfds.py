@@ -23,9 +23,7 @@ def read_tfds(source: str, corpus: Corpus) -> None:
         if Path(name).is_dir():
             examples = tfds.builder_from_directory(name).as_data_source(split=split or "train")
         else:
-            examples = tfds.data_source(
-                name, split=split or "train", builder_kwargs={"file_format": "array_record"}
-            )
+            examples = tfds.data_source(name, split=split or "train", builder_kwargs={"file_format": "array_record"})
         for number, example in enumerate(examples, 1):
             add_item(_plain(example), f"example {number}", corpus)
     except UserError:

@@ -54,14 +54,29 @@ def ablate(
     seeds: Annotated[int, Option(min=1, help="Repeat every run with this many seeds.")] = 1,
     preset: Annotated[str, Option(metavar="NAME", help="A preset or a config file.")] = "tcfc_formal",
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs and estimate their cost.")] = False,
-    task: Annotated[str | None, Option(metavar="I/N", help="Train only share I of N, counted from 0, as in a job array.")] = None,
+    task: Annotated[
+        str | None, Option(metavar="I/N", help="Train only share I of N, counted from 0, as in a job array.")
+    ] = None,
 ) -> None:
     """Train variants beside the full model, under the same seed and budget. --out names the folder of all runs."""
-    if set(table or ()) - {6, 8, 9, 10} or figure not in (None, 6) or discriminator not in ("ffn", "transformer2", "transformer8"):
-        raise UserError("Choose --table 6, 8, 9 or 10, --figure 6, and --discriminator ffn, transformer2 or transformer8.")
+    if (
+        set(table or ()) - {6, 8, 9, 10}
+        or figure not in (None, 6)
+        or discriminator not in ("ffn", "transformer2", "transformer8")
+    ):
+        raise UserError(
+            "Choose --table 6, 8, 9 or 10, --figure 6, and --discriminator ffn, transformer2 or transformer8."
+        )
     if any(size is not None and size < 1 for size in (tra_size, dia_size)):
         raise UserError("--tra-size and --dia-size must be at least 1.")
-    switches = {"no-dx": no_dx, "no-dy": no_dy, "pred": pred, discriminator: discriminator != "ffn", "unpaired": unpaired, "routed": routed}
+    switches = {
+        "no-dx": no_dx,
+        "no-dy": no_dy,
+        "pred": pred,
+        discriminator: discriminator != "ffn",
+        "unpaired": unpaired,
+        "routed": routed,
+    }
     variant = System(tuple(name for name, given in switches.items() if given), tra_size, dia_size)
     baselines = {"pipeline": pipeline, "s2s-bt": s2s_bt, "srjt": srjt, "sfusion": sfusion}
     asked = list(dict.fromkeys([System(), variant, *(System((name,)) for name, given in baselines.items() if given)]))
@@ -77,7 +92,14 @@ def ablate(
     chosen = [studies.table(number, sizes.__getitem__) for number in table or ()]
     chosen += [studies.figure6(sizes.__getitem__)] if figure else []
     if len(asked) > 1 or not chosen:
-        chosen.append(Study("+".join(system.name for system in asked[1:]) or "seeds", "Against the full model", asked, styles=("s1", "s0")))
+        chosen.append(
+            Study(
+                "+".join(system.name for system in asked[1:]) or "seeds",
+                "Against the full model",
+                asked,
+                styles=("s1", "s0"),
+            )
+        )
 
     root, scored = Path(config.machine.out or "runs"), not options.no_eval
     runs = plan(config, list(dict.fromkeys(system for study in chosen for system in study.systems)), seeds, root)
@@ -88,7 +110,12 @@ def ablate(
         for study in chosen:
             _show(study, config, data, [run for run in runs if run.system in study.systems], failed, root, sizes)
     if failed:
-        err.print(printable(f"These runs failed: {', '.join(str(run.folder) for run in failed)}. The same command tries them again."), style="red")
+        err.print(
+            printable(
+                f"These runs failed: {', '.join(str(run.folder) for run in failed)}. The same command tries them again."
+            ),
+            style="red",
+        )
         raise Exit(1)
     return None
 
@@ -109,21 +136,40 @@ def _complete(run: Run, runs: Sequence[Run], scored: bool) -> bool:
     return finished or execute(run, runs, scored)
 
 
-def _show(study: Study, config: Config, data: PreparedData, runs: list[Run], failed: list[Run], root: Path, sizes: dict[str, int]) -> None:
+def _show(
+    study: Study,
+    config: Config,
+    data: PreparedData,
+    runs: list[Run],
+    failed: list[Run],
+    root: Path,
+    sizes: dict[str, int],
+) -> None:
     missing = {run.system for run in failed}
     if System() in missing:
         return warn(f"{study.title}: the full model failed, so there is nothing to compare with.")
-    systems = {s.name: [read_predictions(r.folder / PREDICTIONS) for r in runs if r.system == s] for s in study.systems if s not in missing}
+    systems = {
+        s.name: [read_predictions(r.folder / PREDICTIONS) for r in runs if r.system == s]
+        for s in study.systems
+        if s not in missing
+    }
     full = RunFolder.open(runs[0].folder)
     comparison = compare(scorer_for(data, full.tokenizer, full.embeddings(), config.evaluation), systems)
     seeds = len(systems["mpdl"])
-    notes = [f"{config.name}, {config.training.steps} steps of {config.training.batch_size}, {f'mean ± standard deviation of {seeds} seeds' if seeds > 1 else 'one seed'}."]
-    notes += [*notices(config), *(f"{system.name} failed and is left out." for system in study.systems if system in missing)]
+    notes = [
+        f"{config.name}, {config.training.steps} steps of {config.training.batch_size}, {f'mean ± standard deviation of {seeds} seeds' if seeds > 1 else 'one seed'}."
+    ]
+    notes += [
+        *notices(config),
+        *(f"{system.name} failed and is left out." for system in study.systems if system in missing),
+    ]
     table = results.study_table(study, comparison, config.data.styles, bool(published_scores(config, data)))
     stem = root / "tables" / f"{config.name}-{study.name}"
     results.write_results(stem, study, table, comparison, notes, sizes)
 
-    for differences in comparison_tables({key: comparison[key] for key in study.styles if key in comparison}, config.data.styles):
+    for differences in comparison_tables(
+        {key: comparison[key] for key in study.styles if key in comparison}, config.data.styles
+    ):
         print_table(differences)
     if study.name.startswith(("table", "figure")):
         print_table(table)

@@ -19,7 +19,9 @@ DECODING = 0.25  # A decoding pass, against training on its texts in both direct
 def cost_table(runs: Sequence[Run], data: PreparedData, scored: bool) -> Table:
     sizes, rate = load_architecture(runs[0].config.model.base), _matrix_rate() * SHARE_OF_PEAK
     side = 1 + float(data.train.replies.lengths.mean() + data.train.style_text.lengths.mean()) / 2
-    example = 6 * side * sizes.width * (2 * sizes.layers * (4 * sizes.width + 2 * sizes.inner_width) + sizes.vocabulary_size)
+    example = (
+        6 * side * sizes.width * (2 * sizes.layers * (4 * sizes.width + 2 * sizes.inner_width) + sizes.vocabulary_size)
+    )
     followers = [run for group in sharing_the_freeze(runs) for run in group[1:]]
     rows, total = [], 0.0
     for run in runs:
@@ -30,10 +32,20 @@ def cost_table(runs: Sequence[Run], data: PreparedData, scored: bool) -> Table:
         extra += (2 + 4 * DECODING) * (method.transfer == "unpaired")
         batches = left * (2 if method.transfer == "none" else 4) + past_freeze * extra
         seconds = batches * training.batch_size * example * (1.7 if run.config.model.form == "routed" else 1) / rate
-        state = "finished" if run.is_finished(scored) else "shares the freeze" if run in followers else "begun" if done else "new"
+        state = (
+            "finished"
+            if run.is_finished(scored)
+            else "shares the freeze"
+            if run in followers
+            else "begun"
+            if done
+            else "new"
+        )
         seconds *= state != "finished" and not run.is_sfusion
         total += seconds
-        rows.append([str(run.folder), state, *(["", "small"] if run.is_sfusion else [str(left), f"{seconds / 60:.1f}"])])
+        rows.append(
+            [str(run.folder), state, *(["", "small"] if run.is_sfusion else [str(left), f"{seconds / 60:.1f}"])]
+        )
     title = f"{len(runs)} runs, roughly {total / 60:.0f} minutes of training here; compiling and scoring come on top"
     return Table(title, ["run", "state", "steps left", "minutes"], rows)
 

@@ -16,7 +16,14 @@ from mpdl_jax.evaluation.scoring import COLUMNS, Scores
 from mpdl_jax.evaluation.sheets import as_cell
 from mpdl_jax.evaluation.tables import Table, number
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", "<": "$<$", ">": "$>$"}
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "±": r"$\pm$",
+    "<": "$<$",
+    ">": "$>$",
+}
 LABEL_COLUMNS = 2
 
 
@@ -28,19 +35,35 @@ def study_table(study: Study, comparison: Scores, styles: Sequence[str], publish
         for name, found in comparison[key].items():
             rows.append([name, styles[int(key[1])], *(with_spread(found[column]) for column in columns)])
             if published and name in PUBLISHED[key]:
-                rows.append([f"{name} (published)", rows[-1][1], *(number(PUBLISHED[key][name].get(column)) for column in columns)])
+                rows.append(
+                    [
+                        f"{name} (published)",
+                        rows[-1][1],
+                        *(number(PUBLISHED[key][name].get(column)) for column in columns),
+                    ]
+                )
     return Table(study.title, ["system", "style", *(COLUMNS[column] for column in columns)], rows)
 
 
-def write_results(stem: Path, study: Study, table: Table, comparison: Scores, notes: Sequence[str], sizes: Mapping[str, int]) -> None:
+def write_results(
+    stem: Path, study: Study, table: Table, comparison: Scores, notes: Sequence[str], sizes: Mapping[str, int]
+) -> None:
     """`sizes` has the training rows of each whole corpus, by role."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     documents = {"md": markdown(table, notes), "tex": latex(table, notes), "csv": _csv(table)}
-    for suffix, text in (documents | {"json": json.dumps(comparison | {"notes": list(notes)}, indent=1) + "\n"}).items():
+    for suffix, text in (
+        documents | {"json": json.dumps(comparison | {"notes": list(notes)}, indent=1) + "\n"}
+    ).items():
         write_text(stem.with_name(f"{stem.name}.{suffix}"), text)
     found = comparison.get("s1", {})
     for column in (column for column in study.columns if column in found.get("mpdl", {})):
-        _plot(stem.with_name(f"{stem.name}-{column}.png"), study, {name: scores[column] for name, scores in found.items()}, column, sizes)
+        _plot(
+            stem.with_name(f"{stem.name}-{column}.png"),
+            study,
+            {name: scores[column] for name, scores in found.items()},
+            column,
+            sizes,
+        )
 
 
 def markdown(table: Table, notes: Sequence[str]) -> str:
@@ -77,7 +100,11 @@ def _plot(path: Path, study: Study, figures: Mapping[str, Scores], column: str, 
             axes.barh(list(figures), [found["value"] for found in figures.values()], xerr=spreads, label="measured")
             axes.invert_yaxis()
         return
-    varied = {getattr(s, f"{role}_size") or sizes[role]: figures[s.name] for s in study.systems if not s.variants and s.name in figures}
+    varied = {
+        getattr(s, f"{role}_size") or sizes[role]: figures[s.name]
+        for s in study.systems
+        if not s.variants and s.name in figures
+    }
     points = [(size, found["value"], found.get("spread", 0)) for size, found in sorted(varied.items())]
     with plot(path, f"{role} pairs", COLUMNS[column]) as axes:
         axes.errorbar(*zip(*points, strict=True), marker="o", label="mpdl")

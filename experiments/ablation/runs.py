@@ -67,7 +67,9 @@ def plan(base: Config, systems: Sequence[System], seeds: int, root: Path) -> lis
             name = "-".join([base.name, *[system.name] * (system != System()), *[f"seed{seed}"] * (seed > 0)])
             sizes = {"data.transfer_size": system.transfer_size, "data.dialogue_size": system.dialogue_size}
             config = with_variants(base, [variant for variant in system.variants if variant != SFUSION])
-            config = with_overrides(config, {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size})
+            config = with_overrides(
+                config, {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size}
+            )
             runs.append(Run(system, config, _folder_for(config, root)))
     return runs
 
@@ -76,7 +78,10 @@ def sharing_the_freeze(runs: Sequence[Run]) -> list[list[Run]]:
     """Groups of runs that have not begun, and that are identical up to the freeze step."""
     groups = defaultdict(list)
     for run in runs:
-        if not (run.folder.exists() or run.is_sfusion) and 0 < run.config.method.freeze_steps < run.config.training.steps:
+        if (
+            not (run.folder.exists() or run.is_sfusion)
+            and 0 < run.config.method.freeze_steps < run.config.training.steps
+        ):
             groups[_identity(run.config, ONLY_AFTER_THE_FREEZE), run.config.method.dual == "inverse"].append(run)
     return [group for group in groups.values() if len(group) > 1]
 
@@ -103,7 +108,9 @@ def _share_freeze(run: Run, everything: Sequence[Run]) -> bool:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Another task of a job array may be doing this.
         if run.folder.exists():
             return True
-        err.print(printable(f"Training the freeze stage once, for {', '.join(member.folder.name for member in group)}."))
+        err.print(
+            printable(f"Training the freeze stage once, for {', '.join(member.folder.name for member in group)}.")
+        )
         config = with_overrides(run.config, {"training.steps": run.config.method.freeze_steps})
         if (trunk / CONFIG).is_file():  # Another member may have begun it.
             config = with_overrides(config, read_settings(trunk / CONFIG))
@@ -164,5 +171,9 @@ def _folder_for(config: Config, root: Path) -> Path:
 
 
 def _identity(config: Config, ignored: tuple[str, ...] = ()) -> str:
-    settings = {key: value for key, value in flatten(config.model_dump()).items() if not key.startswith(NOT_THE_EXPERIMENT + ignored)}
+    settings = {
+        key: value
+        for key, value in flatten(config.model_dump()).items()
+        if not key.startswith(NOT_THE_EXPERIMENT + ignored)
+    }
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]

@@ -37,14 +37,32 @@ def table(number: int, count_rows: Callable[[str], int]) -> Study:
     if number == 6:
         return Study("table6", "Discriminators (Table 6)", systems("transformer2", "transformer8"))
     if number == 8:
-        return Study("table8", "Variants (Table 8)", systems("pred", "unpaired", "no-dx", "no-dy", "pipeline"), styles=("s1", "s0"))
+        return Study(
+            "table8",
+            "Variants (Table 8)",
+            systems("pred", "unpaired", "no-dx", "no-dy", "pipeline"),
+            styles=("s1", "s0"),
+        )
     if number == 10:
         return Study("table10", "One aggregate score (Table 10)", systems("srjt"), ("bleu1", "bert", "svm", "j"))
     pairs = count_rows("transfer")  # A smaller corpus than GYAFC is cut to the same shares.
-    sizes = TRANSFER_SIZES if pairs > TRANSFER_SIZES[0] else [max(pairs * size // GYAFC_PAIRS, 1) for size in TRANSFER_SIZES]
-    return Study("table9", "Size of the transfer corpus (Table 9)", systems("srjt") + [System((), size) for size in dict.fromkeys(sizes)])
+    sizes = (
+        TRANSFER_SIZES
+        if pairs > TRANSFER_SIZES[0]
+        else [max(pairs * size // GYAFC_PAIRS, 1) for size in TRANSFER_SIZES]
+    )
+    return Study(
+        "table9",
+        "Size of the transfer corpus (Table 9)",
+        systems("srjt") + [System((), size) for size in dict.fromkeys(sizes)],
+    )
 
 
 def figure6(count_rows: Callable[[str], int]) -> Study:
     sizes = dict.fromkeys(max(int(count_rows("dialogue") * share), 1) for share in DIALOGUE_SHARES)
-    return Study("figure6", "Size of the dialogue corpus (Figure 6)", [System(), *(System((), None, size) for size in sizes)], ("bleu2", "distinct"))
+    return Study(
+        "figure6",
+        "Size of the dialogue corpus (Figure 6)",
+        [System(), *(System((), None, size) for size in sizes)],
+        ("bleu2", "distinct"),
+    )

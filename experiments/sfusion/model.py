@@ -57,7 +57,12 @@ class SFusion(nnx.Module):
         toward_reply = x + shares[0, :, None] * (y - x) + noise[0]
         toward_style = y + shares[1, :, None] * (s - y) + noise[1]
         smooth_style = (1 - shares[1]) * self.nll(toward_style, replies) + shares[1] * self.nll(toward_style, styled)
-        return Losses(self.nll(x, replies).mean(), self.nll(toward_reply, replies).mean(), smooth_style.mean(), fusion_loss(x, y, s))
+        return Losses(
+            self.nll(x, replies).mean(),
+            self.nll(toward_reply, replies).mean(),
+            smooth_style.mean(),
+            fusion_loss(x, y, s),
+        )
 
     def propose(self, contexts: Text, radius: Float[Array, ""], key: Array) -> tuple[Text, Float[Array, " rows"]]:
         """Decodes a random point around each context's own, and gives the text's NLL from that context."""

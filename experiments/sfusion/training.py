@@ -54,7 +54,10 @@ class Baseline:
             state = checkpoints.restore(done, "state", state)
         streams = ((corpora.contexts, "dialogue"), (corpora.replies, "dialogue"), (corpora.style_text, "style"))
         for step in track(range(done + 1, self.steps + 1), "SFusion", console=err, disable=not err.is_terminal):
-            texts = [self._text(side.take(draw(len(side), config.training.batch_size, config.seed, name, step))) for side, name in streams]
+            texts = [
+                self._text(side.take(draw(len(side), config.training.batch_size, config.seed, name, step)))
+                for side, name in streams
+            ]
             state, losses = _update(*state, texts, jax.random.fold_in(jax.random.key(config.seed), step))
             parts = {f"loss_{name}": float(value) for name, value in losses._asdict().items()}
             log.append(json.dumps({"step": step, "loss": sum(parts.values())} | parts) + "\n")
@@ -65,7 +68,9 @@ class Baseline:
 
     def reply(self, contexts: Sequence[str], style: int) -> list[str]:
         """The best of several nearby points, by likelihood and by a style classifier that is not a judge."""
-        sides = [texts_of(side, self.tokenizer, CLASSIFIER_LINES) for side in (self.corpora.replies, self.corpora.style_text)]
+        sides = [
+            texts_of(side, self.tokenizer, CLASSIFIER_LINES) for side in (self.corpora.replies, self.corpora.style_text)
+        ]
         words = TfidfVectorizer(ngram_range=(1, 2), lowercase=False, token_pattern=r"\w+|\S")
         classifier = make_pipeline(words, LogisticRegression(class_weight="balanced"))
         classifier.fit(sides[0] + sides[1], [0] * len(sides[0]) + [1] * len(sides[1]))
@@ -74,20 +79,28 @@ class Baseline:
             warn(f"SFusion reads only the last {limit} tokens of {long} contexts.")
         replies = []
         for start in range(0, len(encoded), CONTEXTS_AT_ONCE):
-            rows = [context[-limit:] for context in encoded[start : start + CONTEXTS_AT_ONCE] for _ in range(CANDIDATES)]
+            rows = [
+                context[-limit:] for context in encoded[start : start + CONTEXTS_AT_ONCE] for _ in range(CANDIDATES)
+            ]
             key = jax.random.fold_in(jax.random.key(self.config.seed), start)
             made, nll = _propose(self.model, self._text(rows, CONTEXTS_AT_ONCE * CANDIDATES), RADIUS[style], key)
             texts = self.tokenizer.decode([self.vocabulary[numbers] for numbers in as_sentences(made)[: len(rows)]])
             scores = np.exp(-np.asarray(nll)[: len(rows)]) + classifier.predict_proba(texts)[:, style]
-            replies += [texts[group * CANDIDATES + best] for group, best in enumerate(scores.reshape(-1, CANDIDATES).argmax(1))]
+            replies += [
+                texts[group * CANDIDATES + best] for group, best in enumerate(scores.reshape(-1, CANDIDATES).argmax(1))
+            ]
         return replies
 
     def _text(self, sentences: Sequence[Tokens], rows: int | None = None) -> Text:
-        return as_text([self.numbers[sentence] for sentence in sentences], rows or len(sentences), self.config.data.max_tokens, END)
+        return as_text(
+            [self.numbers[sentence] for sentence in sentences], rows or len(sentences), self.config.data.max_tokens, END
+        )
 
 
 @jax.jit
-def _update(model: SFusion, moments: optax.OptState, texts: list[Text], key: Array) -> tuple[tuple[SFusion, optax.OptState], Losses]:
+def _update(
+    model: SFusion, moments: optax.OptState, texts: list[Text], key: Array
+) -> tuple[tuple[SFusion, optax.OptState], Losses]:
     def total(model: SFusion) -> tuple[Array, Losses]:
         losses = model.losses(texts[0], texts[1], texts[2], key)
         return losses.reply + losses.smooth_dialogue + losses.smooth_style + losses.fusion, losses

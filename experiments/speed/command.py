@@ -29,15 +29,25 @@ from mpdl_jax.run_folder import METRICS
 from mpdl_jax.terminal import err, out, warn
 
 T = TypeVar("T")
-TASKS = {"supervised_step": "supervised step", "decode": "pseudo-pair decoding", "update": "dual update", "dual_step": "whole dual step", "generation": "64 replies"}
+TASKS = {
+    "supervised_step": "supervised step",
+    "decode": "pseudo-pair decoding",
+    "update": "dual update",
+    "dual_step": "whole dual step",
+    "generation": "64 replies",
+}
 LOSS_TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
 LIKE_AMOUNTS = 0.25
 
 
 def benchmark(
     base_model: Annotated[str, Option(metavar="NAME_OR_DIR", help="Any GPT-2.")] = "distilbert/distilgpt2",
-    random_weights: Annotated[str | None, Option(metavar="|".join(SIZES), help="Offline, on a model of this size.")] = None,
-    data_dir: Annotated[Path, Option(envvar="MPDL_DATA_DIR", help="Without Shakespeare in it, the sample is used.")] = Path("data"),
+    random_weights: Annotated[
+        str | None, Option(metavar="|".join(SIZES), help="Offline, on a model of this size.")
+    ] = None,
+    data_dir: Annotated[
+        Path, Option(envvar="MPDL_DATA_DIR", help="Without Shakespeare in it, the sample is used.")
+    ] = Path("data"),
     batch_size: Annotated[int, Option(min=1, help="The paper's b.")] = 16,
     repeats: Annotated[int, Option(min=1, help="Timed steps.")] = 3,
     warm_steps: Annotated[int, Option(min=0, help="Training before the timing, so that turns end.")] = 20,
@@ -57,18 +67,40 @@ def benchmark(
                 raise UserError(f"--random-weights takes one of {', '.join(SIZES)}.")
             write_random_model(folder / "model", SIZES[random_weights])
         corpus = "shakespeare" if (data_dir / "shakespeare").is_dir() else "sample"
-        settings = {"model.base": str(folder / "model") if random_weights else base_model, "machine.data_dir": str(data_dir)}
-        settings |= {"data.transfer": corpus, "data.test": None, "method.freeze_steps": warm_steps, "training.batch_size": batch_size}  # type: ignore[dict-item]
-        config = load_config("shakespeare", settings | {"training.warmup_steps": 0, "training.learning_rate": 3e-4} | parse_assignments(assignments or ()))
+        settings = {
+            "model.base": str(folder / "model") if random_weights else base_model,
+            "machine.data_dir": str(data_dir),
+        }
+        settings |= {
+            "data.transfer": corpus,
+            "data.test": None,
+            "method.freeze_steps": warm_steps,
+            "training.batch_size": batch_size,
+        }  # type: ignore[dict-item]
+        config = load_config(
+            "shakespeare",
+            settings
+            | {"training.warmup_steps": 0, "training.learning_rate": 3e-4}
+            | parse_assignments(assignments or ()),
+        )
 
         ours = _alone("mpdl-jax", run_ours, config, folder, repeats)
         systems = {"ours": ours.timings}
         if not only_ours:
-            tuning = {"micro_batch_tokens": tuned_tokens or (512 if ours.platform == "cpu" else 8192), "compiled": tuned_compile}
+            tuning = {
+                "micro_batch_tokens": tuned_tokens or (512 if ours.platform == "cpu" else 8192),
+                "compiled": tuned_compile,
+            }
             systems["plain"] = _alone("plain PyTorch", run_torch, config, folder, ours, None)
             systems["tuned"] = _alone("tuned PyTorch", run_torch, config, folder, ours, tuning)
-        results = _results(config, ours, systems) | {"seconds_to_first_step": round(_seconds_to_first_step(config, folder), 1)}
-    results |= {"model": f"random {random_weights}" if random_weights else base_model, "corpus": f"chitchat and {corpus}", "batch_size": batch_size}
+        results = _results(config, ours, systems) | {
+            "seconds_to_first_step": round(_seconds_to_first_step(config, folder), 1)
+        }
+    results |= {
+        "model": f"random {random_weights}" if random_weights else base_model,
+        "corpus": f"chitchat and {corpus}",
+        "batch_size": batch_size,
+    }
     out.print(json.dumps(results, indent=1)) if as_json else _print(results)
 
 
@@ -76,9 +108,13 @@ def check_same_work(systems: dict[str, Timings], compute_type: str) -> None:
     ours = systems["ours"]
     for name, rival in systems.items():
         if not abs(rival.loss - ours.loss) <= LOSS_TOLERANCE[compute_type] * abs(ours.loss):
-            raise RuntimeError(f"The {name} loss is {rival.loss} and ours is {ours.loss}, so the times cannot be compared.")
+            raise RuntimeError(
+                f"The {name} loss is {rival.loss} and ours is {ours.loss}, so the times cannot be compared."
+            )
         if abs(rival.decoded_tokens - ours.decoded_tokens) > LIKE_AMOUNTS * ours.decoded_tokens:
-            warn(f"{name} decoded {rival.decoded_tokens} tokens and we {ours.decoded_tokens}. Raise --repeats before comparing.")
+            warn(
+                f"{name} decoded {rival.decoded_tokens} tokens and we {ours.decoded_tokens}. Raise --repeats before comparing."
+            )
 
 
 def _alone(name: str, function: Callable[..., T], *arguments: Any) -> T:
@@ -94,7 +130,11 @@ def _results(config: Config, ours: Ours, systems: dict[str, Timings]) -> dict[st
     flops = np.mean([useful_flops(work.supervised + work.dual, sizes) for work in ours.work[1:]])
     peak = max(system.matrix_flops for system in systems.values())
     means = {name: {task: float(np.mean(system.seconds[task])) for task in TASKS} for name, system in systems.items()}
-    results: dict[str, Any] = {f"{task}_vs_{name}": round(means[name][task] / means["ours"][task], 2) for name in list(systems)[1:] for task in TASKS}
+    results: dict[str, Any] = {
+        f"{task}_vs_{name}": round(means[name][task] / means["ours"][task], 2)
+        for name in list(systems)[1:]
+        for task in TASKS
+    }
     results["update_share_of_peak"] = round(flops / means["ours"]["update"] / peak, 3)
     results["systems"] = {
         name: {
@@ -115,7 +155,16 @@ def _results(config: Config, ours: Ours, systems: dict[str, Timings]) -> dict[st
 def _seconds_to_first_step(config: Config, folder: Path) -> float:
     """Of `mpdl train`, whose programs are in the compilation cache by now."""
     (folder / "config.yaml").write_text(to_yaml(config))
-    command = [sys.executable, "-m", "mpdl_jax", "train", str(folder / "config.yaml"), "--no-eval", "--out", str(folder / "run")]
+    command = [
+        sys.executable,
+        "-m",
+        "mpdl_jax",
+        "train",
+        str(folder / "config.yaml"),
+        "--no-eval",
+        "--out",
+        str(folder / "run"),
+    ]
     log, began = folder / "run" / METRICS, time.perf_counter()
     with subprocess.Popen(command, env=child_environment(), stderr=subprocess.PIPE, text=True) as process:
         while not (log.is_file() and log.stat().st_size):
@@ -130,10 +179,16 @@ def _print(results: dict[str, Any]) -> None:
     systems = results["systems"]
     rivals = list(systems)[1:]
     rows = [
-        [f"{label}, s", *(f"{system['seconds'][task]:.3f}" for system in systems.values()), *(f"{results[f'{task}_vs_{name}']:.2f}×" for name in rivals)]
+        [
+            f"{label}, s",
+            *(f"{system['seconds'][task]:.3f}" for system in systems.values()),
+            *(f"{results[f'{task}_vs_{name}']:.2f}×" for name in rivals),
+        ]
         for task, label in TASKS.items()
     ]
-    rows += [[key.replace("_", " "), *(str(system[key]) for system in systems.values())] for key in list(systems["ours"])[1:]]
+    rows += [
+        [key.replace("_", " "), *(str(system[key]) for system in systems.values())] for key in list(systems["ours"])[1:]
+    ]
     title = f"{results['model']}, {results['corpus']}, b = {results['batch_size']}, {results['hardware']}"
     print_table(Table(title, ["", *systems, *(f"vs {name}" for name in rivals)], rows))
     out.print(f"The update does useful work at {results['update_share_of_peak']:.0%} of the best matrix-product rate.")

@@ -72,7 +72,9 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
     def generate(work: Work) -> object:
         sources = engine.decoder.put(work.prompts, GENERATED_ROWS)
         keys = row_keys(0, "benchmark", 0, len(sources.lengths))
-        return jax.device_get(engine.decoder(engine.state.towers.forward, X_TO_S, sources, keys, config.generation.reply))
+        return jax.device_get(
+            engine.decoder(engine.state.towers.forward, X_TO_S, sources, keys, config.generation.reply)
+        )
 
     def update(terms: list[NLL], lessons: Any) -> object:
         return jax.block_until_ready(engine.update({"dia": terms}, Discriminators(*lessons), first))
@@ -86,7 +88,9 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
     late, compile_seconds = len(compiles) - warm, sum(compiles)
     stats = jax.local_devices()[0].memory_stats()
     peak = stats["peak_bytes_in_use"] if stats else _peak_host_bytes()
-    rate = _matrix_rate(platform, lambda n: jnp.ones((n, n), compute_type), lambda a: multiply(a, a).block_until_ready())
+    rate = _matrix_rate(
+        platform, lambda n: jnp.ones((n, n), compute_type), lambda a: multiply(a, a).block_until_ready()
+    )
     timings = Timings(seconds, tokens, loss, compile_seconds, rate * engine.devices.count, peak)
     return Ours(timings, work, platform, compute_type, f"{engine.devices.count} × {jax.devices()[0].device_kind}", late)
 
@@ -128,15 +132,21 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
     later_pass = sum(np.mean(seconds[task]) for task in ("supervised_step", "dual_step", "generation"))
     peak = torch.cuda.max_memory_allocated() if ours.platform == "gpu" else _peak_host_bytes()
     kind = getattr(torch, ours.compute_type)
-    rate = _matrix_rate(ours.platform, lambda n: torch.ones(n, n, dtype=kind, device=rival.device), lambda a: (a @ a)[0, 0].item())
+    rate = _matrix_rate(
+        ours.platform, lambda n: torch.ones(n, n, dtype=kind, device=rival.device), lambda a: (a @ a)[0, 0].item()
+    )
     return Timings(seconds, tokens, loss, max(float(first_pass - later_pass), 0.0), rate, peak)
 
 
 def _work(algorithm: Algorithm, step: int) -> Work:
     batch = algorithm.sample(step)
     losses = algorithm.losses(batch, algorithm.decode(batch, step), step)
-    prompts = algorithm.corpora.contexts.take(np.random.default_rng(step).integers(len(algorithm.corpora.contexts), size=GENERATED_ROWS))
-    return Work(losses["dia"] + losses["tra"], losses["dual_1"] + losses["dual_2"], batch.s_sty, batch.x_fresh, batch.y, prompts)
+    prompts = algorithm.corpora.contexts.take(
+        np.random.default_rng(step).integers(len(algorithm.corpora.contexts), size=GENERATED_ROWS)
+    )
+    return Work(
+        losses["dia"] + losses["tra"], losses["dual_1"] + losses["dual_2"], batch.s_sty, batch.x_fresh, batch.y, prompts
+    )
 
 
 def _time(system: System, steps: Sequence[Work], first_number: int = 0) -> tuple[dict[str, list[float]], int]:
@@ -153,7 +163,9 @@ def _time(system: System, steps: Sequence[Work], first_number: int = 0) -> tuple
         style_lesson: tuple[Sequence[Tokens], ...] = (work.style_sentences, work.replies)
         timed("supervised_step", system.update, work.supervised, (((), ()), style_lesson))
         tokens += timed("decode", system.decode, work, number)
-        timed("update", system.update, work.supervised + work.dual, ((work.contexts, work.dual[0].sources), style_lesson))
+        timed(
+            "update", system.update, work.supervised + work.dual, ((work.contexts, work.dual[0].sources), style_lesson)
+        )
         seconds["dual_step"].append(seconds["decode"][-1] + seconds["update"][-1])
         timed("generation", system.generate, work)
     return dict(seconds), tokens

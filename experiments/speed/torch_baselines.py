@@ -1,6 +1,7 @@
 """The benchmark's two rivals: the same step in PyTorch + transformers, plain and tuned."""
 
 import copy
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,11 +12,14 @@ from torch.nn import functional
 
 from data_pipeline.packing import TAGS
 from data_pipeline.tokenizer import Tokens
+from experiments.speed import onednn
 from mpdl_jax.config import Config, Decoding
 from mpdl_jax.model.mappings import Mapping
 from mpdl_jax.model.pretrained import BaseModel
 from mpdl_jax.model.pretrained.gpt2_config import describe_architecture
 from mpdl_jax.training.terms import NLL
+
+warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Its successor is not in every version.
 
 Pair = tuple[Tokens, Tokens, tuple[float, ...], float]  # source, target, tag, weight of each target token
 
@@ -25,9 +29,15 @@ class Tower(torch.nn.Module):
 
     def __init__(self, base: BaseModel, config: Config) -> None:
         super().__init__()
-        rates = {"resid_pdrop": config.model.dropout, "embd_pdrop": config.model.dropout, "attn_pdrop": config.model.attention_dropout}
+        rates = {
+            "resid_pdrop": config.model.dropout,
+            "embd_pdrop": config.model.dropout,
+            "attn_pdrop": config.model.attention_dropout,
+        }
         ids = {"bos_token_id": base.tokenizer.end_id, "eos_token_id": base.tokenizer.end_id}
-        self.gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(**describe_architecture(base.architecture), **rates, **ids))
+        self.gpt2 = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(**describe_architecture(base.architecture), **rates, **ids)
+        )
         with torch.no_grad():
             for name, weight in self.gpt2.named_parameters():
                 weight.copy_(torch.tensor(base.tensors[name.removeprefix("transformer.")]))
@@ -49,11 +59,15 @@ class Plain:
         base = bases[0]
         self.config, self.end_id, self.smoothing = config, base.tokenizer.end_id, config.training.label_smoothing
         self.device = torch.device("cuda" if platform == "gpu" else "cpu")
-        self.autocast = torch.autocast(self.device.type, getattr(torch, compute_type), enabled=compute_type != "float32")
+        self.autocast = torch.autocast(
+            self.device.type, getattr(torch, compute_type), enabled=compute_type != "float32"
+        )
         self.towers = [Tower(base, config).to(self.device) for base in bases]
         self.embeddings = self.towers[0].gpt2.transformer.wte.weight.detach().clone()
         sizes = (base.architecture.width, 256, 256, 1)
-        layers = [part for pair in zip(sizes, sizes[1:], strict=False) for part in (torch.nn.Linear(*pair), torch.nn.ReLU())]
+        layers = [
+            part for pair in zip(sizes, sizes[1:], strict=False) for part in (torch.nn.Linear(*pair), torch.nn.ReLU())
+        ]
         self.discriminators = [copy.deepcopy(torch.nn.Sequential(*layers[:-1])).to(self.device) for _ in range(2)]
         self.weights = [weight for tower in self.towers for weight in tower.parameters()]
         everything = self.weights + [weight for network in self.discriminators for weight in network.parameters()]
@@ -95,7 +109,11 @@ class Plain:
         return [row[: np.cumprod(row != self.end_id).sum()].astype(np.int32) for row in made]
 
     def _generate(self, tower: Tower, tokens: torch.Tensor, mask: torch.Tensor, settings: Decoding) -> torch.Tensor:
-        sampling = {"do_sample": True, "top_k": settings.top_k, "temperature": settings.temperature} if settings.top_k != 1 else {}
+        sampling = (
+            {"do_sample": True, "top_k": settings.top_k, "temperature": settings.temperature}
+            if settings.top_k != 1
+            else {}
+        )
         made = tower.gpt2.generate(
             tokens,
             attention_mask=mask,
@@ -123,7 +141,9 @@ class Plain:
         return self._weighted_nll(logits.flatten(0, 1), labels.flatten(), weights.flatten())
 
     def _weighted_nll(self, logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return (weights * functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=self.smoothing)).sum()
+        return (
+            weights * functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=self.smoothing)
+        ).sum()
 
     def _inputs(self, tower: Tower, pairs: list[Pair]) -> tuple[torch.Tensor, ...]:
         whole, mask = self._padded([np.concatenate([s, [self.end_id], t, [self.end_id]]) for s, t, _, _ in pairs])
@@ -150,9 +170,20 @@ class Tuned(Plain):
 
     fused = True
 
-    def __init__(self, bases: Sequence[BaseModel], config: Config, platform: str, compute_type: str, micro_batch_tokens: int, compiled: bool) -> None:
+    def __init__(
+        self,
+        bases: Sequence[BaseModel],
+        config: Config,
+        platform: str,
+        compute_type: str,
+        micro_batch_tokens: int,
+        compiled: bool,
+    ) -> None:
         super().__init__(bases, config, platform, compute_type)
         self.micro_batch_tokens = micro_batch_tokens
+        if self.device.type == "cpu" and compute_type == "float32":
+            for tower in self.towers:
+                onednn.use_where_faster(tower)
         if compiled:
             self._weighted_nll = torch.compile(self._weighted_nll, dynamic=True)  # type: ignore[method-assign]
             for block in (block for tower in self.towers for block in tower.gpt2.transformer.h):
@@ -164,7 +195,10 @@ class Tuned(Plain):
     def _micro_batches(self, terms: Sequence[NLL]) -> Iterator[tuple[int, list[Pair]]]:
         by_term = list(super()._micro_batches(terms))
         for side in range(2):
-            pairs = sorted((pair for owner, found in by_term if owner == side for pair in found), key=lambda p: -len(p[0]) - len(p[1]))
+            pairs = sorted(
+                (pair for owner, found in by_term if owner == side for pair in found),
+                key=lambda p: -len(p[0]) - len(p[1]),
+            )
             while pairs:
                 rows = max(self.micro_batch_tokens // (len(pairs[0][0]) + len(pairs[0][1]) + 1), 1)
                 yield side, pairs[:rows]
@@ -184,10 +218,14 @@ class Tuned(Plain):
     def _generate(self, tower: Tower, tokens: torch.Tensor, mask: torch.Tensor, settings: Decoding) -> torch.Tensor:
         made = torch.full((len(tokens), self.config.data.max_tokens + 1), self.end_id, device=self.device)
         live, cache = torch.arange(len(tokens), device=self.device), None
-        blocking = transformers.NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram) if settings.no_repeat_ngram else None
+        blocking = (
+            transformers.NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram) if settings.no_repeat_ngram else None
+        )
         for step in range(made.shape[1]):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-            result = tower.gpt2(tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1)
+            result = tower.gpt2(
+                tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1
+            )
             logits, cache = result.logits[:, -1].float(), result.past_key_values
             if blocking and step:
                 logits = blocking(made[live, :step], logits)

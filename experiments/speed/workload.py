@@ -17,7 +17,13 @@ from mpdl_jax.training.terms import NLL
 
 SIZES = {
     name: Architecture(layers, width, width // 64, 4 * width, 50257, 1024)
-    for name, (layers, width) in {"tiny": (1, 64), "distilgpt2": (6, 768), "small": (12, 768), "medium": (24, 1024), "large": (36, 1280)}.items()
+    for name, (layers, width) in {
+        "tiny": (1, 64),
+        "distilgpt2": (6, 768),
+        "small": (12, 768),
+        "medium": (24, 1024),
+        "large": (36, 1280),
+    }.items()
 }
 GENERATED_ROWS = 64
 
@@ -54,7 +60,9 @@ def useful_flops(terms: list[NLL], sizes: Architecture) -> float:
     block = sizes.width * (4 * sizes.width + 2 * sizes.inner_width)
     # In the last block, a source token is needed only for its key and value.
     source_weights = (sizes.layers - 1) * block + 2 * sizes.width**2
-    return 6.0 * (source_tokens * source_weights + target_tokens * (sizes.layers * block + sizes.width * sizes.vocabulary_size))
+    return 6.0 * (
+        source_tokens * source_weights + target_tokens * (sizes.layers * block + sizes.width * sizes.vocabulary_size)
+    )
 
 
 def write_random_model(folder: Path, sizes: Architecture) -> None:

@@ -33,14 +33,11 @@ def data(
     """Show what is understood of a corpus."""
     corpus = locate([file, file2] if file2 else [file], kind.value, data_dir).read()  # type: ignore[arg-type]
     left_out = [
-        f"{count:,} ({reason}; first at {corpus.first_left_out[reason]})"
-        for reason, count in corpus.left_out.items()
+        f"{count:,} ({reason}; first at {corpus.first_left_out[reason]})" for reason, count in corpus.left_out.items()
     ]
     if dump:
         for record in corpus.records:
-            sys.stdout.write(
-                _as_json([int(record[0]), *record[1:]] if kind == Kind.test else list(record)) + "\n"
-            )
+            sys.stdout.write(_as_json([int(record[0]), *record[1:]] if kind == Kind.test else list(record)) + "\n")
         for line in left_out:
             warn(f"Left out {line}")
     else:

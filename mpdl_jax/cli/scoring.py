@@ -25,9 +25,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 BaseModel = Annotated[
     str | None, Option(metavar="NAME_OR_DIR", help="For files: gives the tokenizer and the SVM's embeddings.")
 ]
-DataDir = Annotated[
-    str | None, Option(metavar="DIR", envvar="MPDL_DATA_DIR", help="Holds the named corpora.")
-]
+DataDir = Annotated[str | None, Option(metavar="DIR", envvar="MPDL_DATA_DIR", help="Holds the named corpora.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="An evaluation or generation setting.")
 ]
@@ -49,9 +47,7 @@ def evaluate(
     if run is not None and not (predictions or transfer or base_model):
         return evaluate_and_report(run, _changes(assignments, data_dir), as_json)
     if run is not None or predictions is None:
-        raise UserError(
-            "Name a run folder, or else --predictions FILE with --transfer and --base-model if wanted."
-        )
+        raise UserError("Name a run folder, or else --predictions FILE with --transfer and --base-model if wanted.")
     from mpdl_jax.evaluation.tables import print_summary
 
     rows = read_predictions(predictions)
@@ -93,9 +89,7 @@ def compare(
     rows, changes = read_systems(systems, PREDICTIONS), _changes(assignments, data_dir)
     runs = [open_run(path, changes) for path in systems if path.is_dir()]
     if runs and not (transfer or base_model):  # The first run's judges judge all.
-        scorer = scorer_for(
-            runs[0].data(), runs[0].tokenizer, runs[0].embeddings(), runs[0].config.evaluation
-        )
+        scorer = scorer_for(runs[0].data(), runs[0].tokenizer, runs[0].embeddings(), runs[0].config.evaluation)
     else:
         scorer = _file_scorer(base_model, transfer, changes)
     comparison = compare_systems(scorer, {name: [found] for name, found in rows.items()})
@@ -149,9 +143,7 @@ def read_systems(paths: Sequence[Path], file_in_run: str) -> dict[str, list[Row]
 def _changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
     changes = parse_assignments(assignments or ())
     with_overrides(Config(), changes)
-    if fixed := [
-        key for key in changes if not key.startswith(("evaluation.", "generation.", "data.test", "seed"))
-    ]:
+    if fixed := [key for key in changes if not key.startswith(("evaluation.", "generation.", "data.test", "seed"))]:
         raise UserError(
             f"{fixed[0]} is fixed by training. Here --set takes evaluation.*, generation.*, data.test and seed."
         )

@@ -27,9 +27,7 @@ def rating_sheet(
     from mpdl_jax.evaluation.rating import key_path, write_rating_sheet
 
     config = next((RunFolder.open(path).config for path in systems if path.is_dir()), Config())
-    items = write_rating_sheet(
-        sheet, read_systems(systems, REPLIES), config.style_index(style), contexts, seed
-    )
+    items = write_rating_sheet(sheet, read_systems(systems, REPLIES), config.style_index(style), contexts, seed)
     out.print(
         printable(
             f"{sheet} has {items} replies to rate from 0 to 1. Give each rater a copy, and keep {key_path(sheet)} to yourself."
@@ -63,21 +61,15 @@ def context_sheet(
 
     folder = open_run(run, {"machine.data_dir": data_dir} if data_dir else {})
     held_out = folder.data().validation
-    s0, s1 = (
-        texts_of(side, folder.tokenizer, replies) for side in (held_out.transfer_s0, held_out.transfer_s1)
-    )
+    s0, s1 = (texts_of(side, folder.tokenizer, replies) for side in (held_out.transfer_s0, held_out.transfer_s1))
     pairs = list(zip(s0, s1, strict=True)) or [
         ("", text) for text in texts_of(held_out.style_text, folder.tokenizer, replies)
     ]
     if not pairs:
-        raise UserError(
-            f"{run} held out no styled text. Train with more of it, and data.validation_size above 0."
-        )
+        raise UserError(f"{run} held out no styled text. Train with more of it, and data.validation_size above 0.")
     write_context_sheet(sheet, pairs, open_generator(folder).guess_contexts, seed)
     out.print(
-        printable(
-            f"{sheet} has {len(pairs)} replies. Have a context written for each, then run `mpdl test-set`."
-        )
+        printable(f"{sheet} has {len(pairs)} replies. Have a context written for each, then run `mpdl test-set`.")
     )
 
 

@@ -17,9 +17,7 @@ from mpdl_jax.variants import with_variants
 
 Source = Annotated[
     str | None,
-    Argument(
-        metavar="[PRESET | CONFIG.yaml]", help="tcfc_formal, sdgc, shakespeare, shakespeare_cpu or sample."
-    ),
+    Argument(metavar="[PRESET | CONFIG.yaml]", help="tcfc_formal, sdgc, shakespeare, shakespeare_cpu or sample."),
 ]
 CLUSTER = "Several processes"
 
@@ -28,10 +26,10 @@ CLUSTER = "Several processes"
 def train(
     options: TrainOptions,
     source: Source = None,
-    variant: Annotated[list[str] | None, Option(metavar="NAME", help="A variant of the paper, such as no-dx or srjt.")] = None,
-    profile: Annotated[
-        bool, Option("--profile", help="Write a trace of three steps into the run folder.")
-    ] = False,
+    variant: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A variant of the paper, such as no-dx or srjt.")
+    ] = None,
+    profile: Annotated[bool, Option("--profile", help="Write a trace of three steps into the run folder.")] = False,
     cluster: Annotated[
         bool,
         Option("--cluster", help="Find the others through Slurm or the TPU pod.", rich_help_panel=CLUSTER),
@@ -39,22 +37,14 @@ def train(
     coordinator: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Of process 0.", rich_help_panel=CLUSTER)
     ] = None,
-    processes: Annotated[
-        int | None, Option(min=1, help="How many there are.", rich_help_panel=CLUSTER)
-    ] = None,
-    process_id: Annotated[
-        int | None, Option(min=0, help="Which one this is.", rich_help_panel=CLUSTER)
-    ] = None,
+    processes: Annotated[int | None, Option(min=1, help="How many there are.", rich_help_panel=CLUSTER)] = None,
+    process_id: Annotated[int | None, Option(min=0, help="Which one this is.", rich_help_panel=CLUSTER)] = None,
 ) -> None:
     """Train, evaluate and write the report. The same command resumes a run."""
     by_hand = (coordinator, processes, process_id)
-    if any(part is not None for part in by_hand) and (
-        None in by_hand or (process_id or 0) >= (processes or 0)
-    ):
+    if any(part is not None for part in by_hand) and (None in by_hand or (process_id or 0) >= (processes or 0)):
         raise UserError("Give --coordinator, --processes and --process-id together, with ids counted from 0.")
-    config = (
-        choose_config(source, options) if source else None
-    )  # Before the slow imports, so mistakes show at once.
+    config = choose_config(source, options) if source else None  # Before the slow imports, so mistakes show at once.
 
     import jax
 
@@ -108,6 +98,4 @@ def fetch_judge(config: Config) -> None:
         try:
             locate_model(config.evaluation.bert_model, option="--set evaluation.bert_model")
         except UserError as error:
-            raise UserError(
-                f"{error}\nOr leave the BERT judge out with --set evaluation.bert=false."
-            ) from error
+            raise UserError(f"{error}\nOr leave the BERT judge out with --set evaluation.bert=false.") from error

@@ -19,9 +19,7 @@ from mpdl_jax.run_folder import CONFIG, RunFolder, data_folder, out_folder
 from mpdl_jax.terminal import err, printable_lines
 
 PAIR = "\0"  # Joins an option's two files; no argument can hold it.
-Files = Annotated[
-    str | None, Option(metavar="FILE [FILE2]", help="Pairs of one text in both styles, S0 first.")
-]
+Files = Annotated[str | None, Option(metavar="FILE [FILE2]", help="Pairs of one text in both styles, S0 first.")]
 KEYS = {
     "out": "machine.out",
     "data_dir": "machine.data_dir",
@@ -41,9 +39,9 @@ KEYS = {
 @dataclass(frozen=True)
 class TrainOptions:
     out: Annotated[str | None, Option(metavar="DIR", help="The run folder; by default runs/NAME.")] = None
-    data_dir: Annotated[
-        str | None, Option(metavar="DIR", envvar="MPDL_DATA_DIR", help="Holds the named corpora.")
-    ] = None
+    data_dir: Annotated[str | None, Option(metavar="DIR", envvar="MPDL_DATA_DIR", help="Holds the named corpora.")] = (
+        None
+    )
     base_model: Annotated[str | None, Option(metavar="NAME_OR_DIR", help="Any GPT-2 or DialoGPT.")] = None
     steps: Annotated[int | None, Option(min=1, help="Updates in all. May be raised on resume.")] = None
     freeze_steps: Annotated[int | None, Option(min=0, help="Updates before the dual stage.")] = None
@@ -76,14 +74,8 @@ def with_train_options(command: Callable[..., None]) -> Callable[..., None]:
             **given,
         )
 
-    own = [
-        parameter
-        for parameter in inspect.signature(command).parameters.values()
-        if parameter.name != "options"
-    ]
-    parameters = [
-        p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *inspect.signature(TrainOptions).parameters.values())
-    ]
+    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "options"]
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *inspect.signature(TrainOptions).parameters.values())]
     spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return spread
@@ -117,14 +109,10 @@ def choose_config(source: str | None, options: TrainOptions) -> Config:
     )
     if not missing or named or some_present or source not in preset_names():
         return config
-    if (out_folder(config) / CONFIG).is_file() and RunFolder.open(
-        out_folder(config)
-    ).config.name == config.name:
+    if (out_folder(config) / CONFIG).is_file() and RunFolder.open(out_folder(config)).config.name == config.name:
         return config  # The real run, whose data folder is stored with it.
     err.print(
-        printable_lines(
-            f"{missing}\nNone of them is here, so this runs the built-in sample instead of {source}."
-        ),
+        printable_lines(f"{missing}\nNone of them is here, so this runs the built-in sample instead of {source}."),
         style="yellow",
     )
     return load_config("sample", overrides)
@@ -145,9 +133,7 @@ def _own_text_config(overrides: Flat) -> Config:
         for preset in ("_own_cpu", "_own")
     )
     config = on_cpu if jax.default_backend() == "cpu" else device
-    if (
-        out_folder(config) / CONFIG
-    ).is_file():  # A run that moves to another kind of device keeps its settings.
+    if (out_folder(config) / CONFIG).is_file():  # A run that moves to another kind of device keeps its settings.
         stored = RunFolder.open(out_folder(config)).config
         config = next(
             (

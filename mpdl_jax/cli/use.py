@@ -19,19 +19,13 @@ if TYPE_CHECKING:
 
 Run = Annotated[Path, Argument(help="A run folder.")]
 Style = Annotated[str, Option(metavar="NAME", help="One of the run's style names, or s0 or s1.")]
-Input = Annotated[
-    Path | None, Option("--input", metavar="FILE", help="One text a line; by default standard input.")
-]
-Greedy = Annotated[
-    bool, Option("--greedy", help="The plain argmax, with no blocking, minimum length or reranking.")
-]
+Input = Annotated[Path | None, Option("--input", metavar="FILE", help="One text a line; by default standard input.")]
+Greedy = Annotated[bool, Option("--greedy", help="The plain argmax, with no blocking, minimum length or reranking.")]
 TopK = Annotated[int | None, Option(min=1, help="Sample among the K likeliest tokens.")]
 TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens that hold this share.")]
 Beam = Annotated[int | None, Option(min=1, help="Beam search with N beams.")]
 Temperature = Annotated[float | None, Option(help="Of sampling.")]
-Strength = Annotated[
-    float | None, Option(help="For the target style: 0 is S0, 1 is S1, and more is stronger.")
-]
+Strength = Annotated[float | None, Option(help="For the target style: 0 is S0, 1 is S1, and more is stronger.")]
 Rerank = Annotated[int | None, Option(min=1, help="Sample N replies and keep the best.")]
 Seed = Annotated[int, Option(min=0, help="Of sampling.")]
 
@@ -80,9 +74,7 @@ def rewrite(
 ) -> None:
     """Say each line in a style."""
     folder = RunFolder.open(run)
-    settings = _settings(
-        folder, rewrite=_decoding(greedy, top_k, top_p, beam, temperature), strength=strength
-    )
+    settings = _settings(folder, rewrite=_decoding(greedy, top_k, top_p, beam, temperature), strength=strength)
     index, chunks, generator = (
         folder.config.style_index(style),
         read_chunks(input_file),
@@ -91,9 +83,7 @@ def rewrite(
     print_each(chunks, lambda lines, first: generator.rewrite(lines, index, settings, seed, first))
 
 
-def chat(
-    run: Run, style: Style = "s1", strength: Strength = None, rerank: Rerank = None, seed: Seed = 0
-) -> None:
+def chat(run: Run, style: Style = "s1", strength: Strength = None, rerank: Rerank = None, seed: Seed = 0) -> None:
     """Chat in the terminal, switching styles as you go."""
     folder = RunFolder.open(run)
     names, index, settings = (
@@ -117,9 +107,7 @@ def chat(
             elif command.startswith("/"):
                 err.print(printable(usage))
             elif command:
-                out.print(
-                    printable(f"{names[index]}: {answer(generator, line, index, settings, seed, turn)}")
-                )
+                out.print(printable(f"{names[index]}: {answer(generator, line, index, settings, seed, turn)}"))
         except UserError as error:
             err.print(printable(str(error)))
 
@@ -136,9 +124,7 @@ def export(
     run: Run,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
     style: Style = "s1",
-    rewrites: Annotated[
-        bool, Option("--rewrite", help="The mapping that rewrites, not the one that replies.")
-    ] = False,
+    rewrites: Annotated[bool, Option("--rewrite", help="The mapping that rewrites, not the one that replies.")] = False,
     strength: Strength = None,
 ) -> None:
     """Write one mapping as a plain GPT-2 folder for transformers."""
@@ -171,9 +157,7 @@ def _decoding(
     """What changes in the run's own decoding."""
     samples = top_k is not None or top_p is not None or temperature is not None
     if greedy + samples + (beam is not None) > 1:
-        raise UserError(
-            "Choose one of --greedy, --beam, or sampling with --top-k, --top-p and --temperature."
-        )
+        raise UserError("Choose one of --greedy, --beam, or sampling with --top-k, --top-p and --temperature.")
     if greedy:
         return Decoding().model_dump()
     if beam:

@@ -20,9 +20,7 @@ class Search(NamedTuple):
     cache: Any
 
 
-def beam_search(
-    advance: Advance, cache: Any, wanted: Bool[Array, " rows"], settings: Decoding, loop: Loop
-) -> Text:
+def beam_search(advance: Advance, cache: Any, wanted: Bool[Array, " rows"], settings: Decoding, loop: Loop) -> Text:
     """The finished text with the highest log-probability / length^length_penalty, the end token counted.
 
     At every step each beam may end there, and the likeliest continuations that do not end go on.
@@ -35,9 +33,7 @@ def beam_search(
 
     def going(search: Search) -> Bool[Array, ""]:
         likeliest = search.log_probs[:, 0]
-        bound = jnp.maximum(
-            normalized(likeliest, search.step + 1), normalized(likeliest, loop.max_tokens + 1)
-        )
+        bound = jnp.maximum(normalized(likeliest, search.step + 1), normalized(likeliest, loop.max_tokens + 1))
         return (search.step <= loop.max_tokens) & (wanted & (bound > search.best_scores)).any()
 
     def extend(search: Search) -> Search:
@@ -61,8 +57,6 @@ def beam_search(
     empty = jnp.full((rows, loop.steps), loop.end_id)
     tokens, cache = take_rows((empty, cache), jnp.repeat(jnp.arange(rows), beams))
     log_probs = jnp.full((rows, beams), -jnp.inf).at[:, 0].set(0)
-    end = loop.run(
-        going, extend, Search(jnp.int32(0), tokens, log_probs, empty, jnp.full(rows, -jnp.inf), cache)
-    )
+    end = loop.run(going, extend, Search(jnp.int32(0), tokens, log_probs, empty, jnp.full(rows, -jnp.inf), cache))
     found = jnp.where(jnp.isfinite(end.best_scores)[:, None], end.best_tokens, end.tokens[first_beams])
     return loop.text(jnp.where(wanted[:, None], found, empty))

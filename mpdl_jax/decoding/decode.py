@@ -50,9 +50,7 @@ def as_text(sentences: Sequence[Tokens], rows: int, width: int, end_id: int) -> 
 
 
 def as_sentences(text: Text) -> list[Tokens]:
-    return [
-        row[:length] for row, length in zip(np.asarray(text.tokens), np.asarray(text.lengths), strict=True)
-    ]
+    return [row[:length] for row, length in zip(np.asarray(text.tokens), np.asarray(text.lengths), strict=True)]
 
 
 def _aligned_right(sources: Text, tags: Tags) -> Rows:
@@ -85,9 +83,7 @@ def _read_packed(tower: Tower, sources: Text, tags: Tags) -> KeysValues:
     places = jnp.where(padded.segments > 0, starts[:, None] + padded.positions, most_rows * length)
 
     def pack(array: Array) -> Array:
-        flat = (
-            jnp.zeros((most_rows * length, *array.shape[2:]), array.dtype).at[places].set(array, mode="drop")
-        )
+        flat = jnp.zeros((most_rows * length, *array.shape[2:]), array.dtype).at[places].set(array, mode="drop")
         return flat.reshape(most_rows, 1, length, *array.shape[2:])
 
     packed = jax.tree.map(pack, padded)

@@ -38,14 +38,10 @@ class Decoder:
     def put(self, sentences: Sequence[Tokens], rows: int, width: int | None = None) -> Text:
         each = self.devices.round_up(rows) // self.devices.count
         return self.devices.assemble(
-            lambda n: as_text(
-                sentences[n * each : (n + 1) * each], each, width or self.max_tokens, self.end_id
-            )
+            lambda n: as_text(sentences[n * each : (n + 1) * each], each, width or self.max_tokens, self.end_id)
         )
 
-    def __call__(
-        self, tower: Tower, mapping: Mapping, sources: Text, keys: np.ndarray, settings: Decoding
-    ) -> Text:
+    def __call__(self, tower: Tower, mapping: Mapping, sources: Text, keys: np.ndarray, settings: Decoding) -> Text:
         """Returns at once; the result stays on the devices, ready to be the next pass's source."""
         tags = np.tile(np.array(mapping.tag, np.float32), (len(keys), 1))
         return self.program(tower, sources, *self.devices.put((tags, keys), self.devices.by_rows), settings)

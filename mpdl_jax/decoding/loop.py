@@ -32,9 +32,7 @@ class Loop(NamedTuple):
         """Room for the end token, in whole blocks."""
         return -(-(self.max_tokens + 1) // self.block_steps) * self.block_steps
 
-    def run(
-        self, going: Callable[[Carry], Bool[Array, ""]], step: Callable[[Carry], Carry], carry: Carry
-    ) -> Carry:
+    def run(self, going: Callable[[Carry], Bool[Array, ""]], step: Callable[[Carry], Carry], carry: Carry) -> Carry:
         def block(carry: Carry) -> Carry:
             return jax.lax.scan(lambda carry, _: (step(carry), None), carry, length=self.block_steps)[0]
 
@@ -42,9 +40,7 @@ class Loop(NamedTuple):
 
     def text(self, tokens: Int[Array, "rows steps"]) -> Text:
         lengths = jnp.cumprod(tokens[:, : self.max_tokens + 1] != self.end_id, 1).sum(1)
-        return Text(
-            tokens[:, : self.max_tokens], jnp.minimum(lengths, self.max_tokens), lengths <= self.max_tokens
-        )
+        return Text(tokens[:, : self.max_tokens], jnp.minimum(lengths, self.max_tokens), lengths <= self.max_tokens)
 
 
 def forbid(

@@ -47,9 +47,7 @@ def sample(
     while True:
         fewer = len(live.done) // SHED_FACTOR
         kept = fewer if loop.shed_rows and fewer >= FEWEST_ROWS else 0
-        step, live = loop.run(
-            lambda carry, kept=kept: (~carry[1].done).sum() > kept, decode_token, (step, live)
-        )  # type: ignore[misc]
+        step, live = loop.run(lambda carry, kept=kept: (~carry[1].done).sum() > kept, decode_token, (step, live))  # type: ignore[misc]
         tokens = tokens.at[live.origins].set(live.tokens)
         if not kept:
             return loop.text(tokens)

@@ -41,16 +41,12 @@ class BertLayer(nnx.Module):
         )
         self.mlp_norm = LayerNorm(tensors, f"{name}.output.LayerNorm", epsilon)
 
-    def __call__(
-        self, states: States, mask: Bool[Array, "rows length length"], rows: Rows, dropout: Dropout
-    ) -> States:
+    def __call__(self, states: States, mask: Bool[Array, "rows length length"], rows: Rows, dropout: Dropout) -> States:
         queries, keys, values = (
             part(states).reshape(*states.shape[:2], self.heads, -1).swapaxes(1, 2)
             for part in (self.query, self.key, self.value)
         )
-        mixed = attend(
-            queries, keys, values, mask, lambda weights: dropout.at(0).attention(weights, rows.positions)
-        )
+        mixed = attend(queries, keys, values, mask, lambda weights: dropout.at(0).attention(weights, rows.positions))
         states = self.attention_norm(
             states + dropout.at(1).states(self.attention_out(mixed.swapaxes(1, 2).reshape(states.shape)))
         )
@@ -66,16 +62,11 @@ class Bert(nnx.Module):
         self.types = nnx.Param(tensors["embeddings.token_type_embeddings.weight"])
         self.norm = LayerNorm(tensors, "embeddings.LayerNorm", epsilon)
         self.layers = nnx.data(
-            [
-                BertLayer(tensors, f"encoder.layer.{n}", heads, epsilon)
-                for n in range(config["num_hidden_layers"])
-            ]
+            [BertLayer(tensors, f"encoder.layer.{n}", heads, epsilon) for n in range(config["num_hidden_layers"])]
         )
         self.pooler, self.classifier = _linear(tensors, "pooler.dense"), _linear(tensors, "classifier")
 
-    def __call__(
-        self, rows: Rows, starts: Int[Array, " texts"], dropout_rate: float = 0.0
-    ) -> Float[Array, "texts 2"]:
+    def __call__(self, rows: Rows, starts: Int[Array, " texts"], dropout_rate: float = 0.0) -> Float[Array, "texts 2"]:
         """`starts` are the places of [CLS] in the flattened rows."""
         dropout = Dropout(jnp.asarray(rows.noise), Rates(dropout_rate, dropout_rate)).at(rows.positions)
         embedded = self.words[...][rows.tokens] + self.positions[...][rows.positions] + self.types[...][0]

@@ -27,9 +27,7 @@ OPTION = "--set evaluation.bert_model"
 ROW_LENGTH, ROWS = 128, 4  # One update sees about 32 sentences.
 PLANNED_AT_ONCE = 256
 LEARNING_RATE, DROPOUT = 3e-5, 0.1
-OPTIMIZER = optax.chain(
-    optax.clip_by_global_norm(1.0), optax.scale_by_adam(), optax.add_decayed_weights(0.01)
-)
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(), optax.add_decayed_weights(0.01))
 
 
 class Encoder:
@@ -40,9 +38,7 @@ class Encoder:
             self._pieces = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         else:
             settings = (
-                read_json(folder / "tokenizer_config.json")
-                if (folder / "tokenizer_config.json").is_file()
-                else {}
+                read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").is_file() else {}
             )
             self._pieces = tokenizers.BertWordPieceTokenizer(
                 str(folder / "vocab.txt"), lowercase=settings.get("do_lower_case", True)
@@ -53,9 +49,7 @@ class Encoder:
     def batches(
         self, texts: Sequence[str], weights: Sequence[float], terms: Sequence[int], noise: int = 0
     ) -> Iterator[MicroBatch]:
-        pieces = [
-            np.array(encoding.ids[:-1], np.int32) for encoding in self._pieces.encode_batch(list(texts))
-        ]
+        pieces = [np.array(encoding.ids[:-1], np.int32) for encoding in self._pieces.encode_batch(list(texts))]
         if long := sum(len(ids) >= ROW_LENGTH for ids in pieces):
             warn(f"The BERT judge reads only the first {ROW_LENGTH} word pieces of {long} long texts.")
         examples = [
@@ -96,9 +90,7 @@ def bert_judge(corpus: JudgeCorpus, settings: Evaluation) -> Judge:
         settings.bert_epochs,
         checksum([folder / str(choose_weights(file_names(folder), folder))]),
     ]
-    tuned = cached(
-        key, lambda: named_arrays(_fine_tune(pretrained, encoder, corpus.train, settings.bert_epochs))
-    )
+    tuned = cached(key, lambda: named_arrays(_fine_tune(pretrained, encoder, corpus.train, settings.bert_epochs)))
     bert = jax.tree.unflatten(
         jax.tree.structure(pretrained), [jnp.asarray(tuned[name]) for name in named_arrays(pretrained)]
     )
@@ -129,9 +121,7 @@ def _fine_tune(bert: Bert, encoder: Encoder, sides: ByStyle, epochs: int) -> Ber
             encoder.batches([texts[row] for row in order], weights[order], labels[order], epoch * len(texts))
         )  # type: ignore[arg-type]
         shuffled = rng.permutation(len(batches))
-        for done, number in enumerate(
-            track(shuffled, f"epoch {epoch + 1}", console=err, disable=not err.is_terminal)
-        ):
+        for done, number in enumerate(track(shuffled, f"epoch {epoch + 1}", console=err, disable=not err.is_terminal)):
             progress = (epoch + (done + 0.5) / len(batches)) / epochs
             rate = LEARNING_RATE * min(progress / 0.1, (1 - progress) / 0.9)
             bert, moments = jax.block_until_ready(_update(bert, moments, batches[number], rate))
@@ -145,13 +135,9 @@ def _logits(bert: Bert, batch: MicroBatch, dropout_rate: float = 0.0) -> Float[A
 
 
 @partial(jax.jit, donate_argnums=(0, 1))
-def _update(
-    bert: Bert, moments: optax.OptState, batch: MicroBatch, rate: float
-) -> tuple[Bert, optax.OptState]:
+def _update(bert: Bert, moments: optax.OptState, batch: MicroBatch, rate: float) -> tuple[Bert, optax.OptState]:
     def loss(bert: Bert) -> Array:
-        losses = optax.softmax_cross_entropy_with_integer_labels(
-            _logits(bert, batch, DROPOUT), batch.targets.terms
-        )
+        losses = optax.softmax_cross_entropy_with_integer_labels(_logits(bert, batch, DROPOUT), batch.targets.terms)
         return (losses * batch.targets.weights).sum() / 32
 
     directions, moments = OPTIMIZER.update(jax.grad(loss)(bert), moments, bert)

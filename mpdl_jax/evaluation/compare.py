@@ -47,9 +47,7 @@ def comparison_tables(comparison: Scores, styles: Sequence[str] = ("S0", "S1")) 
                     for end, label in enumerate(("  95% from", "  95% to"))
                 ]
                 rows.append(["  p", *(f"{found[metric]['p']:.3f}" for metric in metrics)])
-        tables.append(
-            Table(f"Replies in {styles[int(key[1])]}", ["", *(COLUMNS[metric] for metric in metrics)], rows)
-        )
+        tables.append(Table(f"Replies in {styles[int(key[1])]}", ["", *(COLUMNS[metric] for metric in metrics)], rows))
     return tables
 
 
@@ -60,24 +58,18 @@ def with_spread(figures: Mapping[str, float]) -> str:
 def _aligned(rows: Sequence[Row], wanted: Sequence[Row], style: int, name: str, first: str) -> list[Row]:
     found = {row.context: row for row in rows if row.predictions[style]}
     for row in wanted:
-        if row.context not in found or sorted(found[row.context].references[style]) != sorted(
-            row.references[style]
-        ):
+        if row.context not in found or sorted(found[row.context].references[style]) != sorted(row.references[style]):
             raise UserError(
                 f"{name} lacks {first}'s context {row.context[:60]!r}, or has other references for it. Compare on one test set."
             )
     if len(found) != len(wanted):
-        raise UserError(
-            f"{name} answers {len(found)} contexts, and {first} {len(wanted)}. Compare on one test set."
-        )
+        raise UserError(f"{name} answers {len(found)} contexts, and {first} {len(wanted)}. Compare on one test set.")
     return [found[row.context] for row in wanted]
 
 
 def _figures(seeds: list[Estimate], baseline: list[Estimate] | None) -> Scores:
     def mean(estimates: list[Estimate]) -> Estimate:
-        return Estimate(
-            float(np.mean([e.value for e in estimates])), np.mean([e.draws for e in estimates], 0)
-        )
+        return Estimate(float(np.mean([e.value for e in estimates])), np.mean([e.draws for e in estimates], 0))
 
     own = mean(seeds)
     figures: Scores = {"value": round(own.value, 3)}

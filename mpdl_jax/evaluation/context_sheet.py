@@ -26,9 +26,7 @@ def write_context_sheet(sheet: Path, replies: Sequence[tuple[str, str]], guess: 
         waiting = [row for row, found in enumerate(guesses) if len(found) < GUESSES]
         for row, context in zip(
             waiting,
-            guess(
-                [replies[row][0] or replies[row][1] for row in waiting], SAMPLING, seed * MAX_ROUNDS + attempt
-            ),
+            guess([replies[row][0] or replies[row][1] for row in waiting], SAMPLING, seed * MAX_ROUNDS + attempt),
             strict=True,
         ):
             if context.strip():
@@ -55,9 +53,7 @@ def read_context_sheet(sheet: Path, test_file: Path) -> tuple[int, int]:
     ]
     filled = [row for row in rows if row["context"] and any(row[name] for name in REPLIES)]
     if not filled:
-        raise UserError(
-            f"{sheet} has no row with a context. Write one for each reply in the `context` column."
-        )
+        raise UserError(f"{sheet} has no row with a context. Write one for each reply in the `context` column.")
     records = [
         {"style": style, "context": row["context"], "reply": row[name]}
         for row in filled

@@ -22,7 +22,7 @@ from mpdl_jax.evaluation.scoring import Scorer, Scores
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.model.mappings import FORWARD, REPLY, Mapping
-from mpdl_jax.run_folder import PREDICTIONS, REPLIES, SCORES, RunFolder, notices
+from mpdl_jax.run_folder import PREDICTIONS, REPLIES, SCORES, notices
 from mpdl_jax.terminal import err
 
 T = TypeVar("T")
@@ -44,9 +44,7 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
     )
     scores = scorer.scores(cleaned(rows))
     for style in STYLES:
-        if not (style and config.method.dual == "none") and (
-            perplexity := _perplexity(generator, rows, style)
-        ):
+        if not (style and config.method.dual == "none") and (perplexity := _perplexity(generator, rows, style)):
             scores.setdefault("reference_perplexity", {})[f"s{style}"] = perplexity
     if config.method.transfer != "none":
         scores["rewrite"] = _rewrite_scores(generator, scorer, data)
@@ -78,13 +76,10 @@ def cases(data: PreparedData, tokenizer: Tokenizer, config: Config) -> list[Row]
     """The contexts to answer, with their references. Held-out contexts have none in the style, so none are used."""
     if config.evaluation.split == "test" and data.test:
         rows = group(
-            Row(context, ([reply] * (1 - style), [reply] * style), ([], []))
-            for style, context, reply in data.test
+            Row(context, ([reply] * (1 - style), [reply] * style), ([], [])) for style, context, reply in data.test
         )
     else:
-        rows = group(
-            Row(context, ([], []), ([], [])) for context in texts_of(data.validation.contexts, tokenizer)
-        )
+        rows = group(Row(context, ([], []), ([], [])) for context in texts_of(data.validation.contexts, tokenizer))
     if not rows:
         raise UserError(
             "There is no test file, and too little dialogue to hold any out. Give --test FILE, or --no-eval."
@@ -114,14 +109,11 @@ def _perplexity(generator: Generator, rows: list[Row], style: int) -> float | No
 
 def _rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData) -> Scores:
     run, scores = generator.weights.run, {}
-    held_out = [
-        texts_of(side, run.tokenizer) for side in (data.validation.transfer_s0, data.validation.transfer_s1)
-    ]
+    held_out = [texts_of(side, run.tokenizer) for side in (data.validation.transfer_s0, data.validation.transfer_s1)]
     for style in STYLES:
         tested = run.config.evaluation.split == "test" and data.rewrite_test[style]
         pairs = tested or [
-            RewriteCase(source, (target,))
-            for source, target in zip(held_out[1 - style], held_out[style], strict=True)
+            RewriteCase(source, (target,)) for source, target in zip(held_out[1 - style], held_out[style], strict=True)
         ]
         if not (pairs := _spread(pairs, run.config.evaluation.max_rewrites)):
             continue
@@ -133,8 +125,7 @@ def _rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData) ->
             bleu, found["signature"] = metrics.sacrebleu(texts, references, lowercase=True)
             found[name] = round(float(bleu(np.ones((1, len(pairs))))[0]), 3)
         scores[f"s{style}"] = found | {
-            name: round(100 * float(judge.says(style, rewritten).mean()), 3)
-            for name, judge in scorer.judges.items()
+            name: round(100 * float(judge.says(style, rewritten).mean()), 3) for name, judge in scorer.judges.items()
         }
     return scores
 
@@ -142,7 +133,5 @@ def _rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData) ->
 def _spread(items: list[T], most: int | None) -> list[T]:
     """Evenly spaced, since test files are often sorted."""
     return (
-        items
-        if most is None or most >= len(items)
-        else [items[number * len(items) // most] for number in range(most)]
+        items if most is None or most >= len(items) else [items[number * len(items) // most] for number in range(most)]
     )

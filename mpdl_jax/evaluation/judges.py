@@ -49,8 +49,7 @@ def examined(classify: Classifier, corpus: JudgeCorpus, **about: Any) -> Judge:
 
 def cached(key: Sequence[Any], train: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     path = (
-        cache_folder("judges")
-        / f"{hashlib.sha256(json.dumps([RECIPE, *key]).encode()).hexdigest()[:32]}.safetensors"
+        cache_folder("judges") / f"{hashlib.sha256(json.dumps([RECIPE, *key]).encode()).hexdigest()[:32]}.safetensors"
     )
     try:
         return load_file(path)
@@ -66,9 +65,7 @@ def at_most(texts: Sequence[str], count: int) -> list[str]:
     return [texts[row] for row in np.sort(np.random.default_rng(0).permutation(len(texts))[:count])]
 
 
-def svm_judge(
-    corpus: JudgeCorpus, tokenizer: Tokenizer, embeddings: Float[np.ndarray, "vocabulary width"]
-) -> Judge:
+def svm_judge(corpus: JudgeCorpus, tokenizer: Tokenizer, embeddings: Float[np.ndarray, "vocabulary width"]) -> Judge:
     def features(texts: Sequence[str]) -> Float[np.ndarray, "texts width"]:
         means = np.zeros((len(texts), embeddings.shape[1]), np.float32)
         for row, tokens in enumerate(tokenizer.encode(texts)):

@@ -43,9 +43,7 @@ class References:
     def lift(self, replies: Sequence[Ids]) -> Metric:
         """BLEU-1, less that of the same replies shuffled among the contexts."""
         rng, own = np.random.default_rng(0), self.bleu(replies, 1)
-        shuffled = [
-            self.bleu([replies[row] for row in rng.permutation(len(replies))], 1) for _ in range(SHUFFLES)
-        ]
+        shuffled = [self.bleu([replies[row] for row in rng.permutation(len(replies))], 1) for _ in range(SHUFFLES)]
         return lambda counts: np.mean([own(counts) - other(counts) for other in shuffled], 0)
 
     def _statistics(self, replies: Sequence[Ids], order: int) -> Float[np.ndarray, "contexts 5"]:
@@ -61,16 +59,12 @@ def distinct(replies: Sequence[Ids]) -> Metric:
     """Distinct bigrams over all replies, divided by the number of tokens."""
     numbers: dict[tuple[int, int], int] = {}
     found = [
-        (row, numbers.setdefault(pair, len(numbers)))
-        for row, reply in enumerate(replies)
-        for pair in pairwise(reply)
+        (row, numbers.setdefault(pair, len(numbers))) for row, reply in enumerate(replies) for pair in pairwise(reply)
     ]
     rows, columns = np.array(found, int).reshape(-1, 2).T
     holds = sparse.csr_array((np.ones(len(rows)), (columns, rows)), (max(len(numbers), 1), len(replies)))
     lengths = np.array([len(reply) for reply in replies])
-    return lambda counts: np.array(
-        [100 * np.count_nonzero(holds @ draw) / max(draw @ lengths, 1) for draw in counts]
-    )
+    return lambda counts: np.array([100 * np.count_nonzero(holds @ draw) / max(draw @ lengths, 1) for draw in counts])
 
 
 def mean(values: Sequence[float] | np.ndarray) -> Metric:
@@ -86,12 +80,8 @@ def sacrebleu(
         scorer.corpus_score([reply], [[text] for text in group])
         for reply, group in zip(replies, references, strict=True)
     ]
-    statistics = np.array(
-        [[*score.counts, *score.totals, score.sys_len, score.ref_len] for score in sentences]
-    )
-    scorer.corpus_score(
-        replies, list(zip_longest(*references))
-    )  # The signature names the number of references.
+    statistics = np.array([[*score.counts, *score.totals, score.sys_len, score.ref_len] for score in sentences])
+    scorer.corpus_score(replies, list(zip_longest(*references)))  # The signature names the number of references.
 
     def score(sums: list[int]) -> float:
         return BLEU.compute_bleu(sums[:4], sums[4:8], sums[8], sums[9], smooth_method="exp").score
@@ -108,6 +98,4 @@ def _ngrams(tokens: Ids, order: int) -> Counter:
 def _bleu(sums: Float[np.ndarray, "draws 5"]) -> Values:
     unigram_matches, matches, total, length, reference_length = sums.T
     brevity = np.exp(np.minimum(1 - reference_length / np.maximum(length, 1), 0))
-    return np.where(
-        unigram_matches > 0, 100 * brevity * np.where(matches > 0, matches, SMOOTHING) / total, 0.0
-    )
+    return np.where(unigram_matches > 0, 100 * brevity * np.where(matches > 0, matches, SMOOTHING) / total, 0.0)

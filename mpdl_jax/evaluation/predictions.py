@@ -69,20 +69,14 @@ def read_predictions(path: Path) -> list[Row]:
         items = list(json_lines(text, str(path)))
     rows = [_row(item, f"{path}, {where}") for where, item in items]
     if not any(any(row.predictions) for row in rows):
-        raise UserError(
-            f"{path} holds no predictions. Each line needs `post`, and `pred_style0` or `pred_style1`."
-        )
+        raise UserError(f"{path} holds no predictions. Each line needs `post`, and `pred_style0` or `pred_style1`.")
     for style in (style for style in STYLES if any(row.predictions[style] for row in rows)):
         has_references = any(row.references[style] for row in rows)
         for (where, _), row in zip(items, rows, strict=True):
             if row.references[style] and not row.predictions[style]:
-                raise UserError(
-                    f"{path}, {where}: fewer predictions than references. Fill in pred_style{style}."
-                )
+                raise UserError(f"{path}, {where}: fewer predictions than references. Fill in pred_style{style}.")
             if has_references and row.predictions[style] and not row.references[style]:
-                raise UserError(
-                    f"{path}, {where}: a prediction without a reference. Fill in resp_style{style}."
-                )
+                raise UserError(f"{path}, {where}: a prediction without a reference. Fill in resp_style{style}.")
     return group(rows)
 
 

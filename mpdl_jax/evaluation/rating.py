@@ -23,20 +23,14 @@ def key_path(sheet: Path) -> Path:
     return sheet.with_suffix(".key.json")
 
 
-def write_rating_sheet(
-    sheet: Path, systems: Mapping[str, Sequence[Row]], style: int, contexts: int, seed: int
-) -> int:
+def write_rating_sheet(sheet: Path, systems: Mapping[str, Sequence[Row]], style: int, contexts: int, seed: int) -> int:
     """Beside it goes the key to the systems, which raters must not see. Returns the number of items."""
     require_new(sheet, key_path(sheet))
-    answered = {
-        name: {row.context: row for row in rows if row.predictions[style]} for name, rows in systems.items()
-    }
+    answered = {name: {row.context: row for row in rows if row.predictions[style]} for name, rows in systems.items()}
     first = next(iter(answered.values()))
     shared = [context for context in first if all(context in rows for rows in answered.values())]
     if not shared:
-        raise UserError(
-            "These systems answer no context in common in that style. Use predictions for one test set."
-        )
+        raise UserError("These systems answer no context in common in that style. Use predictions for one test set.")
     rng, items = np.random.default_rng(seed), []
     for context in (shared[number] for number in rng.permutation(len(shared))[:contexts]):
         items += [(name, context, rows[context].predictions[style][0]) for name, rows in answered.items()]
@@ -50,9 +44,7 @@ def write_rating_sheet(
         ("id", "context", "reply", *CRITERIA),
         ([id_, *item[1:], "", "", ""] for id_, item in zip(ids, items, strict=True)),
     )
-    write_text(
-        key_path(sheet), json.dumps({id_: item[0] for id_, item in zip(ids, items, strict=True)}, indent=1)
-    )
+    write_text(key_path(sheet), json.dumps({id_: item[0] for id_, item in zip(ids, items, strict=True)}, indent=1))
     return len(items)
 
 
@@ -98,9 +90,7 @@ def rating_table(results: Scores) -> Table:
         [name, *(cell(found[c].get(what)) for what in ("mean", "variance") for c in CRITERIA)]
         for name, found in results["systems"].items()
     ]
-    rows.append(
-        ["agreement (Krippendorff's α)", *(cell(results["agreement"][c]) for c in CRITERIA), "", "", ""]
-    )
+    rows.append(["agreement (Krippendorff's α)", *(cell(results["agreement"][c]) for c in CRITERIA), "", "", ""])
     title = f"{results['raters']} raters, {results['blank']} cells left blank"
     return Table(title, ["", *CRITERIA, *(f"variance of {c}" for c in CRITERIA)], rows)
 

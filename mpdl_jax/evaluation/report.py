@@ -33,9 +33,7 @@ def write_report(weights: Weights, data: PreparedData, evaluated: Evaluated) -> 
         score_tables=score_tables(evaluated.scores),
         remarks=remarks(evaluated.scores),
         examples=random_rows(evaluated.rows, EXAMPLES),
-        figures=[
-            (caption, base64.b64encode(path.read_bytes()).decode()) for caption, path in _draw(weights, data)
-        ],
+        figures=[(caption, base64.b64encode(path.read_bytes()).decode()) for caption, path in _draw(weights, data)],
         pseudo_tables=list(_pseudo_tables(run)),
         corpora=_corpus_table(data),
         warnings=data.warnings,
@@ -56,13 +54,9 @@ def _draw(weights: Weights, data: PreparedData) -> Iterator[tuple[str, Path]]:
         figures.plot_weights(folder / "weights.png", log)
         yield "The weight that the discriminators give to pseudo text.", folder / "weights.png"
 
-    corpora = (
-        data.validation if len(data.validation.style_text) and len(data.validation.contexts) else data.train
-    )
+    corpora = data.validation if len(data.validation.style_text) and len(data.validation.contexts) else data.train
     everyday = corpora.transfer_s0 if len(corpora.transfer_s0) else corpora.replies
-    groups = zip(
-        ("contexts", *run.config.data.styles), (corpora.contexts, everyday, corpora.style_text), strict=True
-    )
+    groups = zip(("contexts", *run.config.data.styles), (corpora.contexts, everyday, corpora.style_text), strict=True)
     states = [
         (label, Probe(weights).states(run.tokenizer.encode(texts_of(texts, run.tokenizer, PLOTTED_TEXTS))))
         for label, texts in groups
@@ -111,6 +105,4 @@ def _corpus_table(data: PreparedData) -> Table:
         ]
         for corpus in data.statistics
     ]
-    return Table(
-        "As in the paper's Table 5", ["role", "source", "rows", "held out", "mean words", "left out"], rows
-    )
+    return Table("As in the paper's Table 5", ["role", "source", "rows", "held out", "mean words", "left out"], rows)

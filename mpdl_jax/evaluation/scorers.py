@@ -30,9 +30,7 @@ def judge_corpus(data: PreparedData, tokenizer: Tokenizer) -> JudgeCorpus:
         if len(data.whole.transfer_s0):
             return texts_of(corpora.transfer_s0, tokenizer), texts_of(corpora.transfer_s1, tokenizer)
         styled = texts_of(corpora.style_text, tokenizer, MAX_UNPAIRED_LINES)
-        return texts_of(
-            corpora.replies, tokenizer, min(MAX_IMBALANCE * len(styled), MAX_UNPAIRED_LINES)
-        ), styled
+        return texts_of(corpora.replies, tokenizer, min(MAX_IMBALANCE * len(styled), MAX_UNPAIRED_LINES)), styled
 
     into_s0, into_s1 = data.rewrite_test
     tested = ([case.source for case in into_s1], [case.source for case in into_s0])
@@ -58,9 +56,7 @@ def scorer_for(
     return Scorer(tokenizer, judges, lines)
 
 
-def scorer_for_files(
-    base_model: str, transfer: Sequence[str], data_dir: Path, settings: Evaluation
-) -> Scorer:
+def scorer_for_files(base_model: str, transfer: Sequence[str], data_dir: Path, settings: Evaluation) -> Scorer:
     """It has judges only if it is given a transfer corpus."""
     if not transfer:
         return Scorer(load_tokenizer(base_model))

@@ -52,15 +52,11 @@ class Scorer:
             if answered := [row for row in rows if row.predictions[style]]:
                 estimates = self.estimates(answered, style)
                 scores[f"s{style}"] = {name: round(estimate.value, 3) for name, estimate in estimates.items()}
-                scores.setdefault("intervals", {})[f"s{style}"] = {
-                    name: e.interval for name, e in estimates.items()
-                }
+                scores.setdefault("intervals", {})[f"s{style}"] = {name: e.interval for name, e in estimates.items()}
                 scores.setdefault("floors", {})[f"s{style}"] = self._floors(answered, style)
                 scores.setdefault("contexts", {})[f"s{style}"] = len(answered)
                 if answered[0].references[style]:
-                    signature = metrics.sacrebleu(
-                        [""] * len(answered), [row.references[style] for row in answered]
-                    )[1]
+                    signature = metrics.sacrebleu([""] * len(answered), [row.references[style] for row in answered])[1]
                     scores.setdefault("sacrebleu_signature", {})[f"s{style}"] = signature
         scores["judges"] = {name: judge.about for name, judge in self.judges.items()}
         return dict(sorted(scores.items(), key=lambda item: item[0] not in ("s0", "s1")))
@@ -68,9 +64,7 @@ class Scorer:
     def estimates(self, rows: Sequence[Row], style: int, draws: int = DRAWS) -> dict[str, Estimate]:
         """Each position among the predictions is scored by itself. A context with fewer repeats its own."""
         positions = [
-            self._metrics(
-                rows, style, [row.predictions[style][n % len(row.predictions[style])] for row in rows]
-            )
+            self._metrics(rows, style, [row.predictions[style][n % len(row.predictions[style])] for row in rows])
             for n in range(max(len(row.predictions[style]) for row in rows))
         ]
 
@@ -86,8 +80,7 @@ class Scorer:
     def _metrics(self, rows: Sequence[Row], style: int, replies: list[str]) -> dict[str, Metric]:
         ids = self._ids(replies)
         copies = [
-            100 * (copied_share(reply, row.context) >= COPY_SHARE)
-            for reply, row in zip(replies, rows, strict=True)
+            100 * (copied_share(reply, row.context) >= COPY_SHARE) for reply, row in zip(replies, rows, strict=True)
         ]
         verdicts = {name: judge.says(style, replies) for name, judge in self.judges.items()}
         found = {"distinct": metrics.distinct(ids), "copy_rate": metrics.mean(copies)}
@@ -111,10 +104,7 @@ class Scorer:
                 Row(row.context, (group, group), ([reply], [reply]))
                 for row, reply, group in zip(rows, replies, references, strict=True)
             ]
-            return {
-                name: round(estimate.value, 3)
-                for name, estimate in self.estimates(made, style, draws=0).items()
-            }
+            return {name: round(estimate.value, 3) for name, estimate in self.estimates(made, style, draws=0).items()}
 
         references = [row.references[style] for row in rows]
         floors = {"echo": score([row.context for row in rows], references)}
@@ -137,9 +127,7 @@ def _estimate(metric: Metric, contexts: int, draws: int, counts_types: bool) -> 
     if not draws or contexts < 2:
         return Estimate(value, np.full(max(draws, 1), value))
     if not counts_types:
-        return Estimate(
-            value, metric(rng.multinomial(contexts, np.full(contexts, 1 / contexts), draws).astype(float))
-        )
+        return Estimate(value, metric(rng.multinomial(contexts, np.full(contexts, 1 / contexts), draws).astype(float)))
     # A context drawn twice adds no new bigram, which would bias the bootstrap. Random halves have the same spread.
     halves = metric(rng.permuted(np.tile(np.arange(contexts) % 2.0, (draws, 1)), axis=1))
     return Estimate(value, value + halves - halves.mean())

@@ -57,8 +57,6 @@ def read_sheet(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, dict[s
     header = names(rows[first].cells)
     for line, cells in rows[first + 1 :]:
         if any(cell.strip() for cell in cells[len(header) :]):
-            raise UserError(
-                f"{path}, line {line}: more cells than the header has columns. Save it as CSV again."
-            )
+            raise UserError(f"{path}, line {line}: more cells than the header has columns. Save it as CSV again.")
         found = dict(zip(header, cells, strict=False))
         yield f"{path}, line {line}", {column: from_cell(found.get(column, "")).strip() for column in columns}

@@ -63,10 +63,7 @@ def remarks(scores: Scores) -> list[str]:
         lines.append(
             f"Perplexity of the references: {', '.join(f'{number(v)} {style_name(scores, int(k[1]))}' for k, v in perplexity.items())}."
         )
-    lines += [
-        f"sacreBLEU: {signature}"
-        for signature in dict.fromkeys(scores.get("sacrebleu_signature", {}).values())
-    ]
+    lines += [f"sacreBLEU: {signature}" for signature in dict.fromkeys(scores.get("sacrebleu_signature", {}).values())]
     return lines
 
 
@@ -118,10 +115,7 @@ def _reply_table(scores: Scores, style: int) -> Table:
         for end, label in enumerate(("  95% from", "  95% to"))
     ]
     rows += [row(FLOORS[name], values) for name, values in scores["floors"][key].items()]
-    rows += [
-        row(f"{name} (published)", values)
-        for name, values in scores.get("published", {}).get(key, {}).items()
-    ]
+    rows += [row(f"{name} (published)", values) for name, values in scores.get("published", {}).get(key, {}).items()]
     split = f"{scores['split']} " if "split" in scores else ""
     return Table(
         f"Replies in {style_name(scores, style)}, {scores['contexts'][key]:,} {split}contexts",

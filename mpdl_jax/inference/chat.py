@@ -17,7 +17,6 @@ def answer(generator: Generator, message: str, style: int, settings: Generation,
     speaks = settings.reply.model_copy(update={"min_tokens": max(settings.reply.min_tokens, 1)})
     settings = settings.model_copy(update={"reply": speaks})
     replies = (
-        generator.reply([message], style, settings, seed, turn * TRIES + attempt)[0].strip()
-        for attempt in range(TRIES)
+        generator.reply([message], style, settings, seed, turn * TRIES + attempt)[0].strip() for attempt in range(TRIES)
     )
     return next(filter(None, replies), "")

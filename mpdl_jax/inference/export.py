@@ -114,17 +114,13 @@ def gpt2_tensors(tower: Tower, shares: tuple[float, ...]) -> dict[str, np.ndarra
 def _require_exportable(run: RunFolder, folder: Path, mapping: Mapping) -> None:
     method = run.config.method
     if run.config.model.form != "joint":
-        raise UserError(
-            "A `routed` tower is not a plain GPT-2, so it cannot be exported. Train with model.form=joint."
-        )
+        raise UserError("A `routed` tower is not a plain GPT-2, so it cannot be exported. Train with model.form=joint.")
     if mapping.operation == REPLY and mapping.style and method.dual == "none":
         raise UserError(
             "A pipeline replies in two passes. Export them one by one: --style s0, and --style s1 --rewrite."
         )
     if mapping.operation != REPLY and method.transfer == "none":
-        raise UserError(
-            "This run has method.transfer=none, so it never learned to rewrite. Leave out --rewrite."
-        )
+        raise UserError("This run has method.transfer=none, so it never learned to rewrite. Leave out --rewrite.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not empty, so it is left alone. Name a new folder.")
 

@@ -45,17 +45,12 @@ class Generator:
         dial, rows = style * settings.strength, first_row * each
         if style and self.weights.run.config.method.dual == "none":  # The pipeline: x → y → ỹ.
             everyday = self.decode(X_TO_Y, sources, settings.reply, seed, rows).sentences
-            replies, finished = self.decode(
-                Mapping(FORWARD, REWRITE, dial), everyday, settings.rewrite, seed, rows
-            )
+            replies, finished = self.decode(Mapping(FORWARD, REWRITE, dial), everyday, settings.rewrite, seed, rows)
         else:
-            replies, finished = self.decode(
-                Mapping(FORWARD, REPLY, dial), sources, settings.reply, seed, rows
-            )
+            replies, finished = self.decode(Mapping(FORWARD, REPLY, dial), sources, settings.reply, seed, rows)
         if each > 1:
             replies = [
-                replies[row]
-                for row in best_candidates(Probe(self.weights), sources, replies, finished, style, each)
+                replies[row] for row in best_candidates(Probe(self.weights), sources, replies, finished, style, each)
             ]
         return self.weights.run.tokenizer.decode(replies)
 
@@ -63,13 +58,9 @@ class Generator:
         self, texts: Sequence[str], style: int, settings: Generation, seed: int, first_row: int = 0
     ) -> list[str]:
         if self.weights.run.config.method.transfer == "none":
-            raise UserError(
-                "This run has method.transfer=none, so it never learned to rewrite. Use `generate`."
-            )
+            raise UserError("This run has method.transfer=none, so it never learned to rewrite. Use `generate`.")
         mapping = Mapping(FORWARD, REWRITE, settings.strength) if style else S_TO_Y
-        rewritten, finished = self.decode(
-            mapping, self.encode(texts, first_row), settings.rewrite, seed, first_row
-        )
+        rewritten, finished = self.decode(mapping, self.encode(texts, first_row), settings.rewrite, seed, first_row)
         if not finished.all():
             warn(
                 f"{(~finished).sum()} of {len(texts)} rewrites stop short at the run's limit of {self._decoder.max_tokens} tokens; "
@@ -102,9 +93,7 @@ class Generator:
             for chosen in np.split(waiting, range(most, len(waiting), most)):
                 rows = next(size for size in BATCH_ROWS if size >= len(chosen))
                 batch = decoder.put([sources[row] for row in chosen], rows, width)
-                text = jax.device_get(
-                    decoder(tower, mapping, batch, np.resize(keys[chosen], (rows, 2)), settings)
-                )
+                text = jax.device_get(decoder(tower, mapping, batch, np.resize(keys[chosen], (rows, 2)), settings))
                 decoded.finished[chosen] = text.finished[: len(chosen)]
                 for row, sentence in zip(chosen, as_sentences(text), strict=False):
                     decoded.sentences[row] = sentence

@@ -31,9 +31,7 @@ class Model:
         """One reply for each context."""
         if decoding is not None and rerank is None:
             rerank = 1 if decoding.top_k == 1 or decoding.beams > 1 else None
-        settings = self._settings(
-            seed, reply=decoding and decoding.model_dump(), rerank=rerank, strength=strength
-        )
+        settings = self._settings(seed, reply=decoding and decoding.model_dump(), rerank=rerank, strength=strength)
         return self._generator.reply(_texts(contexts), self.config.style_index(style), settings, seed)
 
     def rewrite(

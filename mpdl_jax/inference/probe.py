@@ -46,9 +46,7 @@ class Probe:
                 run.config.data.max_tokens,
                 run.tokenizer.end_id,
             )
-            parts.append(
-                _logits(self.weights.discriminators.style, self.weights.embeddings, text.tokens, text.lengths)
-            )
+            parts.append(_logits(self.weights.discriminators.style, self.weights.embeddings, text.tokens, text.lengths))
         return np.concatenate(parts)[: len(texts)]
 
     def _sums(
@@ -60,9 +58,7 @@ class Probe:
         targets: Sequence[Tokens],
     ) -> Float[np.ndarray, "pairs size"]:
         run = self.weights.run
-        examples = [
-            Example(*pair, tag, 1.0, number) for number, pair in enumerate(zip(sources, targets, strict=True))
-        ]
+        examples = [Example(*pair, tag, 1.0, number) for number, pair in enumerate(zip(sources, targets, strict=True))]
         length = row_length(run.config.data.max_tokens)
         while length <= max(len(example.source) + len(example.target) for example in examples):
             length *= 2
@@ -87,7 +83,5 @@ def _states(tower: Tower, batch: MicroBatch) -> Float[Array, "targets width"]:
 
 
 @jax.jit
-def _logits(
-    discriminator: Discriminator, embeddings: Array, tokens: Array, lengths: Array
-) -> Float[Array, " rows"]:
+def _logits(discriminator: Discriminator, embeddings: Array, tokens: Array, lengths: Array) -> Float[Array, " rows"]:
     return discriminator(embeddings, tokens, lengths)

@@ -40,8 +40,5 @@ def candidate_scores(
 ) -> Float[np.ndarray, " rows"]:
     """An echo predicts its context best of all, so it wins only where every candidate is one."""
     return (
-        relevance
-        - np.logaddexp(0, -style_logits)
-        - ECHO_PENALTY * (copied >= ECHO_SHARE)
-        - UNUSABLE_PENALTY * ~usable
+        relevance - np.logaddexp(0, -style_logits) - ECHO_PENALTY * (copied >= ECHO_SHARE) - UNUSABLE_PENALTY * ~usable
     )

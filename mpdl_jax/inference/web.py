@@ -24,9 +24,7 @@ def serve_page(generator: Generator, port: int) -> None:
     try:
         import gradio
     except ImportError as error:
-        raise UserError(
-            "`mpdl serve` needs Gradio. Run `./run.sh mpdl serve RUN`, or `pip install gradio`."
-        ) from error
+        raise UserError("`mpdl serve` needs Gradio. Run `./run.sh mpdl serve RUN`, or `pip install gradio`.") from error
     from starlette.middleware import Middleware
     from starlette.middleware.trustedhost import TrustedHostMiddleware
 
@@ -65,9 +63,7 @@ def _build(gradio: Any, generator: Generator) -> Any:
                 f"The model learned from texts of up to {config.data.max_tokens} tokens, and handles only that much of this one."
             )
         samples = config.generation.reply.top_k != 1 and config.generation.reply.beams == 1
-        return config.generation.model_copy(
-            update={"strength": strength, "rerank": int(rerank) if samples else 1}
-        )
+        return config.generation.model_copy(update={"strength": strength, "rerank": int(rerank) if samples else 1})
 
     def reply(text: str, strength: float, rerank: int) -> list[str]:
         settings, turn = checked(text, strength, rerank), next(turns)
@@ -93,9 +89,7 @@ def _build(gradio: Any, generator: Generator) -> Any:
                 ]
                 if function is reply:
                     inputs.append(
-                        gradio.Slider(
-                            1, MAX_RERANK, min(config.generation.rerank, MAX_RERANK), step=1, label="Best of"
-                        )
+                        gradio.Slider(1, MAX_RERANK, min(config.generation.rerank, MAX_RERANK), step=1, label="Best of")
                     )
             button = gradio.Button(title, variant="primary")
             with gradio.Row():  # Text boxes, so that nothing is read as HTML or Markdown.
@@ -125,9 +119,9 @@ def _limit_requests(app: Any) -> Any:
     async def limited(scope: dict[str, Any], receive: Any, send: Any) -> None:
         headers = dict(scope.get("headers", ()))
         if b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)) > MAX_REQUEST_BYTES:
-            await PlainTextResponse(
-                f"A request must state its length, at most {MAX_REQUEST_BYTES} bytes.", 413
-            )(scope, receive, send)
+            await PlainTextResponse(f"A request must state its length, at most {MAX_REQUEST_BYTES} bytes.", 413)(
+                scope, receive, send
+            )
         else:
             await app(scope, receive, send)
 

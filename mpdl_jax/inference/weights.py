@@ -53,6 +53,4 @@ class Weights:
             sizes.vocabulary_size + sizes.positions + sizes.layers * (sizes.width + sizes.inner_width)
         )
         if sum(file.stat().st_size for file in files) < least:
-            raise UserError(
-                f"{self.run.path} describes a larger model than its checkpoint holds. Copy the run again."
-            )
+            raise UserError(f"{self.run.path} describes a larger model than its checkpoint holds. Copy the run again.")

@@ -69,9 +69,7 @@ class Encoder(nnx.Module):
         self.blocks = nnx.data([Block(architecture, tensors, f"h.{number}") for number in range(layers)])
         self.norm = LayerNorm(tensors, "ln_f", architecture.norm_epsilon)
 
-    def __call__(
-        self, states: Float[Array, "rows length width"], present: Array
-    ) -> Float[Array, "rows length width"]:
+    def __call__(self, states: Float[Array, "rows length width"], present: Array) -> Float[Array, "rows length width"]:
         angles = jnp.arange(states.shape[1])[:, None] * 1e-4 ** jnp.linspace(0, 1, WIDTH // 2)
         states += jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], 1)
         for block in self.blocks:

@@ -27,9 +27,7 @@ def project(
 
 
 class Linear(nnx.Module):
-    def __init__(
-        self, weight: Float[ArrayLike, "outputs inputs"], bias: Float[ArrayLike, " outputs"]
-    ) -> None:
+    def __init__(self, weight: Float[ArrayLike, "outputs inputs"], bias: Float[ArrayLike, " outputs"]) -> None:
         self.weight = nnx.Param(weight)
         self.bias = nnx.Param(bias)
 

@@ -45,8 +45,7 @@ class Block(nnx.Module):
     def queries_keys_values(self, states: States) -> tuple[Heads, Heads, Heads]:
         packed = self.attention_in(self.attention_norm(states)).astype(self.attention_in.weight[...].dtype)
         queries, keys, values = (
-            part.reshape(*states.shape[:2], self.heads, -1).swapaxes(1, 2)
-            for part in jnp.split(packed, 3, -1)
+            part.reshape(*states.shape[:2], self.heads, -1).swapaxes(1, 2) for part in jnp.split(packed, 3, -1)
         )
         return queries, keys, values
 
@@ -120,14 +119,10 @@ class Tower(nnx.Module):
                 for old, part in zip(stored, new, strict=True)
             )
             written.append((keys, values))
-            states = block.finish(
-                states, mean_attention(attend, queries, keys, values, masks), tag, no_dropout
-            )
+            states = block.finish(states, mean_attention(attend, queries, keys, values, masks), tag, no_dropout)
         return project(self.final_norm(states[:, 0]), self.head), written
 
-    def _embed(
-        self, tokens: Int[ArrayLike, "rows length"], positions: Int[ArrayLike, "rows length"]
-    ) -> States:
+    def _embed(self, tokens: Int[ArrayLike, "rows length"], positions: Int[ArrayLike, "rows length"]) -> States:
         return self.embedding[...][tokens].astype(jnp.float32) + self.position_embedding[...][positions]
 
     def _stack(
@@ -143,9 +138,7 @@ class Tower(nnx.Module):
         options: Options,
     ) -> tuple[States, KeysValues]:
         def run(block: Block, states: States, dropout: Dropout, places: Array | None) -> tuple[States, tuple]:
-            if (
-                encoder is not None
-            ):  # Every block's source keys and values come from the encoder's last states.
+            if encoder is not None:  # Every block's source keys and values come from the encoder's last states.
                 states = jnp.where(*encoder, states)
             queries, keys, values = block.queries_keys_values(states)
             drop = partial(dropout.at(2).attention, key_positions=rows.positions)
@@ -159,19 +152,13 @@ class Tower(nnx.Module):
         run = jax.jit(jax.checkpoint(run) if options.rematerialize else run, inline=True)
         states, cache = dropout.at(len(self.blocks)).states(states), []
         for number, block in enumerate(self.blocks):
-            states, written = run(
-                block, states, dropout.at(number), places if block is self.blocks[-1] else None
-            )
+            states, written = run(block, states, dropout.at(number), places if block is self.blocks[-1] else None)
             cache.append(written)
         return self.final_norm(states), cache
 
 
-def mean_attention(
-    kernel: Callable[..., Heads], queries: Heads, keys: Heads, values: Heads, masks: Masks
-) -> States:
+def mean_attention(kernel: Callable[..., Heads], queries: Heads, keys: Heads, values: Heads, masks: Masks) -> States:
     mixed = kernel(queries, keys, values, masks[0])
     for mask in masks[1:]:  # A source may be empty.
-        mixed = (
-            mixed + jnp.where(mask.any(-1)[:, None, :, None], kernel(queries, keys, values, mask), 0)
-        ) / 2
+        mixed = (mixed + jnp.where(mask.any(-1)[:, None, :, None], kernel(queries, keys, values, mask), 0)) / 2
     return mixed.swapaxes(1, 2).reshape(len(mixed), mixed.shape[2], -1)

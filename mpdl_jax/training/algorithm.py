@@ -50,13 +50,9 @@ class Algorithm:
         batch = self.sample(step)  # Lines 4, 5, 9 and 10.
         pseudo = self.decode(batch, step) if step > method.freeze_steps else {}  # Lines 8 and 11.
         losses = self.losses(batch, pseudo, step)  # Lines 6, 7 and 12.
-        frozen = method.dual == "inverse" or (
-            method.discriminator_pretrain_steps and step > method.freeze_steps
-        )
+        frozen = method.dual == "inverse" or (method.discriminator_pretrain_steps and step > method.freeze_steps)
         lessons = NO_LESSONS if frozen else _lessons(batch, pseudo)
-        return Step(
-            step, self.engine.update(losses, lessons, step, request), tuple(losses), pseudo
-        )  # Line 14.
+        return Step(step, self.engine.update(losses, lessons, step, request), tuple(losses), pseudo)  # Line 14.
 
     def losses(self, batch: Batch, pseudo: dict[str, Pseudo], step: int) -> Losses:
         losses = {"dia": [NLL(X_TO_Y, batch.x, batch.y), NLL(Y_TO_X, batch.y, batch.x)]}
@@ -75,18 +71,14 @@ class Algorithm:
         config, corpora = self.engine.config, self.corpora
 
         def take(sentences: Sentences, name: str) -> list[Tokens]:
-            return sentences.take(
-                draw(len(sentences), config.training.batch_size, config.seed, stream + name, step)
-            )
+            return sentences.take(draw(len(sentences), config.training.batch_size, config.seed, stream + name, step))
 
         if config.method.transfer == "paired":
             y_tra, s_tra = take(corpora.transfer_s0, "transfer"), take(corpora.transfer_s1, "transfer")
         else:
             y_tra, s_tra = take(corpora.replies, "unpaired s0"), take(corpora.style_text, "unpaired s1")
         x, y = take(corpora.contexts, "dialogue"), take(corpora.replies, "dialogue")
-        return Batch(
-            x, y, y_tra, s_tra, take(corpora.style_text, "style"), take(corpora.contexts, "contexts")
-        )
+        return Batch(x, y, y_tra, s_tra, take(corpora.style_text, "style"), take(corpora.contexts, "contexts"))
 
     def decode(self, batch: Batch, step: int, stream: str = "") -> dict[str, Pseudo]:
         sources = {"x": batch.s_sty, "y": batch.x_fresh, "into_s0": batch.s_tra, "into_s1": batch.y_tra}

@@ -17,15 +17,15 @@ LOCK = ".lock"
 def check_folder(folder: Path, marker: str = MANIFEST) -> None:
     if (folder / MANIFEST).exists():
         read_manifest(folder)
-    if folder.exists() and not (folder / marker).exists() and (not folder.is_dir() or not all(map(_is_leftover, folder.iterdir()))):
+    if (
+        folder.exists()
+        and not (folder / marker).exists()
+        and (not folder.is_dir() or not all(map(_is_leftover, folder.iterdir())))
+    ):
         raise UserError(f"{folder} exists and is not a run, so it is left alone. Choose another --out.")
     for parent, folders, files in os.walk(folder):
-        if link := next(
-            (path for name in folders + files if (path := Path(parent, name)).is_symlink()), None
-        ):
-            raise UserError(
-                f"{link} is a link, and a run writes only inside its folder. Replace it by a copy."
-            )
+        if link := next((path for name in folders + files if (path := Path(parent, name)).is_symlink()), None):
+            raise UserError(f"{link} is a link, and a run writes only inside its folder. Replace it by a copy.")
 
 
 @contextmanager
@@ -41,9 +41,7 @@ def claimed(folder: Path, marker: str = MANIFEST) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UserError(
-                f"Another process is working in {folder}. Wait for it, or choose another --out."
-            ) from None
+            raise UserError(f"Another process is working in {folder}. Wait for it, or choose another --out.") from None
         except OSError:
             warn(f"The file system of {folder} has no locks. Make sure that no second process trains there.")
         yield

@@ -28,9 +28,7 @@ from mpdl_jax.training.terms import LOSSES, Losses, as_examples
 
 def programs_for(config: Config, devices: Devices) -> Programs:
     rates = Rates(config.model.dropout, config.model.attention_dropout)
-    options = Options(
-        rates, config.machine.rematerialize, not rates.attention and devices.has_fused_attention
-    )
+    options = Options(rates, config.machine.rematerialize, not rates.attention and devices.has_fused_attention)
     training = config.training.model_copy(update={"steps": 1})  # A longer run needs no new programs.
     return Programs(devices, training, options, config.machine.shard_state)
 
@@ -71,6 +69,8 @@ class Engine:
                 totals[side] = self.compiled.accumulate[rows](
                     self.state.towers[side], totals[side], batch, schedule, self.state.optimizer.loss_scale
                 )
+                if self.devices.platform == "cpu":  # Its runtime takes scratch memory for all queued work at once.
+                    jax.block_until_ready(totals[side].losses)
         self.totals = Towers(*totals)
 
     def update(self, losses: Losses, lessons: Discriminators[Sides], step: int, request: int = 0) -> Outcome:

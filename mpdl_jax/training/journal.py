@@ -95,9 +95,7 @@ class Journal(ExitStack):
 
     def _pseudo_rows(self, step: int, chain: str, made: Pseudo) -> Iterable[dict[str, Any]]:
         for row in made.usable.nonzero()[0][:PSEUDO_ROWS]:
-            source, middle, text = self._tokenizer.decode(
-                [made.sources[row], made.middles[row], made.texts[row]]
-            )
+            source, middle, text = self._tokenizer.decode([made.sources[row], made.middles[row], made.texts[row]])
             yield {
                 "step": step,
                 "chain": chain,

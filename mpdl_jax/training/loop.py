@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -22,12 +21,12 @@ from mpdl_jax.training.algorithm import Step
 from mpdl_jax.training.claim import check_folder, claimed, require_space
 from mpdl_jax.training.journal import Journal, metrics_row
 from mpdl_jax.training.memory import advice_when_out_of_memory
+from mpdl_jax.training.programs import Outcome
 from mpdl_jax.training.start import Start, build_algorithm, checkpoint_items, resolve, resume, start_new, write_start
 from mpdl_jax.training.validation import sample_replies, validation_losses
 
 MAX_SKIPPED_IN_A_ROW = 16  # Enough for float16's loss scale to fall from its start to below 1.
 PROFILED_STEPS = 3
-Finished = tuple[Step, dict[str, Any]]
 
 
 class Request(IntEnum):
@@ -50,9 +49,7 @@ def train(config: Config, profile: bool = False, check: Callable[[Config], None]
     writes, checkpoints = jax.process_index() == 0, Checkpoints(folder / "checkpoints")
     check_folder(folder)
     with ExitStack() as stack, advice_when_out_of_memory():
-        existed = (
-            folder / MANIFEST
-        ).exists()  # Otherwise no folder is made until the inputs are known to be good.
+        existed = (folder / MANIFEST).exists()  # Otherwise no folder is made until the inputs are known to be good.
         if writes and existed:
             stack.enter_context(claimed(folder))
         start = resume(config, RunFolder.open(folder)) if checkpoints.steps() else start_new(config, folder)
@@ -76,9 +73,7 @@ def _prepare_folder(start: Start, checkpoints: Checkpoints) -> None:
     if start.step < config.training.steps:
         size = sum(array.nbytes for array in jax.tree.leaves(start.state))
         copies = max(config.machine.keep_checkpoints + 1 - len(checkpoints.steps()), 1)
-        require_space(
-            folder, min(copies, config.training.steps - start.step) * size + start.embeddings.nbytes
-        )
+        require_space(folder, min(copies, config.training.steps - start.step) * size + start.embeddings.nbytes)
         for outdated in (SCORES, PREDICTIONS, REPLIES, REPORT):
             (folder / outdated).unlink(missing_ok=True)
     write_start(start)
@@ -110,58 +105,48 @@ class Loop:
         self.signal_number = 0
 
     def run(self, profile: bool) -> None:
-        """A step is queued before the last one's metrics are read, so the devices never wait for the log."""
+        """Another thread waits for each step and logs it, so the next one is queued without a pause."""
         machine, last_step = self.config.machine, self.config.training.steps
-        pending: Future[Finished] | None = None
-        with ThreadPoolExecutor(1) as reader, self._catching_signals(), ExitStack() as trace:
+        pending: Future[Outcome] | None = None
+        with ThreadPoolExecutor(1) as logger, self._catching_signals(), ExitStack() as trace:
             for number in range(self.first_step, last_step + 1):
                 if profile and number == min(self.first_step + 1, last_step):
-                    trace.enter_context(
-                        jax.profiler.trace(self.folder / "profile", create_perfetto_trace=True)
-                    )
+                    trace.enter_context(jax.profiler.trace(self.folder / "profile", create_perfetto_trace=True))
                 began = time.perf_counter()
                 step = self.algorithm.step(number, self._request())
-                earlier, pending = pending, reader.submit(self._finish, step, began)
-                request = self._record(*earlier.result()) if earlier else Request.NONE
+                validates = machine.validate_every > 0 and (number % machine.validate_every == 0 or number == last_step)
+                request = Request(int(pending.result().request)) if pending else Request.NONE
+                pending = logger.submit(self._log, step, began, validates)
                 if jax.process_count() == 1:  # There is nobody to agree with.
                     request = max(request, self._request())
 
-                validates = machine.validate_every and (
-                    number % machine.validate_every == 0 or number == last_step
-                )
-                saves = request or number % machine.save_every == 0 or number == last_step
+                saves = number % machine.save_every == 0 or number == last_step
                 ends_trace = profile and number == self.first_step + PROFILED_STEPS
-                if not (validates or saves or ends_trace):
+                if not (request or validates or saves or ends_trace):
                     continue
-                (step, row), pending = pending.result(), None
+                outcome, pending = pending.result(), None
                 if ends_trace:
                     trace.close()
-                request = max(request, self._record(step, row, bool(validates)))
+                request = max(request, Request(int(outcome.request)))
                 stops = request == Request.STOP and number < last_step
-                if stops or number == last_step or ((saves or request) and step.outcome.streak > 0):
+                if stops or number == last_step or ((saves or request) and outcome.streak > 0):
                     self._save(number)
                 if stops:
                     err.print(f"Stopped and saved at step {number}. Run the same command to go on.")
                     raise Stopped(self.signal_number or signal.SIGTERM)
 
-    def _finish(self, step: Step, began: float) -> Finished:
-        """In its own thread, so that a step's time ends when its work does."""
+    def _log(self, step: Step, began: float, validates: bool) -> Outcome:
+        """While this validates, the loop waits."""
         step = step._replace(outcome=jax.device_get(step.outcome))
         began, self.last_finish = max(began, self.last_finish), time.perf_counter()
-        return step, metrics_row(step, self.last_finish - began)
-
-    def _record(self, step: Step, row: dict[str, Any], validates: bool = False) -> Request:
-        lines = []
+        row, lines = metrics_row(step, self.last_finish - began), []
         if validates:
             losses = validation_losses(self.algorithm.engine, self.held_out)
             row |= losses
             lines = [
-                f"Step {step.number}"
-                + "".join(f", {key.replace('_', ' ')} {loss:.3f}" for key, loss in losses.items())
+                f"Step {step.number}" + "".join(f", {key.replace('_', ' ')} {loss:.3f}" for key, loss in losses.items())
             ]
-            lines += sample_replies(
-                self.algorithm.engine, self.algorithm.tokenizer, self.held_out, step.number
-            )
+            lines += sample_replies(self.algorithm.engine, self.algorithm.tokenizer, self.held_out, step.number)
         if self.journal:
             self.journal.write(step, row)
             if lines:
@@ -169,9 +154,10 @@ class Loop:
         if step.outcome.streak <= -MAX_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"{MAX_SKIPPED_IN_A_ROW} updates in a row were not finite, so training stops at step {step.number}. "
-                "The checkpoints are as they were.\nTry a lower training.learning_rate, or --set machine.compute_type=float32."
+                "The checkpoints are as they were.\n"
+                "Try a lower training.learning_rate, or --set machine.compute_type=float32."
             )
-        return Request(int(step.outcome.request))
+        return step.outcome
 
     def _save(self, number: int) -> None:
         if self.journal:
@@ -193,9 +179,7 @@ class Loop:
                 raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.
             self.signal_number = number
 
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, note) for number in numbers}
         try:
             yield

@@ -10,9 +10,7 @@ from data_pipeline.packing import MicroBatch
 from mpdl_jax.model.tower import Options, Tower
 
 
-def weighted_nll(
-    tower: Tower, batch: MicroBatch, options: Options, smoothing: float
-) -> Float[Array, " targets"]:
+def weighted_nll(tower: Tower, batch: MicroBatch, options: Options, smoothing: float) -> Float[Array, " targets"]:
     states = tower(batch.rows, jnp.asarray(batch.targets.places), options)
     return batch.targets.weights * token_nll(states, tower.head, jnp.asarray(batch.targets.tokens), smoothing)
 

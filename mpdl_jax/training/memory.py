@@ -33,9 +33,7 @@ class Fitted(NamedTuple):
     measure: Compiled
 
 
-def compile_to_fit(
-    programs: Programs, state: TrainState, packer: Packer, config: Config, pair_tokens: float
-) -> Fitted:
+def compile_to_fit(programs: Programs, state: TrainState, packer: Packer, config: Config, pair_tokens: float) -> Fitted:
     """Compiles every size now, so that no later step waits for the compiler."""
     devices, asked = programs.devices, config.machine.micro_batch_tokens
     # Before the freeze ends, a tower sees 2b examples a step. Most such steps should fit one micro-batch.
@@ -52,16 +50,16 @@ def compile_to_fit(
 
         rows = largest_fit(rows, scratch_bytes, USABLE_SHARE * limit - resident_bytes(programs, state))
 
-    sizes = tuple(sorted({rows, math.ceil(0.8 * rows), math.ceil(0.4 * rows)}))
+    # Two neighbouring sizes add up to any number of rows, and a small one takes what is left over.
+    middle = min(int(usual), int(0.8 * rows))
+    sizes = tuple(sorted({rows, middle + 1, middle, math.ceil(0.4 * rows)} - {0}))
     with ThreadPoolExecutor() as pool:
         pending = {
             size: pool.submit(lower_accumulate(programs, state, packer, size).compile)
             for size in sizes
             if size not in compiled
         }
-        measure = Programs.measure.lower(
-            programs, state.towers.forward, _batch_layout(packer, rows, devices)
-        ).compile()
+        measure = Programs.measure.lower(programs, state.towers.forward, _batch_layout(packer, rows, devices)).compile()
         compiled |= {size: future.result() for size, future in pending.items()}
     return Fitted(replace(packer, sizes=sizes), {size: compiled[size] for size in sizes}, measure)
 
@@ -91,9 +89,7 @@ def resident_bytes(programs: Programs, state: TrainState) -> int:
 
 def lower_accumulate(programs: Programs, state: TrainState, packer: Packer, rows: int) -> Lowered:
     tower, devices = state.towers.forward, programs.devices
-    schedule = Schedule(
-        *(jax.ShapeDtypeStruct(s, np.float32, sharding=devices.whole) for s in ((), (len(LOSSES),)))
-    )  # type: ignore[arg-type]
+    schedule = Schedule(*(jax.ShapeDtypeStruct(s, np.float32, sharding=devices.whole) for s in ((), (len(LOSSES),))))  # type: ignore[arg-type]
     batch = _batch_layout(packer, rows, devices)
     return Programs.accumulate.lower(
         programs, tower, programs.totals_layout(tower), batch, schedule, state.optimizer.loss_scale

@@ -1,6 +1,5 @@
 """Algorithm 1, line 14: one update from the summed gradients."""
 
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -24,9 +23,7 @@ def learning_rate(training: Training, step: int) -> float:
         return training.learning_rate * step / warmup
     if training.decay_steps is None:
         return training.learning_rate * (warmup / step) ** 0.5
-    return training.learning_rate * max(
-        0.1, 1 - 0.9 * (step - warmup) / max(training.decay_steps - warmup, 1)
-    )
+    return training.learning_rate * max(0.1, 1 - 0.9 * (step - warmup) / max(training.decay_steps - warmup, 1))
 
 
 def loss_weights(method: Method, step: int) -> tuple[float, float, float, float]:
@@ -51,7 +48,9 @@ def absorb(
     return optimizer._replace(towers=moments, streak=streak, loss_scale=optimizer.loss_scale * growth), norm
 
 
-def descend(towers: Towers[Tower], optimizer: Optimizer, rate: Float[ArrayLike, ""], training: Training) -> Towers[Tower]:
+def descend(
+    towers: Towers[Tower], optimizer: Optimizer, rate: Float[ArrayLike, ""], training: Training
+) -> Towers[Tower]:
     """AdamW's step from the moments that `absorb` left. Tags get a larger rate, and only matrices decay."""
     count, means, squares = optimizer.towers
 

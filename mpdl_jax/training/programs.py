@@ -58,13 +58,9 @@ class Programs:
 
     def totals_layout(self, tower: Tower) -> Totals:
         def for_each_device(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(
-                (self.devices.count, *shape), jnp.float32, sharding=self.devices.by_rows
-            )
+            return jax.ShapeDtypeStruct((self.devices.count, *shape), jnp.float32, sharding=self.devices.by_rows)
 
-        gradients = (
-            tower if self.shard_state else jax.tree.map(lambda array: for_each_device(array.shape), tower)
-        )
+        gradients = tower if self.shard_state else jax.tree.map(lambda array: for_each_device(array.shape), tower)
         return Totals(gradients, for_each_device((len(LOSSES),)))
 
     @partial(jax.jit, static_argnums=0, donate_argnames="totals")
@@ -134,9 +130,7 @@ class Programs:
         texts: Discriminators[Text],
     ) -> Discriminators[Float[Array, " rows"]]:
         pairs = zip(discriminators, texts, strict=True)
-        return self._whole(
-            Discriminators(*(jax.nn.sigmoid(d(embeddings, t.tokens, t.lengths)) for d, t in pairs))
-        )
+        return self._whole(Discriminators(*(jax.nn.sigmoid(d(embeddings, t.tokens, t.lengths)) for d, t in pairs)))
 
     @partial(jax.jit, static_argnums=0)
     def share(self, tree: Tree) -> Tree:
@@ -147,14 +141,10 @@ class Programs:
     def measure(self, tower: Tower, batch: MicroBatch) -> Float[Array, " losses"]:
         """Without dropout or label smoothing."""
         options = Options(fused_attention=self.devices.has_fused_attention)
-        local = self.devices.each(
-            lambda tower, batch: self._losses(tower, batch, options, 0.0)[None], WHOLE, BY_ROWS
-        )
+        local = self.devices.each(lambda tower, batch: self._losses(tower, batch, options, 0.0)[None], WHOLE, BY_ROWS)
         return self._whole(local(self.devices.cast(tower), batch).sum(0))
 
-    def _losses(
-        self, tower: Tower, batch: MicroBatch, options: Options, smoothing: float
-    ) -> Float[Array, " losses"]:
+    def _losses(self, tower: Tower, batch: MicroBatch, options: Options, smoothing: float) -> Float[Array, " losses"]:
         belongs = jnp.arange(len(LOSSES))[:, None] == batch.targets.terms
         return jnp.where(belongs, weighted_nll(tower, batch, options, smoothing), 0).sum(1)
 
@@ -169,9 +159,7 @@ class Programs:
             gradients,
             self.training.discriminator_rate,
         )
-        state = state._replace(
-            discriminators=taught, optimizer=state.optimizer._replace(discriminators=moments)
-        )
+        state = state._replace(discriminators=taught, optimizer=state.optimizer._replace(discriminators=moments))
         return self._stored(state), loss
 
     def _stored(self, state: TrainState) -> TrainState:

@@ -59,9 +59,7 @@ def resolve(config: Config) -> Config:
     if config.machine.data_dir:
         changes["machine.data_dir"] = str(data_folder(config).absolute())
     if config.method.transfer == "paired" and config.data.style_text and not config.data.transfer:
-        err.print(
-            "There are no transfer pairs, so this trains as `unpaired`: by denoising and back-translation."
-        )
+        err.print("There are no transfer pairs, so this trains as `unpaired`: by denoising and back-translation.")
         changes["method.transfer"] = "unpaired"
     return with_overrides(config, changes)
 
@@ -70,17 +68,12 @@ def start_new(config: Config, folder: Path) -> Start:
     find_sources(config.data, data_folder(config))
     base = load_base_model(config.model.base)
     if 2 * config.data.max_tokens + 2 > base.architecture.positions:
-        raise UserError(
-            f"{config.model.base} has only {base.architecture.positions} positions. Lower data.max_tokens."
-        )
+        raise UserError(f"{config.model.base} has only {base.architecture.positions} positions. Lower data.max_tokens.")
     data = prepare(config.data, base.tokenizer, data_folder(config), config.seed)
     manifest = Manifest(
         architecture=describe_architecture(base.architecture),
         checksums=data.checksums | {"base_model": _checksum(base)},
-        versions={
-            name: next((d.version for d in metadata.distributions(name=name)), "unknown")
-            for name in LIBRARIES
-        },
+        versions={name: next((d.version for d in metadata.distributions(name=name)), "unknown") for name in LIBRARIES},
     )
     devices = Devices.of(jax.devices(), config.machine.compute_type)
     shardings = jax.tree.map(lambda array: array.sharding, state_layout(config, base.architecture, devices))
@@ -108,9 +101,7 @@ def resume(config: Config, stored: RunFolder) -> Start:
     data = prepare(config.data, stored.tokenizer, data_folder(config), config.seed)
     was, now = stored.manifest.checksums, dict(data.checksums)
     same_base = config.model.base == stored.config.model.base
-    now["base_model"] = (
-        was.get("base_model", "") if same_base else _checksum(load_base_model(config.model.base))
-    )
+    now["base_model"] = was.get("base_model", "") if same_base else _checksum(load_base_model(config.model.base))
     _require_same(
         stored,
         [
@@ -121,7 +112,10 @@ def resume(config: Config, stored: RunFolder) -> Start:
     )
 
     checkpoints = Checkpoints(stored.path / "checkpoints")
-    devices, run = Devices.of(jax.devices(), config.machine.compute_type), RunFolder(stored.path, stored.manifest, config)
+    devices, run = (
+        Devices.of(jax.devices(), config.machine.compute_type),
+        RunFolder(stored.path, stored.manifest, config),
+    )
     step = checkpoints.newest_whole((*WEIGHTS, OPTIMIZER) if checkpoints.has_optimizer() else WEIGHTS) or 0
     if step >= config.training.steps:
         return Start(run, stored.tokenizer, data, stored.embeddings(), devices, None, step)
@@ -132,7 +126,9 @@ def resume(config: Config, stored: RunFolder) -> Start:
     layout = checkpoint_items(state_layout(config, stored.architecture, devices))
     forward, backward, *rest = (checkpoints.restore(step, item, tree) for item, tree in layout.items())
     state = TrainState(Towers(forward, backward), *rest)
-    return Start(run, stored.tokenizer,
+    return Start(
+        run,
+        stored.tokenizer,
         data,
         stored.embeddings(),
         devices,
@@ -162,9 +158,7 @@ def build_algorithm(start: Start) -> Algorithm:
 
 
 def checkpoint_items(state: TrainState) -> dict[str, Any]:
-    return dict(
-        zip((*WEIGHTS, OPTIMIZER), (*state.towers, state.discriminators, state.optimizer), strict=True)
-    )
+    return dict(zip((*WEIGHTS, OPTIMIZER), (*state.towers, state.discriminators, state.optimizer), strict=True))
 
 
 def setting_differences(stored: Config, given: Config) -> list[str]:

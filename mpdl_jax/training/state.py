@@ -46,17 +46,13 @@ def initial_state(config: Config, architecture: Architecture, tensors: Tensors) 
         zeros = jax.tree.map(lambda array: np.broadcast_to(np.float32(0), array.shape), parameters)
         return optax.ScaleByAdamState(np.int32(0), zeros, zeros)
 
-    optimizer = Optimizer(
-        moments(towers), moments(discriminators), np.float32(INITIAL_LOSS_SCALE), np.int32(0)
-    )
+    optimizer = Optimizer(moments(towers), moments(discriminators), np.float32(INITIAL_LOSS_SCALE), np.int32(0))
     return TrainState(towers, discriminators, optimizer)
 
 
 def state_layout(config: Config, architecture: Architecture, devices: Devices) -> TrainState:
     """Each array's shape, type and sharding."""
-    blank = {
-        name: np.broadcast_to(np.float32(0), shape) for name, shape in tensor_shapes(architecture).items()
-    }
+    blank = {name: np.broadcast_to(np.float32(0), shape) for name, shape in tensor_shapes(architecture).items()}
 
     def describe(array: np.ndarray) -> jax.ShapeDtypeStruct:
         sharding = devices.sliced(array) if config.machine.shard_state else devices.whole

@@ -39,8 +39,7 @@ def sample_replies(engine: Engine, tokenizer: Tokenizer, held_out: Corpora, step
     pipeline = config.method.dual == "none"
     styled = engine.decode(*((Y_TO_S, everyday) if pipeline else (X_TO_S, sources)), step, "sample")
     replies = [
-        tokenizer.decode(as_sentences(jax.device_get(engine.programs.share(text))))
-        for text in (everyday, styled)
+        tokenizer.decode(as_sentences(jax.device_get(engine.programs.share(text)))) for text in (everyday, styled)
     ]
     lines = []
     for row, context in enumerate(tokenizer.decode(contexts)):

@@ -7,7 +7,9 @@ def write_tcfc(folder):
     write_rows(folder / "tcfc_informal_dialogue_300k_url_filtered.txt", [(0, *row) for row in dialogue_rows()])
     write_rows(folder / "tcfc_formal_500k.txt", [(1, "", s1) for _, s1 in transfer_rows()])
     rows = labelled_rows()
-    write_rows(folder / "tcfc_valid_1k.txt", rows + [(1, context, f"{reply} aye") for style, context, reply in rows if style])
+    write_rows(
+        folder / "tcfc_valid_1k.txt", rows + [(1, context, f"{reply} aye") for style, context, reply in rows if style]
+    )
 
 
 def write_gyafc(folder):
@@ -19,11 +21,18 @@ def write_gyafc(folder):
             write_rows(folder / domain / "test" / name, [(f"{pair[side]} yes",) for pair in tested])
             for reference in range(4):
                 other = ("formal", "informal")[side]
-                write_rows(folder / domain / "test" / f"{other}.ref{reference}", [(pair[1 - side] + "!" * reference,) for pair in tested])
+                write_rows(
+                    folder / domain / "test" / f"{other}.ref{reference}",
+                    [(pair[1 - side] + "!" * reference,) for pair in tested],
+                )
 
 
 def write_shakespeare(folder):
-    for split, pairs in (("train", transfer_rows()[8:]), ("valid", transfer_rows()[:4]), ("test", transfer_rows()[4:8])):
+    for split, pairs in (
+        ("train", transfer_rows()[8:]),
+        ("valid", transfer_rows()[:4]),
+        ("test", transfer_rows()[4:8]),
+    ):
         for side, name in enumerate(("modern", "original")):
             write_rows(folder / f"{split}.{name}.nltktok", [(f"{pair[side]} .",) for pair in pairs])
 

@@ -9,7 +9,10 @@ END = 999
 
 
 def examples_of(lengths):
-    return [Example(np.arange(source), 100 + np.arange(target), (1, 0, 1, 0), 1.0 + n, n) for n, (source, target) in enumerate(lengths)]
+    return [
+        Example(np.arange(source), 100 + np.arange(target), (1, 0, 1, 0), 1.0 + n, n)
+        for n, (source, target) in enumerate(lengths)
+    ]
 
 
 @given(st.data(), st.integers(2, 50), st.sets(st.integers(1, 6), min_size=1, max_size=3), st.integers(1, 4))

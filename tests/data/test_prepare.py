@@ -36,8 +36,14 @@ def folder(tmp_path, monkeypatch):
 
 def test_tcfc_and_gyafc_are_read_as_shipped(folder, tokenizer):
     data = prepare(PAPER, tokenizer, folder, 0)
-    for sides, expected in ((("contexts", "replies"), dialogue_rows()), (("transfer_s0", "transfer_s1"), transfer_rows())):
-        train, held_out = (set(zip(*(texts_of(getattr(split, side), tokenizer) for side in sides), strict=True)) for split in (data.train, data.validation))
+    for sides, expected in (
+        (("contexts", "replies"), dialogue_rows()),
+        (("transfer_s0", "transfer_s1"), transfer_rows()),
+    ):
+        train, held_out = (
+            set(zip(*(texts_of(getattr(split, side), tokenizer) for side in sides), strict=True))
+            for split in (data.train, data.validation)
+        )
         assert train | held_out == set(expected)
         assert held_out and not {first for first, _ in train} & {first for first, _ in held_out}
     assert [len(cases) for cases in data.rewrite_test] == [8, 6]
@@ -55,12 +61,19 @@ def test_over_long_rows_are_counted_and_test_text_in_training_is_warned_of(folde
     assert data.statistics[0].left_out == ({"over 5 tokens": long} if long else {})
     assert any("also in the dialogue training data" in warning for warning in data.warnings)
     path = write_rows(folder / "long.tsv", [("a", "b"), ("cat " * 50, "dog")])
-    assert prepare(PAPER.model_copy(update={"dialogue": (path,)}), tokenizer, folder, 0).statistics[0].left_out == {"over 44 tokens": 1}
+    assert prepare(PAPER.model_copy(update={"dialogue": (path,)}), tokenizer, folder, 0).statistics[0].left_out == {
+        "over 44 tokens": 1
+    }
 
 
 def test_subsets_are_nested_and_seeded(folder, tokenizer):
     def subset(size, seed=0):
-        return set(texts_of(prepare(PAPER.model_copy(update={"transfer_size": size}), tokenizer, folder, seed).train.transfer_s0, tokenizer))
+        return set(
+            texts_of(
+                prepare(PAPER.model_copy(update={"transfer_size": size}), tokenizer, folder, seed).train.transfer_s0,
+                tokenizer,
+            )
+        )
 
     assert len(subset(5)) == 5
     assert subset(5) < subset(20)
@@ -70,9 +83,13 @@ def test_subsets_are_nested_and_seeded(folder, tokenizer):
 
 
 def test_conversations_are_held_out_whole(folder, tokenizer):
-    (folder / "chats.jsonl").write_text("".join(json.dumps([f"{chat} {turn}" for turn in range(4)]) + "\n" for chat in range(50)))
+    (folder / "chats.jsonl").write_text(
+        "".join(json.dumps([f"{chat} {turn}" for turn in range(4)]) + "\n" for chat in range(50))
+    )
     data = prepare(PAPER.model_copy(update={"dialogue": (str(folder / "chats.jsonl"),)}), tokenizer, folder, 0)
-    train, held_out = ({text.split()[0] for text in texts_of(split.contexts, tokenizer)} for split in (data.train, data.validation))
+    train, held_out = (
+        {text.split()[0] for text in texts_of(split.contexts, tokenizer)} for split in (data.train, data.validation)
+    )
     assert len(held_out) == 5
     assert not train & held_out
 
@@ -95,7 +112,9 @@ def test_the_cache_is_used_and_is_redone_when_stale_or_damaged(folder, tokenizer
 
 
 def test_downloads_are_checked_and_a_cut_off_one_is_redone(folder, tmp_path, monkeypatch):
-    served = shutil.copytree(folder / "sdgc", tmp_path / "www" / downloads.DOWNLOADS["sdgc"].path) / "SDGC_1000_test.txt"
+    served = (
+        shutil.copytree(folder / "sdgc", tmp_path / "www" / downloads.DOWNLOADS["sdgc"].path) / "SDGC_1000_test.txt"
+    )
     content = served.read_bytes()
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "www")) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -112,15 +131,25 @@ def test_downloads_are_checked_and_a_cut_off_one_is_redone(folder, tmp_path, mon
 
 def test_the_real_corpora_match_the_pins(real_data_dir):
     for name, download in downloads.DOWNLOADS.items():
-        assert {file: hashlib.sha256((real_data_dir / name / file).read_bytes()).hexdigest() for file in download.files} == download.files
+        assert {
+            file: hashlib.sha256((real_data_dir / name / file).read_bytes()).hexdigest() for file in download.files
+        } == download.files
     shakespeare = corpora.locate(["shakespeare"], "transfer", real_data_dir)
     assert [len(read().records) for read in (shakespeare.read, shakespeare.read_validation)] == [18_395, 1218]
     assert len({context for _, context, _ in corpora.locate(["sdgc"], "test", real_data_dir).read().records}) == 999
 
 
 def test_chitchat_pairs_are_filtered(tmp_path):
-    turns = [["Do you ski?", "just curious"], ["haha", "Only in winter"], ["lol"], ["My name is Sam"], ["see www.example.org"]]
-    (tmp_path / "dataset.json").write_text(json.dumps({"id": {"messages": [[{"text": text} for text in turn] for turn in turns]}}))
+    turns = [
+        ["Do you ski?", "just curious"],
+        ["haha", "Only in winter"],
+        ["lol"],
+        ["My name is Sam"],
+        ["see www.example.org"],
+    ]
+    (tmp_path / "dataset.json").write_text(
+        json.dumps({"id": {"messages": [[{"text": text} for text in turn] for turn in turns]}})
+    )
     read_chitchat(tmp_path / "dataset.json", corpus := Corpus("dialogue", "chitchat"))
     assert corpus.records == [("Do you ski?", "Only in winter")]
     assert corpus.left_out.total() == 3

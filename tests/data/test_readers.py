@@ -63,7 +63,9 @@ SAVED = {
     "arrays.json": json.dumps(PAIRS),
     "wrapped.json": json.dumps({"version": 1, "data": [{"post": a, "response": b} for a, b in PAIRS]}),
     "columns.json": json.dumps({"context": [a for a, _ in PAIRS], "reply": [b for _, b in PAIRS]}),
-    "sharegpt.json": json.dumps([{"conversations": [{"from": "human", "value": a}, {"from": "gpt", "value": b}]} for a, b in PAIRS]),
+    "sharegpt.json": json.dumps(
+        [{"conversations": [{"from": "human", "value": a}, {"from": "gpt", "value": b}]} for a, b in PAIRS]
+    ),
     "turns.txt": "\n\n".join("\n".join(pair) for pair in PAIRS),
 }
 
@@ -78,7 +80,13 @@ def test_a_stray_quote_in_a_tsv_never_joins_lines(read):
 
 
 def test_conversations_become_pairs(read):
-    said = [("system", "Be nice"), ("user", "a"), ("user", "b"), ("assistant", [{"type": "text", "text": "c"}]), ("user", "d")]
+    said = [
+        ("system", "Be nice"),
+        ("user", "a"),
+        ("user", "b"),
+        ("assistant", [{"type": "text", "text": "c"}]),
+        ("user", "d"),
+    ]
     corpus = read("a.jsonl", json_lines([{"messages": [{"role": role, "content": text} for role, text in said]}]))
     assert corpus.records == [("a b", "c"), ("c", "d")]
     assert corpus.left_out == {"system or tool message": 1}
@@ -86,11 +94,19 @@ def test_conversations_become_pairs(read):
 
 
 def test_prose_becomes_sentences_and_lines_stay_lines(read):
-    sentences = ["Mr. Hale walked down to the old harbour at dawn.", '"Is the boat ready?" he asked.', "It was not!"] * 8
+    sentences = [
+        "Mr. Hale walked down to the old harbour at dawn.",
+        '"Is the boat ready?" he asked.',
+        "It was not!",
+    ] * 8
     expected = [(sentence,) for sentence in sentences]
     assert read("long.txt", " ".join(sentences), "text").records == expected
     assert read("wrapped.txt", textwrap.fill(" ".join(sentences), 60), "text").records == expected
-    lines = ["well, that is one way to see it i guess", "Yes. No. Maybe, so.", "sure, but who is going to pay for all that"]
+    lines = [
+        "well, that is one way to see it i guess",
+        "Yes. No. Maybe, so.",
+        "sure, but who is going to pay for all that",
+    ]
     for name, header in (("lines.txt", ""), ("lines.csv", ""), ("headed.csv", "Text\n")):
         assert read(name, header + "\n".join(lines), "text").records == [(line,) for line in lines]
 
@@ -169,7 +185,11 @@ TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"), min
 
 
 @settings(max_examples=150)
-@given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=5), st.sampled_from(",;"), st.sampled_from(["utf-8", "utf-16"]))
+@given(
+    st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=5),
+    st.sampled_from(",;"),
+    st.sampled_from(["utf-8", "utf-16"]),
+)
 def test_whatever_the_csv_and_json_libraries_write_is_read_back(tmp_path_factory, pairs, delimiter, encoding):
     folder, expected = tmp_path_factory.mktemp("written"), [tuple(map(restore, pair)) for pair in pairs]
     (folder / "a.csv").write_bytes(table([("context", "reply"), *pairs], delimiter).encode(encoding))
@@ -184,7 +204,10 @@ def test_a_tfds_dataset_is_read_without_tensorflow(tmp_path):
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
-            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict({"context": tfds.features.Text(), "reply": tfds.features.Text()}))
+            return tfds.core.DatasetInfo(
+                builder=self,
+                features=tfds.features.FeaturesDict({"context": tfds.features.Text(), "reply": tfds.features.Text()}),
+            )
 
         def _split_generators(self, _):
             return {"train": self._generate_examples()}

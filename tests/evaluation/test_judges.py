@@ -17,13 +17,18 @@ from tests.toy import transfer_rows
 def test_berts_logits_equal_transformers(hub, torch):
     from transformers import AutoTokenizer, BertForSequenceClassification
 
-    folder, texts = hub("google-bert/bert-base-cased"), ["Prithee, good sir, what o'clock is 't?", "Hi", "What time is it, Zoë?"]
+    folder, texts = (
+        hub("google-bert/bert-base-cased"),
+        ["Prithee, good sir, what o'clock is 't?", "Hi", "What time is it, Zoë?"],
+    )
     bert, oracle = bert_judge.load_bert(folder), BertForSequenceClassification.from_pretrained(folder).eval()
     with torch.no_grad():
         oracle.classifier.weight.copy_(torch.tensor(np.asarray(bert.classifier.weight[...])))
         oracle.classifier.bias.zero_()
         expected = oracle(**AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")).logits
-    np.testing.assert_allclose(bert_judge.text_logits(jax.device_put(bert), bert_judge.Encoder(folder), texts), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        bert_judge.text_logits(jax.device_put(bert), bert_judge.Encoder(folder), texts), expected, atol=1e-4
+    )
 
 
 def test_bert_is_fine_tuned_once_for_a_corpus(tmp_path, monkeypatch):
@@ -43,14 +48,18 @@ def test_a_judge_from_10000_and_200_lines_is_balanced(toy_run):
     def lines(count, words):
         return [" ".join(rng.choice(words, 4)) for _ in range(count)]
 
-    corpus = JudgeCorpus((lines(10_000, WORDS[:30]), lines(200, WORDS[8:38])), (lines(300, WORDS[:30]), lines(300, WORDS[8:38])))
+    corpus = JudgeCorpus(
+        (lines(10_000, WORDS[:30]), lines(200, WORDS[8:38])), (lines(300, WORDS[:30]), lines(300, WORDS[8:38]))
+    )
     about = svm_judge(corpus, run.tokenizer, run.embeddings()).about
     assert min(about["accuracy_s0"], about["accuracy_s1"]) > 65
 
 
 def test_the_svms_accuracy_on_the_shakespeare_test_split(real_data_dir, hub):
     base = load_base_model(str(hub("distilgpt2")))
-    corpus = judge_corpus(prepare_transfer(DataSpec(transfer="shakespeare"), base.tokenizer, real_data_dir), base.tokenizer)
+    corpus = judge_corpus(
+        prepare_transfer(DataSpec(transfer="shakespeare"), base.tokenizer, real_data_dir), base.tokenizer
+    )
     about = svm_judge(corpus, base.tokenizer, base.tensors["wte.weight"]).about
     assert about["held_out"] == [1462, 1462]
     assert about["accuracy"] == pytest.approx(80.6, abs=0.5)

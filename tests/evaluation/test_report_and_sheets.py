@@ -44,7 +44,9 @@ def test_the_report_is_whole_in_a_browser_and_text_stays_text(run_copy, tmp_path
 
 
 def test_published_figures_are_shown_only_for_the_papers_data():
-    whole, small = (SimpleNamespace(test=[prepared.TestRow(0, str(n), "") for n in range(count)]) for count in (978, 20))
+    whole, small = (
+        SimpleNamespace(test=[prepared.TestRow(0, str(n), "") for n in range(count)]) for count in (978, 20)
+    )
     assert published_scores(load_config("tcfc_formal"), whole)["s1"]["mpdl"]["bleu1"] == 16.5
     assert not published_scores(load_config("tcfc_formal"), small)
     assert not published_scores(load_config("sdgc"), whole)
@@ -63,7 +65,10 @@ def test_ratings_go_out_blind_and_come_back_from_a_spreadsheet(tmp_path, mpdl):
     def filled(good):
         return [header, *([*row[:3], *[good if FORMULA in row[2] else "0"] * 3] for row in sorted(rows))]
 
-    sheets = [save_as_a_spreadsheet(tmp_path / "a.csv", filled("0,5"), ";", "cp1252"), save_as_a_spreadsheet(tmp_path / "b.txt", filled("1"), "\t", "utf-16")]
+    sheets = [
+        save_as_a_spreadsheet(tmp_path / "a.csv", filled("0,5"), ";", "cp1252"),
+        save_as_a_spreadsheet(tmp_path / "b.txt", filled("1"), "\t", "utf-16"),
+    ]
     results = json.loads(mpdl("ratings", *sheets, "--key", "sheet.key.json", "--json").out)
     assert results["systems"]["alpha"]["style"] == {"mean": 0.75, "variance": 0.0625, "ratings": 10}
     assert results["systems"]["beta"]["fluency"]["mean"] == 0
@@ -89,5 +94,9 @@ def test_a_context_sheet_becomes_a_test_file(toy_run, tmp_path, mpdl, name):
     rows[0][-1], rows[1][-1] = 'what, "pray"?', f"'{FORMULA}"
     save_as_a_spreadsheet(tmp_path / "sheet.csv", [header, *rows], ";", "utf-8-sig")
     assert "1 rows had none" in mpdl("test-set", "sheet.csv", "--out", name).out
-    expected = [(str(s), context, row[s]) for row, context in zip(rows, ('what, "pray"?', FORMULA), strict=False) for s in (0, 1)]
+    expected = [
+        (str(s), context, row[s])
+        for row, context in zip(rows, ('what, "pray"?', FORMULA), strict=False)
+        for s in (0, 1)
+    ]
     assert read_files([str(tmp_path / name)], "test").records == expected

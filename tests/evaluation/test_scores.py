@@ -30,8 +30,13 @@ def scorer(toy_run):
 
 def rows_for(reply):
     """One reference for some contexts, and two for others."""
-    references = [[styled(text) for text in everyday_replies(context)[: 1 + n % 2]] for n, context in enumerate(CONTEXTS)]
-    return [Row(context, ([], group), ([], [reply(context, group)])) for context, group in zip(CONTEXTS, references, strict=True)]
+    references = [
+        [styled(text) for text in everyday_replies(context)[: 1 + n % 2]] for n, context in enumerate(CONTEXTS)
+    ]
+    return [
+        Row(context, ([], group), ([], [reply(context, group)]))
+        for context, group in zip(CONTEXTS, references, strict=True)
+    ]
 
 
 @settings(max_examples=300)
@@ -40,21 +45,31 @@ def test_bleu_equals_nltk(rows):
     replies, references = zip(*rows, strict=True)
     ours = metrics.References(references)
     for order, weights in ((1, [1, 0, 0, 0]), (2, [0, 1, 0, 0])):
-        assert ours.bleu(replies, order)(np.ones((1, len(rows))))[0] == pytest.approx(100 * corpus_bleu(references, replies, weights, SMOOTH))
-    assert ours.sentence_bleu1(replies) == pytest.approx([100 * sentence_bleu(group, reply, [1, 0, 0, 0], SMOOTH) for reply, group in rows])
+        assert ours.bleu(replies, order)(np.ones((1, len(rows))))[0] == pytest.approx(
+            100 * corpus_bleu(references, replies, weights, SMOOTH)
+        )
+    assert ours.sentence_bleu1(replies) == pytest.approx(
+        [100 * sentence_bleu(group, reply, [1, 0, 0, 0], SMOOTH) for reply, group in rows]
+    )
 
 
 def test_the_reference_values_on_sdgc(real_data_dir, hub):
     records = locate(["sdgc"], "test", real_data_dir).read().records
-    rows = group(Row(c, ([r] * (s == "0"), [r] * (s == "1")), ([c] * (s == "0"), [c] * (s == "1"))) for s, c, r in records)
+    rows = group(
+        Row(c, ([r] * (s == "0"), [r] * (s == "1")), ([c] * (s == "0"), [c] * (s == "1"))) for s, c, r in records
+    )
     scores = Scorer(load_tokenizer(str(hub("distilgpt2")))).scores(rows)
-    found = [[*(scores[key][name] for name in ("bleu1", "bleu2", "distinct")), scores["floors"][key]["human"]["distinct"]] for key in ("s0", "s1")]
+    found = [
+        [*(scores[key][name] for name in ("bleu1", "bleu2", "distinct")), scores["floors"][key]["human"]["distinct"]]
+        for key in ("s0", "s1")
+    ]
     np.testing.assert_allclose(found, [[19.815, 5.051, 57.060, 60.148], [13.851, 1.965, 57.060, 65.779]], atol=0.01)
 
 
 def test_floors_cannot_fool_the_added_scores(scorer):
     constant, echo, perfect = (
-        scorer.scores(rows_for(reply))["s1"] for reply in (lambda *_: "thou see thy red sun", lambda context, _: context.upper(), lambda _, group: group[-1])
+        scorer.scores(rows_for(reply))["s1"]
+        for reply in (lambda *_: "thou see thy red sun", lambda context, _: context.upper(), lambda _, group: group[-1])
     )
     assert (constant["bleu1_lift"], echo["copy_rate"], perfect["copy_rate"]) == (0, 100, 0)
     assert constant["bleu1"] > 40
@@ -66,7 +81,9 @@ def test_sacrebleu_equals_the_library(scorer):
     rows = rows_for(lambda _, group: group[0].replace("red", "blue") + " aye")
     references = [[row.references[1][n] if n < len(row.references[1]) else None for row in rows] for n in (0, 1)]
     scores = scorer.scores(rows)
-    assert scores["s1"]["sacrebleu"] == pytest.approx(sacrebleu.corpus_bleu([row.predictions[1][0] for row in rows], references).score, abs=1e-3)
+    assert scores["s1"]["sacrebleu"] == pytest.approx(
+        sacrebleu.corpus_bleu([row.predictions[1][0] for row in rows], references).score, abs=1e-3
+    )
     assert "nrefs:var" in scores["sacrebleu_signature"]["s1"]
     assert all(low <= scores["s1"][name] <= high for name, (low, high) in scores["intervals"]["s1"].items())
 
@@ -77,9 +94,14 @@ def test_empty_predictions_score_zero(scorer):
 
 def test_several_predictions_are_scored_by_position_and_averaged(scorer):
     good, bad = rows_for(lambda _, group: group[0]), rows_for(lambda *_: "no cat")
-    both = [row._replace(predictions=([], row.predictions[1] + other.predictions[1])) for row, other in zip(good, bad, strict=True)]
+    both = [
+        row._replace(predictions=([], row.predictions[1] + other.predictions[1]))
+        for row, other in zip(good, bad, strict=True)
+    ]
     each = [scorer.scores(rows)["s1"] for rows in (good, bad)]
-    assert scorer.scores(both)["s1"] == pytest.approx({name: (each[0][name] + each[1][name]) / 2 for name in each[0]}, abs=1e-3)
+    assert scorer.scores(both)["s1"] == pytest.approx(
+        {name: (each[0][name] + each[1][name]) / 2 for name in each[0]}, abs=1e-3
+    )
 
 
 def test_fewer_predictions_than_references_is_an_error(tmp_path):
@@ -107,9 +129,19 @@ def test_the_paired_test_tells_a_real_difference_from_none(scorer):
 def test_a_runs_predictions_score_the_same_as_a_file(run_copy, toy, mpdl):
     scores = json.loads(mpdl("evaluate", run_copy, "--json").out)
     assert scores == json.loads((run_copy / "scores.json").read_text())
-    assert scores["s1"]["svm"] > 90 and scores["rewrite"]["s1"]["bleu"] > 90 > scores["rewrite"]["s1"]["bleu_of_copying"]
+    assert (
+        scores["s1"]["svm"] > 90 and scores["rewrite"]["s1"]["bleu"] > 90 > scores["rewrite"]["s1"]["bleu_of_copying"]
+    )
     assert scores["reference_perplexity"]["s1"] < 2 and not scores["published"]
-    options = ("--base-model", toy.model.base, "--transfer", *toy.data.transfer, "--set", "evaluation.bert=false", "--json")
+    options = (
+        "--base-model",
+        toy.model.base,
+        "--transfer",
+        *toy.data.transfer,
+        "--set",
+        "evaluation.bert=false",
+        "--json",
+    )
     alone = json.loads(mpdl("evaluate", "--predictions", run_copy / "predictions.jsonl", *options).out)
     assert (alone["s0"], alone["s1"]) == (scores["s0"], scores["s1"])
     assert "difference" in mpdl("compare", run_copy, run_copy / "predictions.jsonl").out

@@ -4,7 +4,13 @@ import numpy as np
 from flax import serialization, traverse_util
 from safetensors.numpy import load_file, save_file
 
-FILES = {"safetensors": "model.safetensors", "zip": "pytorch_model.bin", "legacy": "pytorch_model.bin", "pkl": "small_ft.pkl", "flax": "flax_model.msgpack"}
+FILES = {
+    "safetensors": "model.safetensors",
+    "zip": "pytorch_model.bin",
+    "legacy": "pytorch_model.bin",
+    "pkl": "small_ft.pkl",
+    "flax": "flax_model.msgpack",
+}
 
 
 def take_tensors(folder):
@@ -22,7 +28,15 @@ def write(folder, layout, tensors):
         flat = {}
         for name, tensor in tensors.items():
             *modules, leaf = name.split(".")
-            kind = "bias" if leaf == "bias" else "scale" if "ln_" in name else "embedding" if modules[-1] in ("wte", "wpe") else "kernel"
+            kind = (
+                "bias"
+                if leaf == "bias"
+                else "scale"
+                if "ln_" in name
+                else "embedding"
+                if modules[-1] in ("wte", "wpe")
+                else "kernel"
+            )
             flat[(*modules, kind)] = tensor.T if kind == "kernel" else tensor
         path.write_bytes(serialization.msgpack_serialize(traverse_util.unflatten_dict(flat)))
     else:

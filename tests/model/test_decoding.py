@@ -72,7 +72,11 @@ def plain_beam_search(tower, source, decoding):
             log_probs = tower.log_probs(source, tokens, REPLY_S1)[-1]
             if step >= decoding.min_tokens:
                 finished.append(((total + log_probs[END]) / (step + 1) ** decoding.length_penalty, tokens))
-            allowed = [t for t in range(END) if not (decoding.no_repeat_ngram and repeats([*tokens, t], decoding.no_repeat_ngram))]
+            allowed = [
+                t
+                for t in range(END)
+                if not (decoding.no_repeat_ngram and repeats([*tokens, t], decoding.no_repeat_ngram))
+            ]
             candidates += [(total + log_probs[token], [*tokens, token]) for token in allowed]
         alive = sorted(candidates, reverse=True)[: decoding.beams]
     return max(finished)[1]
@@ -80,11 +84,16 @@ def plain_beam_search(tower, source, decoding):
 
 @pytest.mark.parametrize(
     ("decoding", "loop"),
-    [(Decoding(beams=3, length_penalty=0.5), ON_CPU), (Decoding(beams=2, length_penalty=2.2, min_tokens=4, no_repeat_ngram=2), ON_ACCELERATOR)],
+    [
+        (Decoding(beams=3, length_penalty=0.5), ON_CPU),
+        (Decoding(beams=2, length_penalty=2.2, min_tokens=4, no_repeat_ngram=2), ON_ACCELERATOR),
+    ],
 )
 def test_beam_search_equals_a_plain_search(decoding, loop):
     tower = ending_tower()
-    assert run(tower, SOURCES[:5], decoding, loop) == [plain_beam_search(PlainTower(tower, END), s, decoding) for s in SOURCES[:5]]
+    assert run(tower, SOURCES[:5], decoding, loop) == [
+        plain_beam_search(PlainTower(tower, END), s, decoding) for s in SOURCES[:5]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -98,8 +107,12 @@ def test_beam_search_equals_a_plain_search(decoding, loop):
     ],
 )
 def test_tokens_are_drawn_with_the_right_shares(decoding, expected):
-    chosen = choose(jnp.log(jnp.tile(jnp.array([0.1, 0.5, 0.15, 0.25]), (20_000, 1))), row_keys(0, "test", 0, 20_000), decoding)
-    np.testing.assert_allclose(np.bincount(chosen, minlength=4) / 20_000, np.divide(expected, sum(expected)), atol=0.012)
+    chosen = choose(
+        jnp.log(jnp.tile(jnp.array([0.1, 0.5, 0.15, 0.25]), (20_000, 1))), row_keys(0, "test", 0, 20_000), decoding
+    )
+    np.testing.assert_allclose(
+        np.bincount(chosen, minlength=4) / 20_000, np.divide(expected, sum(expected)), atol=0.012
+    )
 
 
 def test_no_work_is_done_once_every_row_has_ended():

@@ -45,7 +45,10 @@ def test_every_layout_gives_the_same_weights(folder, request, layout, prefix, he
     if head:
         stored[head] = stored[f"{prefix}wte.weight"]
     if masks:
-        stored |= {f"{prefix}h.0.attn.bias": np.tri(8, dtype=np.uint8)[None, None], f"{prefix}h.1.attn.masked_bias": np.array([-1e4], kind)}
+        stored |= {
+            f"{prefix}h.0.attn.bias": np.tri(8, dtype=np.uint8)[None, None],
+            f"{prefix}h.1.attn.masked_bias": np.array([-1e4], kind),
+        }
     if layout == "pkl":
         change_config(folder, model_type=None)
     write(folder, layout, stored)
@@ -78,7 +81,11 @@ def test_a_head_that_differs_is_kept(folder):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"n_layer": 24}, "2 layers, and the config says 24"), ({"vocab_size": 100}, "embedding has only 100 rows"), ({"model_type": "llama"}, "--base-model")],
+    [
+        ({"n_layer": 24}, "2 layers, and the config says 24"),
+        ({"vocab_size": 100}, "embedding has only 100 rows"),
+        ({"model_type": "llama"}, "--base-model"),
+    ],
 )
 def test_a_config_that_does_not_fit_is_one_clear_error(folder, changes, message):
     change_config(folder, **changes)

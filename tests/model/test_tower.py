@@ -63,7 +63,9 @@ def test_a_weight_of_zero_removes_that_pairs_gradient():
 def test_no_position_depends_on_a_later_one():
     example = examples()[1]._replace(target=np.arange(6, dtype=np.int32))
     (batch,) = micro_batches([example])
-    third_only = batch._replace(targets=batch.targets._replace(weights=np.float32(np.arange(len(batch.targets.weights)) == 2)))
+    third_only = batch._replace(
+        targets=batch.targets._replace(weights=np.float32(np.arange(len(batch.targets.weights)) == 2))
+    )
     reached = np.abs(loss_and_gradients(small_tower(), [third_only])[1].position_embedding[...]).sum(1) > 0
     assert np.flatnonzero(reached).tolist() == list(range(len(example.source) + 3))
 

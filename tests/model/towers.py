@@ -15,7 +15,9 @@ VOCABULARY, END = 12, 11
 
 
 def small_tower(form="joint", seed=0):
-    tower = Tower(Architecture(2, 32, 4, 128, VOCABULARY, 128), tiny_tensors(vocabulary=VOCABULARY, seed=seed, scale=0.3), form)
+    tower = Tower(
+        Architecture(2, 32, 4, 128, VOCABULARY, 128), tiny_tensors(vocabulary=VOCABULARY, seed=seed, scale=0.3), form
+    )
     tower = jax.tree.map(jnp.asarray, tower)
     tower.tags[...] = jnp.asarray(np.random.default_rng(seed).normal(0, 0.3, (4, 32)), jnp.float32)
     return tower
@@ -40,7 +42,9 @@ _gradient = jax.jit(jax.value_and_grad(lambda *arguments: weighted_nll(*argument
 
 
 def loss_and_gradients(tower, batches, options=PLAIN, smoothing=0.0):
-    return jax.tree.map(lambda *parts: np.sum(parts, 0), *(_gradient(tower, batch, options, smoothing) for batch in batches))
+    return jax.tree.map(
+        lambda *parts: np.sum(parts, 0), *(_gradient(tower, batch, options, smoothing) for batch in batches)
+    )
 
 
 def assert_close(first, second, tolerance=1e-4):

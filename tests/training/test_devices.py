@@ -16,7 +16,18 @@ from mpdl_jax.config_loading import with_overrides
 from mpdl_jax.devices import best_compute_type
 from mpdl_jax.training import memory
 from tests.model.towers import assert_close
-from tests.toy import CONTEXTS, STEPS, everyday_replies, finish, losses, read_log, start, stored_arrays, styled, wait_until
+from tests.toy import (
+    CONTEXTS,
+    STEPS,
+    everyday_replies,
+    finish,
+    losses,
+    read_log,
+    start,
+    stored_arrays,
+    styled,
+    wait_until,
+)
 from tests.training.inspect_programs import program_arguments
 from tests.training.steps import NEXT, take_step, trained
 
@@ -31,7 +42,9 @@ def free_port():
 
 def start_pair(run, *arguments, env=None):
     cluster = ("--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2, "--process-id")
-    return [start("train", run / "config.yaml", "--out", run, *arguments, *cluster, number, env=env) for number in (0, 1)]
+    return [
+        start("train", run / "config.yaml", "--out", run, *arguments, *cluster, number, env=env) for number in (0, 1)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +62,21 @@ def test_a_step_is_the_same_on_any_devices(layout, run_copy, on_one_device, toy_
         assert "BLEU-1" not in second[0] and "Resuming" not in second[1]
     else:
         sharded = f"machine.shard_state={layout == 'sharded'}"
-        finish(start("train", "run/config.yaml", "--out", "run", "--steps", NEXT, "--no-eval", "--set", sharded, env=FOUR, cwd=run_copy.parent))
+        finish(
+            start(
+                "train",
+                "run/config.yaml",
+                "--out",
+                "run",
+                "--steps",
+                NEXT,
+                "--no-eval",
+                "--set",
+                sharded,
+                env=FOUR,
+                cwd=run_copy.parent,
+            )
+        )
 
     def pseudo(run):
         return [(row["middle"], row["text"]) for row in read_log(run, "pseudo.jsonl") if row["step"] == NEXT]
@@ -95,7 +122,9 @@ def test_collectives_on_four_devices(toy_run):
     replicated, sharded = report["False"], report["True"]
     for name in ("decode", "accumulate", "update"):
         assert replicated[name] == {"top": 0, "nested": 0, "reduced": 0}
-    assert replicated["reduce"]["reduced"] == pytest.approx(replicated["weights"], abs=20)  # Each gradient once, and the losses.
+    assert replicated["reduce"]["reduced"] == pytest.approx(
+        replicated["weights"], abs=20
+    )  # Each gradient once, and the losses.
     assert sharded["decode"]["top"] > 0 == sharded["decode"]["nested"]
     assert replicated["share_on_one_device"] == 1
     assert sharded["share_on_one_device"] < 0.3
@@ -136,7 +165,10 @@ def test_a_dual_step_reads_from_the_device_once_and_compiles_nothing(toy_run, mo
 def test_the_programs_lower_for_accelerators_with_no_host_callback(toy_run, platform, kind, target):
     engine = trained(toy_run).engine
     devices = replace(engine.devices, platform=platform, compute_type=kind)
-    engine.programs, engine.decoder = replace(engine.programs, devices=devices), replace(engine.decoder, devices=devices)
+    engine.programs, engine.decoder = (
+        replace(engine.programs, devices=devices),
+        replace(engine.decoder, devices=devices),
+    )
     for name, (program, arguments) in program_arguments(engine).items():
         text = jax.export.export(program, platforms=[target])(*arguments).mlir_module()
         assert "callback" not in text
@@ -145,7 +177,14 @@ def test_the_programs_lower_for_accelerators_with_no_host_callback(toy_run, plat
 
 @pytest.mark.parametrize(
     ("platform", "capability", "expected"),
-    [("cpu", "", "float32"), ("gpu", "6.1", "float32"), ("gpu", "7.5", "float16"), ("gpu", "8.0", "bfloat16"), ("gpu", "12.0", "bfloat16"), ("tpu", "", "bfloat16")],
+    [
+        ("cpu", "", "float32"),
+        ("gpu", "6.1", "float32"),
+        ("gpu", "7.5", "float16"),
+        ("gpu", "8.0", "bfloat16"),
+        ("gpu", "12.0", "bfloat16"),
+        ("tpu", "", "bfloat16"),
+    ],
 )
 def test_the_compute_type_suits_the_device(platform, capability, expected):
     assert best_compute_type(SimpleNamespace(platform=platform, compute_capability=capability)) == expected

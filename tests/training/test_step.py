@@ -41,11 +41,18 @@ def test_the_steps_loss_equals_the_plain_formula(toy_run):
     w_y = [plain.discriminator_weight(d_y, embeddings, text) for text in s_made]
     expected = {
         "loss_dia": nll(forward, plain.REPLY_S0, batch.x, batch.y) + nll(backward, plain.REPLY_S0, batch.y, batch.x),
-        "loss_tra": nll(forward, plain.REWRITE_S1, batch.y_tra, batch.s_tra) + nll(backward, plain.REWRITE_S0, batch.s_tra, batch.y_tra),
-        "loss_dual_1": nll(forward, plain.REPLY_S1, x_made, batch.s_sty, w_x) + nll(backward, plain.REPLY_S0, batch.s_sty, x_made, w_x),
-        "loss_dual_2": nll(forward, plain.REPLY_S1, batch.x_fresh, s_made, w_y) + nll(backward, plain.REPLY_S0, s_made, batch.x_fresh, w_y),
+        "loss_tra": nll(forward, plain.REWRITE_S1, batch.y_tra, batch.s_tra)
+        + nll(backward, plain.REWRITE_S0, batch.s_tra, batch.y_tra),
+        "loss_dual_1": nll(forward, plain.REPLY_S1, x_made, batch.s_sty, w_x)
+        + nll(backward, plain.REPLY_S0, batch.s_sty, x_made, w_x),
+        "loss_dual_2": nll(forward, plain.REPLY_S1, batch.x_fresh, s_made, w_y)
+        + nll(backward, plain.REPLY_S0, s_made, batch.x_fresh, w_y),
     }
-    expected |= {"loss": np.dot([1, 0.9, 0.7, 0.7], list(expected.values())), "weight_x": np.mean(w_x), "weight_y": np.mean(w_y)}
+    expected |= {
+        "loss": np.dot([1, 0.9, 0.7, 0.7], list(expected.values())),
+        "weight_x": np.mean(w_x),
+        "weight_y": np.mean(w_y),
+    }
     assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-4)
 
 
@@ -60,7 +67,9 @@ def test_the_update_equals_optax_adamw(toy_run):
     oracle = optax.adamw(learning_rate(training, NEXT), weight_decay=training.weight_decay, mask=decays)
     clipped, _ = optax.clip_by_global_norm(training.clip_norm).update(gradients, None)
     changes, _ = oracle.update(clipped, (moments, *oracle.init(towers)[1:]), towers)
-    expected = jax.tree.map(lambda w, change, tag: w + change * (training.tag_rate_factor if tag else 1), towers, changes, is_tag)
+    expected = jax.tree.map(
+        lambda w, change, tag: w + change * (training.tag_rate_factor if tag else 1), towers, changes, is_tag
+    )
     engine.update({}, NO_LESSONS, NEXT)
     assert_close(engine.state.towers, expected, 1e-6)
     assert not any(array.any() for array in snapshot(engine.totals))
@@ -89,7 +98,9 @@ def test_the_log_has_each_step_once_and_dual_terms_only_past_the_freeze(toy_run)
     log = read_log(toy_run)
     assert [row["step"] for row in log] == list(range(1, STEPS + 1))
     dual = {"loss_dual_1", "loss_dual_2", "weight_x", "weight_y"}
-    assert all(row.keys() & dual == (dual if row["step"] > FREEZE_STEPS else set()) and row["seconds"] > 0 for row in log)
+    assert all(
+        row.keys() & dual == (dual if row["step"] > FREEZE_STEPS else set()) and row["seconds"] > 0 for row in log
+    )
     assert log[-1]["validation_dia"] < log[0]["loss_dia"] / 2
     assert any(file.stat().st_size > 1000 for file in (toy_run / "tensorboard").iterdir())
 
@@ -117,7 +128,17 @@ def test_a_step_whose_pseudo_sentences_are_all_empty_is_finite_and_warns(toy, tm
     tensors["wte.weight"][-1], tensors["ln_f.bias"][:] = 1, 1  # The end token outweighs all others.
     save_file(tensors, base / "model.safetensors")
     settings = {"method.reply_pass.min_tokens": 0, "method.rewrite_pass.min_tokens": 0}
-    result = mpdl("train", config_file(tmp_path, toy, settings), "--base-model", base, "--steps", 1, "--freeze-steps", 0, "--no-eval")
+    result = mpdl(
+        "train",
+        config_file(tmp_path, toy, settings),
+        "--base-model",
+        base,
+        "--steps",
+        1,
+        "--freeze-steps",
+        0,
+        "--no-eval",
+    )
     (row,) = read_log(tmp_path / "runs/toy")
     assert (row["unusable_x"], row["unusable_y"], row["loss_dual_1"], "skipped" in row) == (7, 7, 0, False)
     assert np.isfinite(row["loss"])
@@ -125,15 +146,31 @@ def test_a_step_whose_pseudo_sentences_are_all_empty_is_finite_and_warns(toy, tm
 
 
 def test_eight_pairs_are_learned_exactly(toy, tmp_path):
-    pairs = [(context, f"{word} it is" + "!" * (number % 3)) for number, (context, word) in enumerate(zip(CONTEXTS[::7], "yes no lol haha aye nay good art".split(" "), strict=False))]
-    settings = {"data.dialogue": write_rows(tmp_path / "eight.tsv", pairs), "training.steps": FREEZE_STEPS, "machine.out": str(tmp_path / "run")}
+    pairs = [
+        (context, f"{word} it is" + "!" * (number % 3))
+        for number, (context, word) in enumerate(
+            zip(CONTEXTS[::7], ["yes", "no", "lol", "haha", "aye", "nay", "good", "art"], strict=False)
+        )
+    ]
+    settings = {
+        "data.dialogue": write_rows(tmp_path / "eight.tsv", pairs),
+        "training.steps": FREEZE_STEPS,
+        "machine.out": str(tmp_path / "run"),
+    }
     model = mpdl_jax.load(mpdl_jax.train(with_overrides(toy, settings)))
-    assert model.reply([context for context, _ in pairs], "s0", decoding=mpdl_jax.Decoding()) == [reply for _, reply in pairs]
+    assert model.reply([context for context, _ in pairs], "s0", decoding=mpdl_jax.Decoding()) == [
+        reply for _, reply in pairs
+    ]
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "float16"])
 def test_16_bit_training_follows_float32(toy_run, toy, tmp_path, kind):
-    settings = {"machine.compute_type": kind, "training.steps": 40, "machine.validate_every": 0, "machine.out": str(tmp_path / "run")}
+    settings = {
+        "machine.compute_type": kind,
+        "training.steps": 40,
+        "machine.validate_every": 0,
+        "machine.out": str(tmp_path / "run"),
+    }
     found = [row["loss"] for row in read_log(mpdl_jax.train(with_overrides(toy, settings)))]
     expected = [row["loss"] for row in read_log(toy_run)[:40]]
     assert found != expected

@@ -27,7 +27,9 @@ def changed(before, after):
     return any((one != other).any() for one, other in zip(before, after, strict=True))
 
 
-@pytest.mark.parametrize(("name", "one", "other"), [("no-dx", "weight_x", "weight_y"), ("no-dy", "weight_y", "weight_x")])
+@pytest.mark.parametrize(
+    ("name", "one", "other"), [("no-dx", "weight_x", "weight_y"), ("no-dy", "weight_y", "weight_x")]
+)
 def test_without_a_discriminator_its_weight_is_one(variant, name, one, other):
     row, _ = take_step(variant(name))
     assert row[one] == 1
@@ -81,7 +83,9 @@ def test_a_pipeline_has_no_dual_stage_and_rewrites_its_everyday_reply(variant, t
     row, pseudo = take_step(variant("pipeline"))
     assert not pseudo and "loss_dual_1" not in row
     stored = RunFolder.open(toy_run)
-    piped, direct = (Generator(Weights(RunFolder(toy_run, stored.manifest, c))) for c in (with_variants(toy, ["pipeline"]), toy))
+    piped, direct = (
+        Generator(Weights(RunFolder(toy_run, stored.manifest, c))) for c in (with_variants(toy, ["pipeline"]), toy)
+    )
     expected = direct.rewrite(direct.reply(CONTEXTS, 0, toy.generation, 1), 1, toy.generation, 1)
     assert piped.reply(CONTEXTS, 1, toy.generation, 1) == expected != direct.reply(CONTEXTS, 1, toy.generation, 1)
 

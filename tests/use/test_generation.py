@@ -1,10 +1,6 @@
 import io
-import json
-import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +20,9 @@ def model(toy_run):
 
 def test_generate_prints_exactly_one_line_for_each(toy_run, model):
     lines = [CONTEXTS[0], "", "  ", "\x1b[2J<|endoftext|>\u2028!", "cat " * 200, *CONTEXTS * 2]
-    output, errors = finish(start("generate", toy_run, "--style", "fancy", "--seed", 3, stdin=subprocess.PIPE), stdin="\r\n".join(lines))
+    output, errors = finish(
+        start("generate", toy_run, "--style", "fancy", "--seed", 3, stdin=subprocess.PIPE), stdin="\r\n".join(lines)
+    )
     replies = output.split("\n")[:-1]
     assert len(replies) == len(lines)
     assert replies[1:3] == ["", ""]
@@ -43,7 +41,9 @@ def test_rewrite_goes_both_ways(toy_run, tmp_path, mpdl, options):
 def test_inference_reads_only_the_weights_it_needs_from_a_moved_folder(run_copy, model, monkeypatch):
     Checkpoints(run_copy / "checkpoints").keep_only_weights()
     read, restore = [], Checkpoints.restore
-    monkeypatch.setattr(Checkpoints, "restore", lambda self, step, item, layout: read.append(item) or restore(self, step, item, layout))
+    monkeypatch.setattr(
+        Checkpoints, "restore", lambda self, step, item, layout: read.append(item) or restore(self, step, item, layout)
+    )
     replies = mpdl_jax.load(run_copy).reply(CONTEXTS)
     assert read == ["forward"]
     assert replies == model.reply(CONTEXTS)
@@ -51,7 +51,9 @@ def test_inference_reads_only_the_weights_it_needs_from_a_moved_folder(run_copy,
 
 def test_strength_dials_from_one_style_to_the_other(model):
     def share(strength):
-        return np.mean([word in STYLED.values() for reply in model.reply(CONTEXTS, strength=strength) for word in reply.split()])
+        return np.mean(
+            [word in STYLED.values() for reply in model.reply(CONTEXTS, strength=strength) for word in reply.split()]
+        )
 
     assert model.reply(CONTEXTS, strength=0) == model.reply(CONTEXTS, "plain")
     assert share(0) < share(0.5) < share(1)
@@ -60,13 +62,20 @@ def test_strength_dials_from_one_style_to_the_other(model):
 def test_reranking_picks_better_replies(model):
     def right(rerank):
         replies = model.reply(CONTEXTS, decoding=mpdl_jax.Decoding(top_k=20, temperature=1.8), rerank=rerank)
-        return np.mean([reply.split()[-2:] == styled(everyday_replies(c)[0]).split()[-2:] for c, reply in zip(CONTEXTS, replies, strict=True)])
+        return np.mean(
+            [
+                reply.split()[-2:] == styled(everyday_replies(c)[0]).split()[-2:]
+                for c, reply in zip(CONTEXTS, replies, strict=True)
+            ]
+        )
 
     assert right(8) > right(1) + 0.2
 
 
 def test_reranking_rewards_neither_echoes_nor_unfinished_replies():
-    scores = candidate_scores(np.array([0, -5, -5, 0]), np.array([9, -2, 2, 9]), np.array([1, 0, 0, 0]), np.array([True] * 3 + [False]))
+    scores = candidate_scores(
+        np.array([0, -5, -5, 0]), np.array([9, -2, 2, 9]), np.array([1, 0, 0, 0]), np.array([True] * 3 + [False])
+    )
     assert np.argsort(-scores).tolist() == [2, 1, 0, 3]
 
 
@@ -75,7 +84,10 @@ def test_a_30_turn_chat_does_not_decay_and_switches_styles(toy_run, mpdl, monkey
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(typed).encode())))
     result = mpdl("chat", toy_run, "--style", "fancy")
     *fancy, plain, long = result.out.splitlines()
-    right = [line.removeprefix("fancy: ") in map(styled, everyday_replies(c)) for c, line in zip(CONTEXTS[:30], fancy, strict=True)]
+    right = [
+        line.removeprefix("fancy: ") in map(styled, everyday_replies(c))
+        for c, line in zip(CONTEXTS[:30], fancy, strict=True)
+    ]
     assert sum(right[15:]) >= 12
     assert plain.startswith("plain: I ") and long.removeprefix("plain: ")
     assert "no style 'nope'" in result.err and "reads the last 9" in result.err
@@ -88,12 +100,26 @@ def test_transformers_gives_the_same_greedy_text_from_an_export(toy_run, tmp_pat
     texts = [styled(everyday_replies(c)[0]) if flags else c for c in CONTEXTS[::9]] + ["Zebras, you say!"]
     (tmp_path / "in.txt").write_text("\n".join(texts))
     mpdl("export", toy_run, "out", "--style", style, *flags)
-    tokenizer, oracle = AutoTokenizer.from_pretrained(tmp_path / "out"), AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    tokenizer, oracle = (
+        AutoTokenizer.from_pretrained(tmp_path / "out"),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+    )
     expected = []
     for text in texts:
-        inputs = tokenizer.apply_chat_template([{"role": "user", "content": "old"}, {"role": "user", "content": text}], return_tensors="pt")
-        expected.append(tokenizer.decode(oracle.generate(**inputs, do_sample=False)[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
-    assert mpdl("rewrite" if flags else "generate", toy_run, "--style", style, "--greedy", "--input", "in.txt").out.splitlines() == expected
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": "old"}, {"role": "user", "content": text}], return_tensors="pt"
+        )
+        expected.append(
+            tokenizer.decode(
+                oracle.generate(**inputs, do_sample=False)[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+            )
+        )
+    assert (
+        mpdl(
+            "rewrite" if flags else "generate", toy_run, "--style", style, "--greedy", "--input", "in.txt"
+        ).out.splitlines()
+        == expected
+    )
     assert str(toy_run.parent) not in (tmp_path / "out/README.md").read_text()
     assert "left alone" in mpdl("export", toy_run, "out", code=2).err
 

@@ -24,7 +24,10 @@ def launch(tmp_path):
     tools.mkdir()
 
     def run(*command, gpu=False, **variables):
-        for name, text in (("python3", PYTHON), ("nvidia-smi", "#!/bin/sh\necho 'GPU 0: Tesla T4'" if gpu else "#!/bin/sh\nexit 9")):
+        for name, text in (
+            ("python3", PYTHON),
+            ("nvidia-smi", "#!/bin/sh\necho 'GPU 0: Tesla T4'" if gpu else "#!/bin/sh\nexit 9"),
+        ):
             (tools / name).write_text(text)
             (tools / name).chmod(0o755)
         (tmp_path / "calls").write_text("")

@@ -12,12 +12,34 @@ from tests.toy import ROOT, finish, losses, read_log, start, transfer_rows, writ
 @pytest.fixture
 def short(toy):
     """A few steps of a tiny model, in the toy run's shapes."""
-    settings = ["data.max_tokens=9", "machine.micro_batch_tokens=64", "evaluation.bert=false", "evaluation.max_contexts=16", "evaluation.max_rewrites=8"]
-    return ["--base-model", toy.model.base, "--steps", 3, "--freeze-steps", 1, "--batch-size", 7, *(part for s in settings for part in ("--set", s))]
+    settings = [
+        "data.max_tokens=9",
+        "machine.micro_batch_tokens=64",
+        "evaluation.bert=false",
+        "evaluation.max_contexts=16",
+        "evaluation.max_rewrites=8",
+    ]
+    return [
+        "--base-model",
+        toy.model.base,
+        "--steps",
+        3,
+        "--freeze-steps",
+        1,
+        "--batch-size",
+        7,
+        *(part for s in settings for part in ("--set", s)),
+    ]
 
 
 def test_there_are_five_valid_presets():
-    assert [load_config(name).name for name in preset_names()] == ["sample", "sdgc", "shakespeare", "shakespeare_cpu", "tcfc_formal"]
+    assert [load_config(name).name for name in preset_names()] == [
+        "sample",
+        "sdgc",
+        "shakespeare",
+        "shakespeare_cpu",
+        "tcfc_formal",
+    ]
 
 
 def test_every_setting_is_documented():
@@ -42,7 +64,11 @@ def test_without_data_the_sample_runs_and_everything_says_so(tmp_path, mpdl, sho
     result = mpdl("train", "tcfc_formal", *short, "--set", "data.max_tokens=31")
     assert "tcfc_formal_500k.txt" in result.err and "GYAFC-corpus" in result.err
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["sample"]
-    for text in (result.err, result.out, *((tmp_path / "runs/sample" / name).read_text() for name in ("scores.json", "report.html"))):
+    for text in (
+        result.err,
+        result.out,
+        *((tmp_path / "runs/sample" / name).read_text() for name in ("scores.json", "report.html")),
+    ):
         assert "cannot be compared with the paper" in text
 
 
@@ -79,7 +105,9 @@ def test_a_mistake_is_a_short_error_before_any_training(tmp_path, mpdl, argument
 
 
 def test_an_unreachable_model_is_a_short_error(tmp_path):
-    _, errors = finish(start("train", "sample", "--base-model", "nobody/nothing", env={"HF_HUB_OFFLINE": "1"}, cwd=tmp_path), 2)
+    _, errors = finish(
+        start("train", "sample", "--base-model", "nobody/nothing", env={"HF_HUB_OFFLINE": "1"}, cwd=tmp_path), 2
+    )
     assert "--base-model" in errors and len(errors.splitlines()) < 5
 
 

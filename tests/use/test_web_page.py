@@ -17,7 +17,12 @@ def test_the_page_replies_and_rewrites_in_a_browser(toy_run, page):
     try:
         address = server.stdout.readline().strip()
         assert address == f"http://127.0.0.1:{port}", server.stderr.read()
-        page.on("request", lambda request: request.method == "POST" and not request.url.startswith(address) and elsewhere.append(request.url))
+        page.on(
+            "request",
+            lambda request: (
+                request.method == "POST" and not request.url.startswith(address) and elsewhere.append(request.url)
+            ),
+        )
         page.goto(address)
         page.get_by_label("Your message").fill("what red cat")
         page.get_by_role("button", name="Reply", exact=True).last.click()
@@ -29,7 +34,10 @@ def test_the_page_replies_and_rewrites_in_a_browser(toy_run, page):
         expect(page.get_by_label("Rewrite in fancy")).to_have_value(styled("I see the red dog"), timeout=90_000)
         assert not elsewhere
 
-        for headers, status in (({"Content-Length": str(MAX_REQUEST_BYTES + 1)}, 413), ({"Host": "other.invalid"}, 400)):
+        for headers, status in (
+            ({"Content-Length": str(MAX_REQUEST_BYTES + 1)}, 413),
+            ({"Host": "other.invalid"}, 400),
+        ):
             connection = http.client.HTTPConnection("127.0.0.1", port, timeout=20)
             connection.request("POST", "/gradio_api/queue/join", headers=headers)
             assert connection.getresponse().status == status

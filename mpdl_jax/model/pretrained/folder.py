@@ -32,9 +32,7 @@ def choose_weights(names: Collection[str], where: str | Path) -> str | None:
                 return candidate
     pickles = sorted(name for name in names if name.endswith(".pkl"))  # As DialoGPT's makers ship them.
     if len(pickles) > 1:
-        raise UserError(
-            f"{where} has several checkpoints ({', '.join(pickles[:3])}). Keep one in the folder."
-        )
+        raise UserError(f"{where} has several checkpoints ({', '.join(pickles[:3])}). Keep one in the folder.")
     return pickles[0] if pickles else None
 
 

@@ -33,9 +33,7 @@ _DEFAULTS = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer":
 def parse_architecture(config: Mapping[str, Any], where: str | Path) -> Architecture:
     """Keys that are left out take transformers' defaults. `where` names the config in errors."""
     _require_plain_gpt2(config, where)
-    values = (
-        _DEFAULTS | dict(config) | {key: config[alias] for alias, key in _ALIASES.items() if alias in config}
-    )
+    values = _DEFAULTS | dict(config) | {key: config[alias] for alias, key in _ALIASES.items() if alias in config}
 
     def invalid(key: str, expected: str) -> UserError:
         return UserError(f"{where}: {key} must be {expected}, not {reprlib.repr(values[key])}.")
@@ -73,9 +71,7 @@ def _require_plain_gpt2(config: Mapping[str, Any], where: str | Path) -> None:
         raise UserError(f"{where} describes a {reprlib.repr(config['model_type'])} model. {_ADVICE}")
     for key, allowed in _IMPLEMENTED.items():
         if key in config and config[key] not in allowed:
-            raise UserError(
-                f"{where} sets {key} to {reprlib.repr(config[key])}, which is not implemented. {_ADVICE}"
-            )
+            raise UserError(f"{where} sets {key} to {reprlib.repr(config[key])}, which is not implemented. {_ADVICE}")
 
 
 def describe_architecture(architecture: Architecture) -> dict[str, Any]:

@@ -68,9 +68,7 @@ def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
         "mlp.c_fc": (width, inner),
         "mlp.c_proj": (inner, width),
     }
-    modules = {
-        f"h.{layer}.{name}": shape for layer in range(architecture.layers) for name, shape in block.items()
-    }
+    modules = {f"h.{layer}.{name}": shape for layer in range(architecture.layers) for name, shape in block.items()}
     shapes: dict[str, tuple[int, ...]] = {
         "wte.weight": (architecture.vocabulary_size, width),
         "wpe.weight": (architecture.positions, width),

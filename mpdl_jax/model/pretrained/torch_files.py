@@ -118,9 +118,7 @@ def _tensor(view: _View, storages: Mapping[str, bytes]) -> np.ndarray:
     flat = np.frombuffer(storages[view.storage.key], _TYPES[view.storage.kind])
     if not all(type(number) is int and number >= 0 for number in (view.offset, *view.shape, *view.strides)):
         raise ValueError("a tensor's shape is damaged")
-    last = view.offset + sum(
-        (size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)
-    )
+    last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
     if math.prod(view.shape) and last >= len(flat):
         raise ValueError("a tensor reaches past its storage")
     strides = [stride * flat.itemsize for stride in view.strides]

@@ -28,9 +28,7 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
         try:
             with np.errstate(all="ignore"):
                 tensors |= {key: _widened(tensor) for key, tensor in read(folder / name).items()}
-        except (
-            Exception
-        ) as error:  # Each parser has its own errors, and a damaged file can cause any of them.
+        except Exception as error:  # Each parser has its own errors, and a damaged file can cause any of them.
             cause = (str(error) or type(error).__name__).splitlines()[0][:160]
             raise UserError(
                 f"Cannot read {folder / name}: {cause}. Copy it again, or use another checkpoint."
@@ -39,9 +37,7 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
 
 
 def _widened(tensor: np.ndarray) -> np.ndarray:
-    return (
-        tensor.astype(np.float32) if tensor.dtype in (np.float16, ml_dtypes.bfloat16, np.float64) else tensor
-    )
+    return tensor.astype(np.float32) if tensor.dtype in (np.float16, ml_dtypes.bfloat16, np.float64) else tensor
 
 
 def _read_flax(path: Path) -> dict[str, np.ndarray]:
@@ -54,15 +50,11 @@ def _read_flax(path: Path) -> dict[str, np.ndarray]:
     tensors = {}
     for (*modules, leaf), tensor in _leaves(msgpack.unpackb(path.read_bytes(), ext_hook=array)):
         # Every Flax kernel, GPT-2's Conv1D included, is the transpose of PyTorch's.
-        tensors[".".join([*modules, "bias" if leaf == "bias" else "weight"])] = (
-            tensor.T if leaf == "kernel" else tensor
-        )
+        tensors[".".join([*modules, "bias" if leaf == "bias" else "weight"])] = tensor.T if leaf == "kernel" else tensor
     return tensors
 
 
-def _leaves(
-    tree: Mapping[str, Any], path: tuple[str, ...] = ()
-) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
+def _leaves(tree: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
     for key, value in tree.items():
         if isinstance(value, np.ndarray):
             yield (*path, key), value
