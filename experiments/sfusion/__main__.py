@@ -39,7 +39,11 @@ def sfusion(config_file: Path, out: Annotated[Path, Option()]) -> None:
         write_results(out, Evaluated(scores | describe(config, data, baseline.steps), rows))
 
 
-if __name__ == "__main__":
+def main() -> None:
     app = new_app()
     app.command()(sfusion)
     run(app, "sfusion")
+
+
+if __name__ == "__main__":
+    main()

@@ -138,7 +138,7 @@ def test_tokenisation_is_undone(broken, plain):
         ("a.tsv", "é\tb\n".encode() + b"c\t\xe9\n", "line 2: this is not valid UTF-8"),
         ("a.tsv", "привет\tдела\n".encode("cp1251"), "Save the whole file as UTF-8"),
         ("a.csv", b"PK\3\4", "Excel"),
-        ("a.gz", gzip.compress(TSV.encode())[:-9], "damaged gzip"),
+        ("a.gz", gzip.compress(TSV.encode(), mtime=0)[:-9], "damaged gzip"),
         ("a.tsv", "", "no records"),
     ],
 )

@@ -1,0 +1,57 @@
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mpdl_jax.training.health import WINDOW_STEPS, Health
+from mpdl_jax.training.pseudo import Pseudo
+from tests.toy import CONTEXTS, config_file, finish, start, wait_until
+
+needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory use from /proc")
+
+
+def megabytes(process):
+    return int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) * 4096 / 1e6
+
+
+@needs_proc
+def test_memory_stays_flat_over_2000_steps(toy, tmp_path):
+    settings = {"training.steps": 2400, "method.freeze_steps": 100, "machine.save_every": 150, "machine.validate_every": 150}
+    process, used = start("train", config_file(tmp_path, toy, settings), "--no-eval", cwd=tmp_path, stderr=subprocess.DEVNULL), []
+    try:
+        for step in (300, 2250):
+            wait_until((tmp_path / f"runs/toy/checkpoints/{step}").exists, process)
+            used.append(megabytes(process))
+        process.wait(120)
+    finally:
+        process.kill()
+    assert process.returncode == 0
+    assert used[1] - used[0] < 40
+
+
+@needs_proc
+def test_memory_stays_flat_while_generate_streams_100000_lines(toy_run):
+    process, used = start("generate", toy_run, stdin=subprocess.PIPE), []
+    lines = (f"{CONTEXTS[number % len(CONTEXTS)]}{' ' * 500}\n" for number in range(100_000))
+    threading.Thread(target=lambda: (process.stdin.writelines(lines), process.stdin.flush()), daemon=True).start()
+    for number in range(1, 100_001):
+        assert process.stdout.readline()
+        if number in (10_000, 99_000):
+            used.append(megabytes(process))
+    assert finish(process) == ("", "")
+    assert used[1] - used[0] < 20
+
+
+@pytest.mark.parametrize(
+    ("text", "weight", "expected"),
+    [(lambda n: n + 1, 0.5, None), (lambda n: -1, 0.5, "identical"), (lambda n: n, 0.5, "echo"), (lambda n: n + 1, 0.01, "near 0"), (lambda n: n + 1, 0.999, "near 1")],
+)
+def test_collapse_is_warned_of_once(text, weight, expected):
+    health, warnings = Health({"x"}), []
+    for step in range(3 * WINDOW_STEPS):
+        sources = [np.array([8 * step + row]) for row in range(8)]
+        texts = [np.array([text(source[0])]) for source in sources]
+        warnings += health.warnings(step, {"x": Pseudo(sources, texts, texts, np.ones(8, bool), np.full(8, weight))})
+    assert [expected in warning for warning in warnings] == [True] * bool(expected)

@@ -1,0 +1,118 @@
+import csv
+import json
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+import mpdl_jax
+from experiments.ablation import results, runs
+from experiments.ablation.command import main
+from experiments.ablation.studies import System, table
+from experiments.sfusion.model import fusion_loss
+from mpdl_jax import cli
+from mpdl_jax.checkpoints import OPTIMIZER
+from mpdl_jax.config_loading import with_overrides
+from tests.tiny import write_tiny_bert
+from tests.toy import ROOT, config_file, finish, losses, read_log, start, stored_arrays, wait_until
+
+SHORT = {"training.steps": 4, "method.freeze_steps": 2, "machine.validate_every": 0, "evaluation.max_rewrites": 0}
+
+
+@pytest.fixture
+def ablate(mpdl, toy, tmp_path, monkeypatch):
+    """Its runs stay in this process, which spares their imports, and draw no report."""
+    trained = []
+
+    def call(module, config, folder):
+        trained.append(folder.name)
+        program = cli.main if module[0] == "mpdl_jax" else sfusion_main
+        try:
+            mpdl(*module[1:], config_file(tmp_path / "configs", config), "--out", folder, program=program)
+        except AssertionError as failure:
+            print(failure)
+            return False
+        return True
+
+    def run(*arguments, code=0):
+        trained.clear()
+        return mpdl("--preset", config_file(tmp_path, toy, SHORT), *arguments, program=main, code=code), list(trained)
+
+    from experiments.sfusion.__main__ import main as sfusion_main
+
+    monkeypatch.setattr(runs, "_call", call)
+    monkeypatch.setattr("mpdl_jax.evaluation.report.write_report", lambda *_: None)
+    return run
+
+
+def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, tmp_path):
+    def script():
+        return start("--no-dx", "--preset", config_file(tmp_path, toy, SHORT), program=[ROOT / "experiments/ablate.py"], cwd=tmp_path)
+
+    process = script()
+    wait_until((tmp_path / "runs/toy").exists, process)
+    process.terminate()
+    _, first_errors = finish(process, 128 + signal.SIGTERM)
+    output, errors = finish(script())
+    assert "freeze stage once" in first_errors and "freeze stage once" not in errors
+    assert "no-dx" in output and "difference" in output and "95% from" in output
+
+    alone = mpdl_jax.train(with_overrides(toy, SHORT | {"method.use_dx": False, "machine.out": str(tmp_path / "alone")}))
+    forked = tmp_path / "runs/toy-no-dx"
+    assert losses(forked) == losses(alone)
+    np.testing.assert_equal(stored_arrays(forked), {k: v for k, v in stored_arrays(alone).items() if not k.startswith(OPTIMIZER)})
+    assert not list(forked.rglob(OPTIMIZER))
+    again, errors = finish(script())
+    assert again == output and errors.count("already finished") == 2
+
+
+def test_every_table_and_the_figure_build(ablate, tmp_path):
+    judge = ("--set", f"evaluation.bert_model={write_tiny_bert(tmp_path / 'bert')}")
+    _, trained = ablate("--table", 6, "--table", 8, "--table", 9, "--table", 10, "--figure", 6, "--s2s-bt", "--sfusion", *judge)
+    assert len(trained) == len(set(trained)) == 19 + 2  # Two freeze stages are shared.
+    expected_rows = {"table6": 3, "table8": 12, "table9": 6, "table10": 2, "figure6": 5, "s2s-bt+sfusion": 6}
+    for name, count in expected_rows.items():
+        stem = tmp_path / f"runs/tables/toy-{name}"
+        header, *rows = csv.reader(stem.with_suffix(".csv").read_text().splitlines())
+        assert len(rows) == count and ("J" in header) == (name == "table10")
+        assert all(row[0] in stem.with_suffix(suffix).read_text() for row in rows for suffix in (".md", ".tex"))
+        assert list(stem.parent.glob(f"{stem.name}-*.pdf"))
+    log = read_log(tmp_path / "runs/toy-sfusion")
+    assert log[-1]["loss_reply"] < log[0]["loss_reply"] / 2
+
+
+def test_seeds_tasks_a_dry_run_and_a_failure(ablate, tmp_path):
+    assert "4 runs" in ablate("--no-dx", "--no-dy", "--seeds", 2, "--dry-run")[0].out
+    assert not (tmp_path / "runs").exists()
+    shares = [ablate("--no-dx", "--no-dy", "--seeds", 2, "--task", f"{task}/2")[1] for task in (0, 1)]
+    assert [[name for name in names if "freeze" not in name] for names in shares] == [["toy", "toy-seed1"], ["toy-no-dx-no-dy", "toy-no-dx-no-dy-seed1"]]
+    result, trained = ablate("--no-dx", "--no-dy", "--seeds", 2)
+    assert "±" in result.out and not trained
+
+    result, trained = ablate("--tra-size", 9999, "--pipeline", code=1)
+    assert "toy-tra9999" in result.err and trained == ["toy-tra9999", "toy-pipeline"]
+    assert list(json.loads((tmp_path / "runs/tables/toy-tra9999+pipeline.json").read_text())["s1"]) == ["mpdl", "pipeline"]
+
+
+def test_other_settings_get_another_folder(toy, toy_run):
+    assert runs.plan(with_overrides(toy, {"name": "run"}), [System()], 1, toy_run.parent)[0].folder == toy_run
+    assert runs.plan(with_overrides(toy, {"name": "run", "training.steps": 7}), [System()], 1, toy_run.parent)[0].folder != toy_run
+
+
+def test_published_values_stand_beside_ours():
+    study = table(9, lambda _: 104_000)
+    comparison = {"s1": {system.name: {"bleu1": {"value": 1.0}} for system in study.systems}}
+    rows = results.study_table(study, comparison, ("a", "b"), published=True).rows
+    assert rows[-2:] == [["tra20000", "b", "1.00"], ["tra20000 (published)", "b", "14.8"]]
+
+
+def test_sfusions_fusion_term_equals_its_plain_form():
+    x, y, s = np.random.default_rng(0).normal(size=(3, 5, 4))
+
+    def distance(a, b):
+        return np.sqrt(np.mean((a - b) ** 2))
+
+    pull = np.mean([(distance(a, b) + min(distance(a, c) for c in s)) / 2 for a, b in zip(x, y, strict=True)])
+    spread = min(np.mean([sorted(distance(a, b) for b in points)[1] for a in points]) for points in (x, y, s))
+    assert jax.jit(fusion_loss)(x, y, s) == pytest.approx(pull - spread, abs=1e-5)
