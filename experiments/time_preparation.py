@@ -1,0 +1,61 @@
+"""Times the preparation of corpora of the paper's size, or SCALE times that: time_preparation.py [SCALE]
+
+The text is Chit-Chat's, recombined so that rows differ, in TCFC's and GYAFC's layouts.
+"""
+
+if __name__ == "__main__":
+    from environment import enter
+
+    enter(__file__)
+
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from data_pipeline.corpora import FILES, locate
+from data_pipeline.prepare import prepare
+from mpdl_jax.config_loading import load_config
+from mpdl_jax.model.pretrained import load_tokenizer
+
+DIALOGUE_PAIRS, TRANSFER_PAIRS, STYLE_SENTENCES, TEST_ROWS = 217_222, 104_562, 500_000, 2934
+
+
+def write_corpora(folder: Path, scale: float) -> None:
+    halves = [" ".join(reply.split()[:7]) for _, reply in locate(["chitchat"], "dialogue", folder).read().records]
+    rng = np.random.default_rng(0)
+
+    def lines(template: str, count: float) -> Iterator[str]:
+        for numbers in rng.integers(len(halves), size=(int(count), 4), dtype=np.int32):
+            yield template.format(*(halves[number] for number in numbers)) + "\n"
+
+    contents = {
+        FILES["tcfc"]["dialogue"][0]: lines("0\t{} {}\t{} {}", DIALOGUE_PAIRS * scale),
+        FILES["tcfc"]["text"][0]: lines("1\t\t{} {}", STYLE_SENTENCES * scale),
+        FILES["tcfc"]["test"][0]: lines("0\t{} {}\t{} {}", TEST_ROWS),
+    }
+    for name, content in (contents | {name: lines("{} {}", TRANSFER_PAIRS * scale / 2) for name in FILES["gyafc"]["transfer"]}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("w", encoding="utf-8") as file:
+            file.writelines(content)
+
+
+def main(scale: float) -> None:
+    tokenizer, spec = load_tokenizer("distilbert/distilgpt2"), load_config("tcfc_formal").data
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["MPDL_CACHE_DIR"] = scratch
+        write_corpora(Path(scratch), scale)
+        for label in ("first time", "from the cache"):
+            began = time.perf_counter()
+            prepare(spec, tokenizer, Path(scratch), 0)
+            print(f"{label}: {time.perf_counter() - began:.1f} s")
+    print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB")
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]) if sys.argv[1:] else 1)

@@ -1,0 +1,40 @@
+import json
+import re
+import shlex
+import shutil
+import zipfile
+
+import nbformat
+from nbclient import NotebookClient
+
+from tests.toy import ROOT, STEPS, losses, transfer_rows, write_rows
+
+
+def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
+    options = ["--base-model", toy.model.base, "--dialogue", *toy.data.dialogue, "--steps", "3", "--freeze-steps", "1", "--batch-size", "7"]
+    options += ["--set", "data.max_tokens=9", "--set", "machine.micro_batch_tokens=64"]
+    text = write_rows(tmp_path / "fancy.txt", [(s1,) for _, s1 in transfer_rows()])
+    form = {"STYLE": "my text", "TEXT_FILE": text, "OPTIONS": shlex.join(options), "DRIVE_FOLDER": str(tmp_path / "drive")}
+    notebook = nbformat.read(ROOT / "notebooks/mpdl_jax.ipynb", 4)
+    for cell in notebook.cells:
+        cell.source = re.sub(r'^(\w+) = ".*"(?=  # @param)', lambda m: f"{m[1]} = {form[m[1]]!r}" if m[1] in form else m[0], cell.source, flags=re.M)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
+
+    shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
+    assert "srcdoc" in shown and "everyday: " in shown
+    assert (tmp_path / "drive/fancy/checkpoints/3").is_dir()
+    assert "fancy/model.safetensors" in zipfile.ZipFile(tmp_path / "drive/fancy-gpt2.zip").namelist()
+
+
+def test_a_run_comes_back_from_its_backup_after_a_disconnect(run_copy, toy_run, tmp_path, mpdl):
+    command = ("train", toy_run / "config.yaml", "--out", run_copy, "--backup", "drive", "--no-eval", "--steps")
+    mpdl(*command, STEPS + 1)
+    shutil.rmtree(run_copy)
+    assert f"Resuming after step {STEPS + 1}" in mpdl(*command, STEPS + 2).err
+    assert [path.name for path in (tmp_path / "drive/checkpoints").iterdir()] == [str(STEPS + 2)]
+    assert len(losses(tmp_path / "drive")) == STEPS + 2
+
+    shutil.rmtree(run_copy)
+    shutil.copytree(toy_run, run_copy)
+    assert "a later step" in mpdl(*command, STEPS + 3, code=2).err
