@@ -15,15 +15,18 @@ _FILLER = re.compile(
 )
 _UNWANTED = {
     "a link, address or phone number": re.compile(
-        r"https?:|www\.|\w\.(?:com|org|net|edu)\b|\w@\w|@\w{3}|\d{3}\W{0,2}\d{3}\W?\d{4}|\d{2,} [NSEW]\.? \d|\d+ \w+ (?:St|Street|Ave|Road)\b"
+        r"https?:|www\.|\w\.(?:com|org|net|edu)\b|\w@\w|@\w{3}|\d{3}\W{0,2}\d{3}\W?\d{4}"
+        r"|\d{2,} [NSEW]\.? \d|\d+ \w+ (?:St|Street|Ave|Road)\b"
     ),
     "a person's name": re.compile(
         r"(?i:\b(?:my|your|last|first) name|\bname is\b|\bname'?s\b)"
-        r"|(?i:\b(?:hi+|hey+|hello|bye|thanks|morning|meet you|call me|this is|i'?m|i am))(?: there| again| too)?,? (?!I\b|How|What)[A-Z][a-z]+\b"
+        r"|(?i:\b(?:hi+|hey+|hello|bye|thanks|morning|meet you|call me|this is|i'?m|i am))"
+        r"(?: there| again| too)?,? (?!I\b|How|What)[A-Z][a-z]+\b"
         r"|, [A-Z][a-z]+[.!?]*$"
     ),
     "talk about the chat platform": re.compile(
-        r"\b(?:chit ?-?chat|prompts?|leader ?board|extra credit|disconnect\w*|chat ?bots?|this (?:chat|site|website|competition|challenge))\b",
+        r"\b(?:chit ?-?chat|prompts?|leader ?board|extra credit|disconnect\w*|chat ?bots?"
+        r"|this (?:chat|site|website|competition|challenge))\b",
         re.I,
     ),
 }

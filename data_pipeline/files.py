@@ -74,7 +74,7 @@ def checksum(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in paths:
         with open_file(path) as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
+            digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
     return digest.hexdigest()
 
 

@@ -43,7 +43,9 @@ def prepare_transfer(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path) -> Pr
 
 
 def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, seed: int) -> PreparedData:
-    parts = {kind: tokenized(source, kind, tokenizer, spec) for kind, source in sources.items() if kind != "test"}
+    parts: dict[Kind, Tokenized] = {
+        kind: tokenized(source, kind, tokenizer, spec) for kind, source in sources.items() if kind != "test"
+    }
     held_out = {kind: np.flatnonzero(part.held_out) for kind, part in parts.items()}
     training = {kind: np.flatnonzero(~part.held_out) for kind, part in parts.items()}
     whole = _corpora(parts, training)

@@ -87,7 +87,7 @@ def _load(folder: Path) -> Tokenized | None:
 def _crc(data: Tokenized) -> list[int]:
     arrays = [getattr(data, name) for name in _ARRAYS]
     described = json.dumps([data.about, [(array.shape, array.dtype.str) for array in arrays]]).encode()
-    return [zlib.crc32(content) for content in (described, *map(np.ascontiguousarray, arrays))]
+    return [zlib.crc32(described), *(zlib.crc32(np.ascontiguousarray(array).data) for array in arrays)]
 
 
 @cache
@@ -118,7 +118,8 @@ def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized
     kept = np.concatenate(kept_parts)
     if not (kept & ~held_out).any():
         raise UserError(
-            f"Every row of {source.name} is over {spec.max_tokens} tokens. Shorten them, or raise --set data.max_tokens=N."
+            f"Every row of {source.name} is over {spec.max_tokens} tokens. Shorten them, "
+            "or raise --set data.max_tokens=N."
         )
 
     left_out = corpus.left_out + Counter({f"over {spec.max_tokens} tokens": int((~kept).sum())})

@@ -34,8 +34,11 @@ def device_memory(
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
 ) -> None:
     config = load_config("tcfc_formal", parse_assignments(assignments or ()))
-    rows = [[name, *(f"{part / 2**30:.1f}" for part in _bytes(config, name, tokens))] for name in size or ("small", "medium", "large")]
-    title = f"GiB on each of {jax.device_count()} devices, b = {config.training.batch_size}, micro-batches of {tokens} tokens"
+    rows = [
+        [name, *(f"{part / 2**30:.1f}" for part in _bytes(config, name, tokens))]
+        for name in size or ("small", "medium", "large")
+    ]
+    title = f"GiB on each of {jax.device_count()} devices; b = {config.training.batch_size}, {tokens} tokens at a time"
     print_table(Table(title, ["size", "resident", "gradient scratch", "decoding scratch", "needed"], rows))
 
 
@@ -47,7 +50,9 @@ def _bytes(config: Config, name: str, tokens: int) -> tuple[int, int, int, int]:
 
     count = devices.round_up(config.training.batch_size)
     arrays = (as_text([], count, most, 0), np.zeros((count, 4), np.float32), np.zeros((count, 2), np.uint32))
-    layout = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=devices.by_rows), arrays)
+    layout = jax.tree.map(
+        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=devices.by_rows), arrays
+    )
     decoder = Decoder(Devices(devices.mesh, devices.compute_type, "gpu"), 0, most)  # The accelerators' loop.
     decoding = Decoder.program.lower(decoder, state.towers.forward, *layout, config.method.reply_pass)
 

@@ -39,7 +39,9 @@ def write_corpora(folder: Path, scale: float) -> None:
         FILES["tcfc"]["text"][0]: lines("1\t\t{} {}", STYLE_SENTENCES * scale),
         FILES["tcfc"]["test"][0]: lines("0\t{} {}\t{} {}", TEST_ROWS),
     }
-    for name, content in (contents | {name: lines("{} {}", TRANSFER_PAIRS * scale / 2) for name in FILES["gyafc"]["transfer"]}).items():
+    for name, content in (
+        contents | {name: lines("{} {}", TRANSFER_PAIRS * scale / 2) for name in FILES["gyafc"]["transfer"]}
+    ).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with (folder / name).open("w", encoding="utf-8") as file:
             file.writelines(content)

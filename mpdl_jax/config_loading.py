@@ -35,7 +35,8 @@ def _load(source: str | Path) -> Config:
         return config.model_copy(update={"machine": config.machine.model_construct(set(), **dict(config.machine))})
     if not path.suffix and not path.is_file():
         raise UserError(
-            f"There is no preset {source!r}.{_suggest(str(source), preset_names())} Presets: {', '.join(preset_names())}."
+            f"There is no preset {source!r}.{_suggest(str(source), preset_names())} Presets: "
+            f"{', '.join(preset_names())}."
         )
     settings = read_settings(path)
     out = Path(str(settings.get("machine.out") or ""))

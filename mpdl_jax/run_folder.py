@@ -116,7 +116,8 @@ def read_manifest(folder: Path) -> Manifest:
     stored = read_json(folder / MANIFEST)
     if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
         raise UserError(
-            f"{folder} has run-folder format {stored['format']}, and this version reads up to format {FORMAT}. Upgrade mpdl-jax."
+            f"{folder} has run-folder format {stored['format']}, and this version reads up to format {FORMAT}. "
+            "Upgrade mpdl-jax."
         )
     try:
         return Manifest.model_validate(stored)

@@ -56,7 +56,8 @@ def read_rows(text: str, separator: str, name: str) -> list[Row]:
                 line = reader.line_num + 1
         except csv.Error as error:
             raise UserError(
-                f'{name}, line {line}: a quoted cell does not end where it should ({error}). Write a quote inside one as "".'
+                f"{name}, line {line}: a quoted cell does not end where it should ({error}). "
+                'Write a quote inside one as "".'
             ) from error
     return [row for row in rows if any(cell.strip() for cell in row.cells)]
 

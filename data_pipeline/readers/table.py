@@ -27,7 +27,8 @@ def read_table(rows: list[Row], corpus: Corpus) -> None:
         if _width(cells) > width:
             raise corpus.error(
                 f"line {line}",
-                f"{_width(cells)} cells, but the table has {width} columns. Put quotes around text that holds the separator.",
+                f"{_width(cells)} cells, but the table has {width} columns. "
+                "Put quotes around text that holds the separator.",
             )
         if len(cells) <= max(columns):
             corpus.skip("too few cells", f"line {line}")

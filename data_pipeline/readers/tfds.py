@@ -31,7 +31,8 @@ def read_tfds(source: str, corpus: Corpus) -> None:
     except Exception as error:  # A dataset's builder can raise anything.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
         raise UserError(
-            f"Cannot read {source}: {cause}\nName a dataset of the TFDS catalogue, or a folder in the array_record format."
+            f"Cannot read {source}: {cause}\nName a dataset of the TFDS catalogue, "
+            "or a folder in the array_record format."
         ) from error
 
 

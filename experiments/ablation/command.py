@@ -157,7 +157,8 @@ def _show(
     comparison = compare(scorer_for(data, full.tokenizer, full.embeddings(), config.evaluation), systems)
     seeds = len(systems["mpdl"])
     notes = [
-        f"{config.name}, {config.training.steps} steps of {config.training.batch_size}, {f'mean ± standard deviation of {seeds} seeds' if seeds > 1 else 'one seed'}."
+        f"{config.name}, {config.training.steps} steps of {config.training.batch_size}, "
+        f"{f'mean ± standard deviation of {seeds} seeds' if seeds > 1 else 'one seed'}."
     ]
     notes += [
         *notices(config),

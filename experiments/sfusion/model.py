@@ -79,7 +79,7 @@ class SFusion(nnx.Module):
 
 
 def fusion_loss(x: Points, y: Points, s: Points) -> Float[Array, ""]:
-    """Pulls a context toward its reply and the nearest style sentence, and spreads out the tightest of the three sets."""
+    """Pulls a context toward its reply and the nearest style sentence, and spreads out the tightest set."""
 
     def distances(first: Points, second: Points) -> Float[Array, "rows rows"]:
         return jnp.sqrt(jnp.square(first[:, None] - second).mean(-1) + 1e-8)

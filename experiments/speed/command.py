@@ -67,7 +67,7 @@ def benchmark(
                 raise UserError(f"--random-weights takes one of {', '.join(SIZES)}.")
             write_random_model(folder / "model", SIZES[random_weights])
         corpus = "shakespeare" if (data_dir / "shakespeare").is_dir() else "sample"
-        settings = {
+        settings: dict[str, Any] = {
             "model.base": str(folder / "model") if random_weights else base_model,
             "machine.data_dir": str(data_dir),
         }
@@ -76,7 +76,7 @@ def benchmark(
             "data.test": None,
             "method.freeze_steps": warm_steps,
             "training.batch_size": batch_size,
-        }  # type: ignore[dict-item]
+        }
         config = load_config(
             "shakespeare",
             settings
@@ -113,7 +113,8 @@ def check_same_work(systems: dict[str, Timings], compute_type: str) -> None:
             )
         if abs(rival.decoded_tokens - ours.decoded_tokens) > LIKE_AMOUNTS * ours.decoded_tokens:
             warn(
-                f"{name} decoded {rival.decoded_tokens} tokens and we {ours.decoded_tokens}. Raise --repeats before comparing."
+                f"{name} decoded {rival.decoded_tokens} tokens and we {ours.decoded_tokens}. "
+                "Raise --repeats before comparing."
             )
 
 

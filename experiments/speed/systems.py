@@ -52,9 +52,12 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
     """First trains until the freeze ends, since an untrained model never ends its turn and makes no pseudo pairs."""
     machine.start()
     compiles: list[float] = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, seconds, **_: compiles.append(seconds) if event.endswith("backend_compile_duration") else None
-    )
+
+    def note_compile(event: str, duration_secs: float, **kwargs: object) -> None:
+        if event.endswith("backend_compile_duration"):
+            compiles.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(note_compile)
     algorithm = build_algorithm(start_new(config, folder))
     engine, first = algorithm.engine, config.method.freeze_steps + 1
     for step in range(1, first):

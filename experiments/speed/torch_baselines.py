@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from mpdl_jax.training.terms import NLL
 
 warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Its successor is not in every version.
 
-Pair = tuple[Tokens, Tokens, tuple[float, ...], float]  # source, target, tag, weight of each target token
+Pair = tuple[Tokens, Tokens, tuple[float, float, float, float], Any]  # source, target, tag, weight of each target token
 
 
 class Tower(torch.nn.Module):
@@ -65,9 +66,7 @@ class Plain:
         self.towers = [Tower(base, config).to(self.device) for base in bases]
         self.embeddings = self.towers[0].gpt2.transformer.wte.weight.detach().clone()
         sizes = (base.architecture.width, 256, 256, 1)
-        layers = [
-            part for pair in zip(sizes, sizes[1:], strict=False) for part in (torch.nn.Linear(*pair), torch.nn.ReLU())
-        ]
+        layers = [part for pair in pairwise(sizes) for part in (torch.nn.Linear(*pair), torch.nn.ReLU())]
         self.discriminators = [copy.deepcopy(torch.nn.Sequential(*layers[:-1])).to(self.device) for _ in range(2)]
         self.weights = [weight for tower in self.towers for weight in tower.parameters()]
         everything = self.weights + [weight for network in self.discriminators for weight in network.parameters()]

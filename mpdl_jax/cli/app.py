@@ -29,7 +29,8 @@ def run(app: typer.Typer, name: str) -> None:
     except (UserError, OSError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.strerror:
-            message = f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Fix that, and run the command again."
+            where = f": {error.filename}" if error.filename else ""
+            message = f"{error.strerror}{where}. Fix that, and run the command again."
         err.print(f"Error: {printable_lines(message)}", style="red")
         if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
             os._exit(2)  # A normal exit would wait for the other hosts, which may be waiting for this one.

@@ -30,7 +30,8 @@ def rating_sheet(
     items = write_rating_sheet(sheet, read_systems(systems, REPLIES), config.style_index(style), contexts, seed)
     out.print(
         printable(
-            f"{sheet} has {items} replies to rate from 0 to 1. Give each rater a copy, and keep {key_path(sheet)} to yourself."
+            f"{sheet} has {items} replies to rate from 0 to 1. Give each rater a copy, "
+            f"and keep {key_path(sheet)} to yourself."
         )
     )
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -29,6 +30,9 @@ def train(
     variant: Annotated[
         list[str] | None, Option(metavar="NAME", help="A variant of the paper, such as no-dx or srjt.")
     ] = None,
+    backup: Annotated[
+        Path | None, Option(metavar="DIR", help="Copy each checkpoint here, and resume from here if the run is gone.")
+    ] = None,
     profile: Annotated[bool, Option("--profile", help="Write a trace of three steps into the run folder.")] = False,
     cluster: Annotated[
         bool,
@@ -44,6 +48,8 @@ def train(
     by_hand = (coordinator, processes, process_id)
     if any(part is not None for part in by_hand) and (None in by_hand or (process_id or 0) >= (processes or 0)):
         raise UserError("Give --coordinator, --processes and --process-id together, with ids counted from 0.")
+    if backup and (cluster or coordinator):
+        raise UserError("--backup is for one process. On a cluster, point --out at the shared file system.")
     config = choose_config(source, options) if source else None  # Before the slow imports, so mistakes show at once.
 
     import jax
@@ -54,7 +60,7 @@ def train(
     machine.start(machine.Cluster(*by_hand) if cluster or coordinator else None)
     config = with_variants(config or choose_config(None, options), variant or ())
     try:
-        folder = loop.train(config, profile, check=None if options.no_eval else fetch_judge)
+        folder = loop.train(config, profile, check=None if options.no_eval else fetch_judge, backup=backup)
     except loop.Stopped as stopped:
         raise Exit(128 + stopped.signal_number) from None
     if options.no_eval or jax.process_index() > 0:

@@ -146,8 +146,10 @@ def _own_text_config(overrides: Flat) -> Config:
     training = config.training
     err.print(
         printable_lines(
-            f"No preset was named. For this machine: {config.model.base}, {training.steps} steps of {training.batch_size}, "
-            f"dialogue from {' and '.join(config.data.dialogue)}. The styles are called {' and '.join(config.data.styles)}."
+            f"No preset was named. For this machine: {config.model.base}, "
+            f"{training.steps} steps of {training.batch_size}, "
+            f"dialogue from {' and '.join(config.data.dialogue)}. "
+            f"The styles are called {' and '.join(config.data.styles)}."
         )
     )
     return config

@@ -80,7 +80,7 @@ def _read_packed(tower: Tower, sources: Text, tags: Tags) -> KeysValues:
 
     used, starts = jax.lax.scan(first_fit, jnp.zeros(most_rows, jnp.int32), sources.lengths)
     padded = _aligned_right(sources, tags)
-    places = jnp.where(padded.segments > 0, starts[:, None] + padded.positions, most_rows * length)
+    places = jnp.where(padded.segments != 0, starts[:, None] + padded.positions, most_rows * length)
 
     def pack(array: Array) -> Array:
         flat = jnp.zeros((most_rows * length, *array.shape[2:]), array.dtype).at[places].set(array, mode="drop")

@@ -44,7 +44,7 @@ class Encoder:
                 str(folder / "vocab.txt"), lowercase=settings.get("do_lower_case", True)
             )
         self._pieces.no_padding()
-        self._packer = Packer(ROW_LENGTH, (ROWS,), 1, self._pieces.token_to_id("[SEP]"))
+        self._packer = Packer(ROW_LENGTH, (ROWS,), 1, self._pieces.encode("").ids[-1])
 
     def batches(
         self, texts: Sequence[str], weights: Sequence[float], terms: Sequence[int], noise: int = 0
@@ -118,8 +118,10 @@ def _fine_tune(bert: Bert, encoder: Encoder, sides: ByStyle, epochs: int) -> Ber
     for epoch in range(epochs):
         order = rng.permutation(len(texts))
         batches = list(
-            encoder.batches([texts[row] for row in order], weights[order], labels[order], epoch * len(texts))
-        )  # type: ignore[arg-type]
+            encoder.batches(
+                [texts[row] for row in order], weights[order].tolist(), labels[order].tolist(), epoch * len(texts)
+            )
+        )
         shuffled = rng.permutation(len(batches))
         for done, number in enumerate(track(shuffled, f"epoch {epoch + 1}", console=err, disable=not err.is_terminal)):
             progress = (epoch + (done + 0.5) / len(batches)) / epochs

@@ -60,7 +60,8 @@ def _aligned(rows: Sequence[Row], wanted: Sequence[Row], style: int, name: str, 
     for row in wanted:
         if row.context not in found or sorted(found[row.context].references[style]) != sorted(row.references[style]):
             raise UserError(
-                f"{name} lacks {first}'s context {row.context[:60]!r}, or has other references for it. Compare on one test set."
+                f"{name} lacks {first}'s context {row.context[:60]!r}, or has other references for it. "
+                "Compare on one test set."
             )
     if len(found) != len(wanted):
         raise UserError(f"{name} answers {len(found)} contexts, and {first} {len(wanted)}. Compare on one test set.")

@@ -81,8 +81,8 @@ def plot_states(path: Path, groups: Sequence[tuple[str, Float[np.ndarray, "texts
     )
     with plot(path, "first component", "second component") as axes:
         for (label, states), marker in zip(groups, "os^", strict=True):
-            axes.scatter(
-                *projection.transform(states).T,
+            first, second = projection.transform(states).T
+            axes.scatter(first, second,,
                 s=10,
                 alpha=0.6,
                 marker=marker,

@@ -110,7 +110,7 @@ class Scorer:
         floors = {"echo": score([row.context for row in rows], references)}
         if lines := self.style_lines[style] or [text for group in references for text in group]:
             chosen = np.resize(np.random.default_rng(0).permutation(len(lines)), len(rows))
-            floors["random_line"] = score([clean_up(lines[line]) for line in chosen], references)
+            floors["random_line"] = score([clean_up(lines[line]) for line in chosen.tolist()], references)
         if references[0]:  # Their BLEU means something only against a second reference.
             others = all(len(group) > 1 for group in references)
             floors["human"] = score(

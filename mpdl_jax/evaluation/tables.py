@@ -61,7 +61,8 @@ def remarks(scores: Scores) -> list[str]:
         lines.append("The BERT judge was left out, and J with it.")
     if perplexity := scores.get("reference_perplexity"):
         lines.append(
-            f"Perplexity of the references: {', '.join(f'{number(v)} {style_name(scores, int(k[1]))}' for k, v in perplexity.items())}."
+            "Perplexity of the references: "
+            f"{', '.join(f'{number(v)} {style_name(scores, int(k[1]))}' for k, v in perplexity.items())}."
         )
     lines += [f"sacreBLEU: {signature}" for signature in dict.fromkeys(scores.get("sacrebleu_signature", {}).values())]
     return lines

@@ -63,7 +63,8 @@ class Generator:
         rewritten, finished = self.decode(mapping, self.encode(texts, first_row), settings.rewrite, seed, first_row)
         if not finished.all():
             warn(
-                f"{(~finished).sum()} of {len(texts)} rewrites stop short at the run's limit of {self._decoder.max_tokens} tokens; "
+                f"{(~finished).sum()} of {len(texts)} rewrites stop short at the run's limit of "
+                f"{self._decoder.max_tokens} tokens; "
                 f"the first is text {first_row + finished.argmin() + 1}."
             )
         return self.weights.run.tokenizer.decode(rewritten)

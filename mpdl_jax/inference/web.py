@@ -60,7 +60,8 @@ def _build(gradio: Any, generator: Generator) -> Any:
             raise gradio.Error("A slider's value is out of its range.", print_exception=False)
         if len(generator.weights.run.tokenizer.encode([text])[0]) > config.data.max_tokens:
             gradio.Warning(
-                f"The model learned from texts of up to {config.data.max_tokens} tokens, and handles only that much of this one."
+                f"The model learned from texts of up to {config.data.max_tokens} tokens, "
+                "and handles only that much of this one."
             )
         samples = config.generation.reply.top_k != 1 and config.generation.reply.beams == 1
         return config.generation.model_copy(update={"strength": strength, "rerank": int(rerank) if samples else 1})

@@ -18,6 +18,7 @@ from mpdl_jax.machine import use_compilation_cache
 from mpdl_jax.run_folder import MANIFEST, PREDICTIONS, REPLIES, REPORT, SCORES, RunFolder, notices, out_folder
 from mpdl_jax.terminal import err, printable
 from mpdl_jax.training.algorithm import Step
+from mpdl_jax.training.backup import back_up, restore
 from mpdl_jax.training.claim import check_folder, claimed, require_space
 from mpdl_jax.training.journal import Journal, metrics_row
 from mpdl_jax.training.memory import advice_when_out_of_memory
@@ -42,12 +43,16 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
-def train(config: Config, profile: bool = False, check: Callable[[Config], None] | None = None) -> Path:
+def train(
+    config: Config, profile: bool = False, check: Callable[[Config], None] | None = None, backup: Path | None = None
+) -> Path:
     """Trains, or goes on from the newest checkpoint. `check` may object, once the inputs are known to be good."""
     use_compilation_cache()
     config, folder = resolve(config), out_folder(config)
     writes, checkpoints = jax.process_index() == 0, Checkpoints(folder / "checkpoints")
     check_folder(folder)
+    if backup:
+        restore(backup, folder)
     with ExitStack() as stack, advice_when_out_of_memory():
         existed = (folder / MANIFEST).exists()  # Otherwise no folder is made until the inputs are known to be good.
         if writes and existed:
@@ -61,7 +66,7 @@ def train(config: Config, profile: bool = False, check: Callable[[Config], None]
             _prepare_folder(start, checkpoints)
         if start.step < config.training.steps:
             journal = stack.enter_context(Journal(start.run, start.tokenizer, start.step)) if writes else None
-            loop = Loop(start, checkpoints, journal)
+            loop = Loop(start, checkpoints, journal, backup)
             del start  # Its copy of the embeddings is not needed again.
             loop.run(profile)
     return folder
@@ -97,9 +102,10 @@ def _prepare_folder(start: Start, checkpoints: Checkpoints) -> None:
 
 
 class Loop:
-    def __init__(self, start: Start, checkpoints: Checkpoints, journal: Journal | None) -> None:
+    def __init__(self, start: Start, checkpoints: Checkpoints, journal: Journal | None, backup: Path | None) -> None:
         self.config, self.folder, self.first_step = start.run.config, start.run.path, start.step + 1
         self.checkpoints, self.journal, self.held_out = checkpoints, journal, start.data.validation
+        self.backup = backup
         self.algorithm = build_algorithm(start)
         self.last_save, self.last_finish = time.monotonic(), 0.0
         self.signal_number = 0
@@ -165,6 +171,8 @@ class Loop:
         self.checkpoints.save(
             number, checkpoint_items(self.algorithm.engine.state), self.config.machine.keep_checkpoints
         )
+        if self.backup:
+            back_up(self.folder, self.backup)
         self.last_save = time.monotonic()
 
     def _request(self) -> Request:

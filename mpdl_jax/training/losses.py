@@ -12,7 +12,9 @@ from mpdl_jax.model.tower import Options, Tower
 
 def weighted_nll(tower: Tower, batch: MicroBatch, options: Options, smoothing: float) -> Float[Array, " targets"]:
     states = tower(batch.rows, jnp.asarray(batch.targets.places), options)
-    return batch.targets.weights * token_nll(states, tower.head, jnp.asarray(batch.targets.tokens), smoothing)
+    return jnp.asarray(batch.targets.weights) * token_nll(
+        states, tower.head, jnp.asarray(batch.targets.tokens), smoothing
+    )
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ class Programs:
         return self.devices.compute_type == "float16"
 
     def totals_layout(self, tower: Tower) -> Totals:
-        def for_each_device(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        def for_each_device(shape: tuple[int, ...]) -> Any:
             return jax.ShapeDtypeStruct((self.devices.count, *shape), jnp.float32, sharding=self.devices.by_rows)
 
         gradients = tower if self.shard_state else jax.tree.map(lambda array: for_each_device(array.shape), tower)

@@ -26,7 +26,9 @@ from tests.model.checkpoint_files import FILES, take_tensors, write
 from tests.tiny import write_tiny_model
 
 MEMORY_CAP, SLOW_SECONDS = 8 * 2**30, 5
-PIECES = [*(bytes([byte]) for byte in b"\0\t\n\r\"',;|[]{}:\\ 0\x80\xff"), b"\xff" * 8, b"\xff\xff\xff\x7f", b"null", b"[]", b"{}", b"1e999", b"&#0;", b"\\ud800", b" EOS ", b"sep=", b'"messages":', b"\xef\xbb\xbf", b"!!python/name:os.system "]  # fmt: skip
+PIECES = [*(bytes([byte]) for byte in b"\0\t\n\r\"',;|[]{}:\\ 0\x80\xff"), b"\xff" * 8, b"\xff\xff\xff\x7f"]
+PIECES += [b"null", b"[]", b"{}", b"1e999", b"&#0;", b"\\ud800", b" EOS ", b"sep="]
+PIECES += [b'"messages":', b"\xef\xbb\xbf", b"!!python/name:os.system "]
 
 
 def mutate(content, rng, keep_length=False):
@@ -44,7 +46,9 @@ def mutate(content, rng, keep_length=False):
 
 def corpus_cases(folder, rng):
     seeds = {name: content if isinstance(content, bytes) else content.encode() for name, content in SAVED.items()}
-    seeds["chat.jsonl"] = b'{"messages": [{"role": "user", "content": [{"text": "a"}]}, {"role": "gpt", "content": "b"}]}\n'
+    seeds["chat.jsonl"] = (
+        b'{"messages": [{"role": "user", "content": [{"text": "a"}]}, {"role": "gpt", "content": "b"}]}\n'
+    )
     seeds["test.tsv"], seeds["dialogpt.tsv"] = b"0\ta\tb\n1\ta\tc\n", b"0.0 hi EOS 1.0 hello\t1.0 bye\n"
     seeds["predictions.jsonl"] = b'{"post": "a", "resp_style0": ["b"], "pred_style0": ["c"]}\n'
     seeds["config.yaml"] = to_yaml(load_config("sample")).encode()
@@ -58,7 +62,11 @@ def corpus_cases(folder, rng):
         path, content = folder / name, mutate(seeds[name], rng)
         path.write_bytes(gzip.compress(content) if rng.random() < 0.05 else content)
         special = {"predictions.jsonl": read_predictions, "config.yaml": load_config}
-        yield path, special.get(name) or rng.choice([stream, *(lambda path, kind=kind: read_files([str(path)], kind) for kind in FIELDS)])
+        yield (
+            path,
+            special.get(name)
+            or rng.choice([stream, *(lambda path, kind=kind: read_files([str(path)], kind) for kind in FIELDS)]),
+        )
 
 
 def checkpoint_cases(folder, rng, layouts=tuple(FILES)):
@@ -88,7 +96,9 @@ def findings(cases):
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     with tempfile.TemporaryDirectory() as scratch:
-        endless = {"corpora": corpus_cases, "checkpoints": checkpoint_cases}[sys.argv[1]](Path(scratch), random.Random())
+        endless = {"corpora": corpus_cases, "checkpoints": checkpoint_cases}[sys.argv[1]](
+            Path(scratch), random.Random()
+        )
         end, counter, seen = time.monotonic() + float(sys.argv[2]), itertools.count(), set()
         for finding in findings(itertools.takewhile(lambda _: next(counter) >= 0 and time.monotonic() < end, endless)):
             if (kind := tuple(line for line in finding.splitlines() if "File" in line)) not in seen:

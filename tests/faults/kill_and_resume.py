@@ -18,7 +18,12 @@ STEPS_PER_KILL = 12
 def kill_and_resume(folder, config, kills):
     """Returns how many kills fell where."""
     steps, rng, moments = STEPS_PER_KILL * (kills + 1), random.Random(0), Counter()
-    settings = {"training.steps": steps, "method.freeze_steps": steps // 2, "machine.save_every": 5, "machine.validate_every": 0}
+    settings = {
+        "training.steps": steps,
+        "method.freeze_steps": steps // 2,
+        "machine.save_every": 5,
+        "machine.validate_every": 0,
+    }
     command, run = ("train", config_file(folder, config, settings), "--no-eval", "--out"), folder / "killed"
     finish(start(*command, folder / "whole"))
     for kill in range(kills):
@@ -35,7 +40,9 @@ def kill_and_resume(folder, config, kills):
         process.kill()
         process.communicate()
         stage = "in the dual stage" if len(read_log(run)) > steps // 2 else "in the freeze stage"
-        moments["while starting" if kill % 10 == 9 else "in a save" if (run / "checkpoints/partial").exists() else stage] += 1
+        moments[
+            "while starting" if kill % 10 == 9 else "in a save" if (run / "checkpoints/partial").exists() else stage
+        ] += 1
     finish(start(*command, run))
     assert_same_run(run, folder / "whole")
     assert read_log(run, "pseudo.jsonl") == read_log(folder / "whole", "pseudo.jsonl")

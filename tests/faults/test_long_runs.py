@@ -18,8 +18,16 @@ def megabytes(process):
 
 @needs_proc
 def test_memory_stays_flat_over_2000_steps(toy, tmp_path):
-    settings = {"training.steps": 2400, "method.freeze_steps": 100, "machine.save_every": 150, "machine.validate_every": 150}
-    process, used = start("train", config_file(tmp_path, toy, settings), "--no-eval", cwd=tmp_path, stderr=subprocess.DEVNULL), []
+    settings = {
+        "training.steps": 2400,
+        "method.freeze_steps": 100,
+        "machine.save_every": 150,
+        "machine.validate_every": 150,
+    }
+    process, used = (
+        start("train", config_file(tmp_path, toy, settings), "--no-eval", cwd=tmp_path, stderr=subprocess.DEVNULL),
+        [],
+    )
     try:
         for step in (300, 2250):
             wait_until((tmp_path / f"runs/toy/checkpoints/{step}").exists, process)
@@ -46,7 +54,13 @@ def test_memory_stays_flat_while_generate_streams_100000_lines(toy_run):
 
 @pytest.mark.parametrize(
     ("text", "weight", "expected"),
-    [(lambda n: n + 1, 0.5, None), (lambda n: -1, 0.5, "identical"), (lambda n: n, 0.5, "echo"), (lambda n: n + 1, 0.01, "near 0"), (lambda n: n + 1, 0.999, "near 1")],
+    [
+        (lambda n: n + 1, 0.5, None),
+        (lambda n: -1, 0.5, "identical"),
+        (lambda n: n, 0.5, "echo"),
+        (lambda n: n + 1, 0.01, "near 0"),
+        (lambda n: n + 1, 0.999, "near 1"),
+    ],
 )
 def test_collapse_is_warned_of_once(text, weight, expected):
     health, warnings = Health({"x"}), []

@@ -12,7 +12,19 @@ from mpdl_jax.checkpoints import Checkpoints
 from mpdl_jax.config_loading import with_overrides
 from mpdl_jax.run_folder import RunFolder
 from tests.faults.kill_and_resume import kill_and_resume
-from tests.toy import FREEZE_STEPS, STEPS, assert_same_run, config_file, finish, losses, read_log, start, stored_arrays, wait_until, write_rows
+from tests.toy import (
+    FREEZE_STEPS,
+    STEPS,
+    assert_same_run,
+    config_file,
+    finish,
+    losses,
+    read_log,
+    start,
+    stored_arrays,
+    wait_until,
+    write_rows,
+)
 
 FOREVER = 10**6
 
@@ -38,7 +50,9 @@ def test_a_run_killed_in_either_stage_and_in_a_save_ends_bit_identical(toy, tmp_
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_exits_and_a_second_process_is_refused(run_copy, mpdl, number):
-    process = start(*go_on(run_copy, "--steps", FOREVER), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = start(
+        *go_on(run_copy, "--steps", FOREVER), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
     wait_until(lambda: len(read_log(run_copy)) > STEPS + 2, process)
     assert "Another process" in mpdl(*go_on(run_copy), code=2).err
     process.send_signal(number)
@@ -48,7 +62,17 @@ def test_a_signal_saves_and_exits_and_a_second_process_is_refused(run_copy, mpdl
 
 
 def test_saves_happen_by_elapsed_time_and_machine_settings_are_kept(run_copy, toy, mpdl):
-    mpdl(*go_on(run_copy, "--steps", STEPS + 3, "--set", "machine.save_minutes=0.00000001", "--set", "machine.keep_checkpoints=3"))
+    mpdl(
+        *go_on(
+            run_copy,
+            "--steps",
+            STEPS + 3,
+            "--set",
+            "machine.save_minutes=0.00000001",
+            "--set",
+            "machine.keep_checkpoints=3",
+        )
+    )
     assert steps_saved(run_copy) == [STEPS + 1, STEPS + 2, STEPS + 3]
     bare = mpdl_jax.Config(**toy.model_dump(exclude={"machine"}))
     mpdl_jax.train(with_overrides(bare, {"machine.out": str(run_copy), "training.steps": STEPS + 4}))
@@ -58,7 +82,9 @@ def test_saves_happen_by_elapsed_time_and_machine_settings_are_kept(run_copy, to
 def test_the_loss_scale_carries_over(toy, tmp_path):
     def train(name, steps):
         settings = {"machine.compute_type": "float16", "machine.validate_every": 0, "method.transfer_weight": 300.0}
-        return mpdl_jax.train(with_overrides(toy, settings | {"training.steps": steps, "machine.out": str(tmp_path / name)}))
+        return mpdl_jax.train(
+            with_overrides(toy, settings | {"training.steps": steps, "machine.out": str(tmp_path / name)})
+        )
 
     train("resumed", 3)
     assert_same_run(train("resumed", 14), train("whole", 14))
@@ -86,7 +112,9 @@ def test_a_write_that_fails_leaves_the_last_good_checkpoint(run_copy, toy_run):
     for log in ("metrics.jsonl", "pseudo.jsonl"):
         (run_copy / log).unlink()
     limit = (40_000, 40_000)
-    process = start(*go_on(run_copy, "--steps", STEPS + 1), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+    process = start(
+        *go_on(run_copy, "--steps", STEPS + 1), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    )
     _, errors = finish(process, 2)
     assert "Free some disk space" in errors and "Traceback" not in errors
     assert sorted(path.name for path in (run_copy / "checkpoints").iterdir()) == [str(FREEZE_STEPS), str(STEPS)]
@@ -105,15 +133,25 @@ def test_a_streak_of_updates_that_are_not_finite_stops_without_saving(run_copy, 
     errors = mpdl(*go_on(run_copy, "--steps", FOREVER, "--save-every", 1), code=2).err
     assert "update was skipped" in errors and "16 updates in a row" in errors
     skipped = read_log(run_copy)[STEPS:]
-    assert len(skipped) == 16 and all(row["skipped"] and row["gradient_norm"] is None and row["loss_dia"] < 3 for row in skipped)
+    assert len(skipped) == 16 and all(
+        row["skipped"] and row["gradient_norm"] is None and row["loss_dia"] < 3 for row in skipped
+    )
     np.testing.assert_equal(stored_arrays(run_copy), stored_arrays(toy_run))
 
 
 def test_another_experiment_is_refused_by_its_difference_but_files_may_move(run_copy, toy, tmp_path, mpdl):
     assert "seed was 0, and is now 1" in mpdl(*go_on(run_copy, "--seed", 1), code=2).err
     assert "training.steps was" in mpdl(*go_on(run_copy, "--steps", 5), code=2).err
-    assert "dialogue has another checksum" in mpdl(*go_on(run_copy, "--dialogue", write_rows(tmp_path / "new.tsv", [("a", "b")])), code=2).err
-    moved = ("--dialogue", shutil.copy(*toy.data.dialogue, tmp_path), "--base-model", shutil.copytree(toy.model.base, tmp_path / "base"))
+    assert (
+        "dialogue has another checksum"
+        in mpdl(*go_on(run_copy, "--dialogue", write_rows(tmp_path / "new.tsv", [("a", "b")])), code=2).err
+    )
+    moved = (
+        "--dialogue",
+        shutil.copy(*toy.data.dialogue, tmp_path),
+        "--base-model",
+        shutil.copytree(toy.model.base, tmp_path / "base"),
+    )
     assert "already complete" in mpdl(*go_on(run_copy, *moved)).err
 
 

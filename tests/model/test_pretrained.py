@@ -59,7 +59,8 @@ def test_every_layout_gives_the_same_weights(folder, request, layout, prefix, he
 
 def test_loading_imports_no_torch(folder, torch):
     write(folder, "legacy", take_tensors(folder))
-    script = "import sys; sys.modules['torch'] = None; from mpdl_jax.model.pretrained import *; print(len(load_base_model(sys.argv[1]).tensors))"
+    script = "import sys; sys.modules['torch'] = None; from mpdl_jax.model.pretrained import *"
+    script += "; print(len(load_base_model(sys.argv[1]).tensors))"
     assert finish(start(folder, program=("-c", script)))[0] == "28\n"
 
 

@@ -48,7 +48,13 @@ def ablate(mpdl, toy, tmp_path, monkeypatch):
 
 def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, tmp_path):
     def script():
-        return start("--no-dx", "--preset", config_file(tmp_path, toy, SHORT), program=[ROOT / "experiments/ablate.py"], cwd=tmp_path)
+        return start(
+            "--no-dx",
+            "--preset",
+            config_file(tmp_path, toy, SHORT),
+            program=[ROOT / "experiments/ablate.py"],
+            cwd=tmp_path,
+        )
 
     process = script()
     wait_until((tmp_path / "runs/toy").exists, process)
@@ -58,10 +64,14 @@ def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, t
     assert "freeze stage once" in first_errors and "freeze stage once" not in errors
     assert "no-dx" in output and "difference" in output and "95% from" in output
 
-    alone = mpdl_jax.train(with_overrides(toy, SHORT | {"method.use_dx": False, "machine.out": str(tmp_path / "alone")}))
+    alone = mpdl_jax.train(
+        with_overrides(toy, SHORT | {"method.use_dx": False, "machine.out": str(tmp_path / "alone")})
+    )
     forked = tmp_path / "runs/toy-no-dx"
     assert losses(forked) == losses(alone)
-    np.testing.assert_equal(stored_arrays(forked), {k: v for k, v in stored_arrays(alone).items() if not k.startswith(OPTIMIZER)})
+    np.testing.assert_equal(
+        stored_arrays(forked), {k: v for k, v in stored_arrays(alone).items() if not k.startswith(OPTIMIZER)}
+    )
     assert not list(forked.rglob(OPTIMIZER))
     again, errors = finish(script())
     assert again == output and errors.count("already finished") == 2
@@ -69,7 +79,9 @@ def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, t
 
 def test_every_table_and_the_figure_build(ablate, tmp_path):
     judge = ("--set", f"evaluation.bert_model={write_tiny_bert(tmp_path / 'bert')}")
-    _, trained = ablate("--table", 6, "--table", 8, "--table", 9, "--table", 10, "--figure", 6, "--s2s-bt", "--sfusion", *judge)
+    _, trained = ablate(
+        "--table", 6, "--table", 8, "--table", 9, "--table", 10, "--figure", 6, "--s2s-bt", "--sfusion", *judge
+    )
     assert len(trained) == len(set(trained)) == 19 + 2  # Two freeze stages are shared.
     expected_rows = {"table6": 3, "table8": 12, "table9": 6, "table10": 2, "figure6": 5, "s2s-bt+sfusion": 6}
     for name, count in expected_rows.items():
@@ -86,18 +98,27 @@ def test_seeds_tasks_a_dry_run_and_a_failure(ablate, tmp_path):
     assert "4 runs" in ablate("--no-dx", "--no-dy", "--seeds", 2, "--dry-run")[0].out
     assert not (tmp_path / "runs").exists()
     shares = [ablate("--no-dx", "--no-dy", "--seeds", 2, "--task", f"{task}/2")[1] for task in (0, 1)]
-    assert [[name for name in names if "freeze" not in name] for names in shares] == [["toy", "toy-seed1"], ["toy-no-dx-no-dy", "toy-no-dx-no-dy-seed1"]]
+    assert [[name for name in names if "freeze" not in name] for names in shares] == [
+        ["toy", "toy-seed1"],
+        ["toy-no-dx-no-dy", "toy-no-dx-no-dy-seed1"],
+    ]
     result, trained = ablate("--no-dx", "--no-dy", "--seeds", 2)
     assert "±" in result.out and not trained
 
     result, trained = ablate("--tra-size", 9999, "--pipeline", code=1)
     assert "toy-tra9999" in result.err and trained == ["toy-tra9999", "toy-pipeline"]
-    assert list(json.loads((tmp_path / "runs/tables/toy-tra9999+pipeline.json").read_text())["s1"]) == ["mpdl", "pipeline"]
+    assert list(json.loads((tmp_path / "runs/tables/toy-tra9999+pipeline.json").read_text())["s1"]) == [
+        "mpdl",
+        "pipeline",
+    ]
 
 
 def test_other_settings_get_another_folder(toy, toy_run):
     assert runs.plan(with_overrides(toy, {"name": "run"}), [System()], 1, toy_run.parent)[0].folder == toy_run
-    assert runs.plan(with_overrides(toy, {"name": "run", "training.steps": 7}), [System()], 1, toy_run.parent)[0].folder != toy_run
+    assert (
+        runs.plan(with_overrides(toy, {"name": "run", "training.steps": 7}), [System()], 1, toy_run.parent)[0].folder
+        != toy_run
+    )
 
 
 def test_published_values_stand_beside_ours():

@@ -9,9 +9,24 @@ from tests.toy import ROOT, finish, start
 
 
 def test_the_benchmark_runs_offline_and_all_three_compute_the_same_loss(torch, tmp_path):
-    options = ["--random-weights", "tiny", "--batch-size", 2, "--repeats", 1, "--warm-steps", 2, "--no-tuned-compile", "--json"]
+    options = [
+        "--random-weights",
+        "tiny",
+        "--batch-size",
+        2,
+        "--repeats",
+        1,
+        "--warm-steps",
+        2,
+        "--no-tuned-compile",
+        "--json",
+    ]
     options += ["--set", "data.max_tokens=9", "--set", "machine.micro_batch_tokens=32"]
-    results = json.loads(finish(start(*options, program=[ROOT / "experiments/benchmark.py"], env={"HF_HUB_OFFLINE": "1"}, cwd=tmp_path))[0])
+    results = json.loads(
+        finish(start(*options, program=[ROOT / "experiments/benchmark.py"], env={"HF_HUB_OFFLINE": "1"}, cwd=tmp_path))[
+            0
+        ]
+    )
     assert all(results[key] > 0 for key in ("dual_step_vs_plain", "dual_step_vs_tuned", "decode_vs_plain"))
     assert 0 < results["update_share_of_peak"] < 1 and results["compiles_after_first_dual_step"] == 0
     assert np.ptp([system["loss"] for system in results["systems"].values()]) < 1e-3
@@ -29,5 +44,7 @@ def test_the_onednn_product_has_pytorchs_gradients(torch):
         pytest.skip("needs oneDNN")
     for weight in (torch.randn(5, 4), torch.randn(4, 5).T):
         inputs = [part.requires_grad_() for part in (torch.randn(3, 4), weight, torch.randn(5))]
-        found, expected = (torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (_Product.apply, torch.nn.functional.linear))
+        found, expected = (
+            torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (_Product.apply, torch.nn.functional.linear)
+        )
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

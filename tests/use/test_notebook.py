@@ -11,13 +11,34 @@ from tests.toy import ROOT, STEPS, losses, transfer_rows, write_rows
 
 
 def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
-    options = ["--base-model", toy.model.base, "--dialogue", *toy.data.dialogue, "--steps", "3", "--freeze-steps", "1", "--batch-size", "7"]
+    options = [
+        "--base-model",
+        toy.model.base,
+        "--dialogue",
+        *toy.data.dialogue,
+        "--steps",
+        "3",
+        "--freeze-steps",
+        "1",
+        "--batch-size",
+        "7",
+    ]
     options += ["--set", "data.max_tokens=9", "--set", "machine.micro_batch_tokens=64"]
     text = write_rows(tmp_path / "fancy.txt", [(s1,) for _, s1 in transfer_rows()])
-    form = {"STYLE": "my text", "TEXT_FILE": text, "OPTIONS": shlex.join(options), "DRIVE_FOLDER": str(tmp_path / "drive")}
+    form = {
+        "STYLE": "my text",
+        "TEXT_FILE": text,
+        "OPTIONS": shlex.join(options),
+        "DRIVE_FOLDER": str(tmp_path / "drive"),
+    }
     notebook = nbformat.read(ROOT / "notebooks/mpdl_jax.ipynb", 4)
     for cell in notebook.cells:
-        cell.source = re.sub(r'^(\w+) = ".*"(?=  # @param)', lambda m: f"{m[1]} = {form[m[1]]!r}" if m[1] in form else m[0], cell.source, flags=re.M)
+        cell.source = re.sub(
+            r'^(\w+) = ".*"(?=  # @param)',
+            lambda m: f"{m[1]} = {form[m[1]]!r}" if m[1] in form else m[0],
+            cell.source,
+            flags=re.M,
+        )
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
 

@@ -1,4 +1,4 @@
-"""PyTorch's two checkpoint formats, read without PyTorch. The pickle can name tensors and dictionaries, nothing else."""
+"""PyTorch's two checkpoint formats, read without PyTorch. The pickle may name only tensors and dictionaries."""
 
 import io
 import math

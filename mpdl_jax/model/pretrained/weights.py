@@ -1,6 +1,6 @@
 """The tensors in a model folder, whatever their file format."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,10 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
     chosen = choose_weights(file_names(folder), folder)
     if chosen is None:
         raise UserError(f"{folder} has no weights file.")
+    readers: dict[str, Callable[[Path], dict]] = {".safetensors": load_file, ".msgpack": _read_flax}
     tensors: dict[str, np.ndarray] = {}
     for name in shard_names(folder / chosen) if chosen.endswith(INDEX_SUFFIX) else [chosen]:
-        read = {".safetensors": load_file, ".msgpack": _read_flax}.get(Path(name).suffix, read_torch_file)
+        read = readers.get(Path(name).suffix, read_torch_file)
         try:
             with np.errstate(all="ignore"):
                 tensors |= {key: _widened(tensor) for key, tensor in read(folder / name).items()}
