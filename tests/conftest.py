@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # The tests compare exact results, so they ignore a GPU.
-REAL_DATA_DIR = os.environ.pop("MPDL_DATA_DIR", None)  # Only the tests that ask for it see it.
+REAL_DATA_DIR = os.environ.get("MPDL_DATA_DIR")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -38,6 +38,7 @@ def shared_folder(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["MPDL_CACHE_DIR"] = os.environ.get("MPDL_TEST_CACHE_DIR") or str(shared / "cache")
+    os.environ.pop("MPDL_DATA_DIR", None)  # Only the tests that ask for it see it.
     use_compilation_cache()
     return shared
 

@@ -13,7 +13,7 @@ from mpdl_jax.evaluation.sheets import read_sheet, require_new, write_sheet
 from mpdl_jax.terminal import warn
 
 GUESSES, MAX_ROUNDS = 6, 30
-SAMPLING = Decoding(top_k=40, min_tokens=2, no_repeat_ngram=3)
+TEMPERATURES = (1.0, 1.5, 2.5)  # Each serves a third of the rounds: a reply that is still short needs more variety.
 REPLIES = ("everyday reply", "styled reply")
 Guess = Callable[[Sequence[str], Decoding, int], list[str]]  # (replies, decoding, seed) -> contexts
 
@@ -23,10 +23,12 @@ def write_context_sheet(sheet: Path, replies: Sequence[tuple[str, str]], guess: 
     require_new(sheet)
     guesses: list[dict[str, str]] = [{} for _ in replies]
     for attempt in range(MAX_ROUNDS):
+        temperature = TEMPERATURES[attempt * len(TEMPERATURES) // MAX_ROUNDS]
+        sampling = Decoding(top_k=40, temperature=temperature, min_tokens=2, no_repeat_ngram=3)
         waiting = [row for row, found in enumerate(guesses) if len(found) < GUESSES]
         for row, context in zip(
             waiting,
-            guess([replies[row][0] or replies[row][1] for row in waiting], SAMPLING, seed * MAX_ROUNDS + attempt),
+            guess([replies[row][0] or replies[row][1] for row in waiting], sampling, seed * MAX_ROUNDS + attempt),
             strict=True,
         ):
             if context.strip():

@@ -82,7 +82,9 @@ def plot_states(path: Path, groups: Sequence[tuple[str, Float[np.ndarray, "texts
     with plot(path, "first component", "second component") as axes:
         for (label, states), marker in zip(groups, "os^", strict=True):
             first, second = projection.transform(states).T
-            axes.scatter(first, second,,
+            axes.scatter(
+                first,
+                second,
                 s=10,
                 alpha=0.6,
                 marker=marker,

@@ -30,17 +30,18 @@ def token_nll(
 
 def _forward(states: Array, head: Array, tokens: Array, smoothing: float) -> tuple[Array, tuple[Array, ...]]:
     logits = jnp.einsum("vw,tw->vt", head, states.astype(head.dtype), preferred_element_type=jnp.float32)
-    normalizer = jax.nn.logsumexp(logits, 0)
-    nll = normalizer - (1 - smoothing) * logits[tokens, jnp.arange(len(tokens))]
+    highest = logits.max(0)  # Kept apart from the sum: GPT-2's logits are large, and adding them would round.
+    total = jnp.exp(logits - highest).sum(0)
+    nll = jnp.log(total) + highest - (1 - smoothing) * logits[tokens, jnp.arange(len(tokens))]
     if smoothing:
         nll -= smoothing * logits.mean(0)
-    return nll, (states, head, tokens, logits, normalizer)
+    return nll, (states, head, tokens, logits, highest, total)
 
 
 def _backward(smoothing: float, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array, None]:
-    states, head, tokens, logits, normalizer = saved
+    states, head, tokens, logits, highest, total = saved
     wanted = (1 - smoothing) * (jnp.arange(len(head))[:, None] == tokens) + smoothing / len(head)
-    errors = ((jnp.exp(logits - normalizer) - wanted) * cotangent).astype(head.dtype)
+    errors = ((jnp.exp(logits - highest) * (1 / total) - wanted) * cotangent).astype(head.dtype)
     to_states = jnp.einsum("vt,vw->tw", errors, head, preferred_element_type=jnp.float32)
     return to_states, errors @ states.astype(head.dtype), None
 

@@ -20,7 +20,7 @@ def test_logits_and_gradients_equal_transformers_on_distilgpt2(hub, torch):
     from transformers import GPT2LMHeadModel
 
     folder = hub("distilgpt2")
-    base, oracle = load_base_model(str(folder)), GPT2LMHeadModel.from_pretrained(folder).eval()
+    base, oracle = load_base_model(str(folder)), GPT2LMHeadModel.from_pretrained(folder).double().eval()
     end, tower = base.tokenizer.end_id, Tower(base.architecture, base.tensors)
     source, target = base.tokenizer.encode(["Hello! How are you?", "I am well, I thank thee!"])
     logits = oracle(torch.tensor([[*source, end, *target]])).logits[0, len(source) :]

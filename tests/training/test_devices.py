@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 import socket
@@ -171,7 +172,7 @@ def test_the_programs_lower_for_accelerators_with_no_host_callback(toy_run, plat
     )
     for name, (program, arguments) in program_arguments(engine).items():
         text = jax.export.export(program, platforms=[target])(*arguments).mlir_module()
-        assert "callback" not in text
+        assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|recv|outfeed)", text)
         assert ("stablehlo.while" in text) == (name == "decode")
 
 

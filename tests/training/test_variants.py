@@ -55,7 +55,7 @@ def test_only_the_transformer_discriminators_see_word_order(kind, layers):
     discriminator.last.weight = discriminator.second.weight
     discriminator.last.bias = discriminator.second.bias
     tokens, embeddings = np.array([[1, 2, 3, 0], [3, 2, 1, 0], [1, 2, 3, 4]]), rng.normal(size=(5, 8))
-    same, reordered, padded = jax.jit(Discriminator.__call__)(discriminator, embeddings, tokens, np.full(3, 3))
+    same, reordered, padded = jax.jit(Discriminator.__call__)(discriminator, embeddings, tokens, np.full(3, 3)).tolist()
     assert len(discriminator.encoder.blocks if discriminator.encoder else []) == layers
     assert same == pytest.approx(padded, abs=1e-6)
     assert (abs(same - reordered) > 1e-5) == bool(layers)
