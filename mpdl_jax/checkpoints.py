@@ -108,6 +108,8 @@ class Checkpoints:
             shutil.rmtree(self.folder / str(step) / OPTIMIZER, ignore_errors=True)
 
     def _commit(self, partial: Path, final: Path, keep: int) -> None:
+        for marker in partial.glob("*/commit_success.txt"):  # Orbax writes this machine's path into it.
+            marker.write_bytes(b"")
         sums = {item.name: _checksums(item, sync=True) for item in partial.iterdir()}
         write_text(partial / CHECKSUMS, json.dumps(sums, indent=1))
         partial.rename(final)
