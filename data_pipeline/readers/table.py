@@ -40,12 +40,13 @@ def read_table(rows: list[Row], corpus: Corpus) -> None:
 
 def _find_header(rows: list[Row], corpus: Corpus) -> tuple[int, list[int], int] | None:
     """(first data row, the fields' columns, the table's width)"""
+    in_data = False
     for number, (line, cells) in enumerate(rows[:10]):
         places = find_fields(cells, corpus)
         named = [column for column, cell in enumerate(cells) if cell.strip()]
         others = [column for column in named if column not in places]
         # A header such as `modern, pirate`: one known name, and one column left for the other field.
-        if len(named) == len(places) == 2 and len(others) == 1 and _LABEL.fullmatch(cells[others[0]]):
+        if not in_data and len(named) == len(places) == 2 and len(others) == 1 and _LABEL.fullmatch(cells[others[0]]):
             places = [others[0] if place is None else place for place in places]
         if columns := [place for place in places if place is not None and None not in places]:
             for column in columns:
@@ -53,13 +54,7 @@ def _find_header(rows: list[Row], corpus: Corpus) -> tuple[int, list[int], int] 
                     raise corpus.error(f"line {line}", f"two columns are named {cells[column]!r}. Rename one.")
             corpus.layout += f", columns {' and '.join(repr(cells[column].strip()) for column in columns)}"
             return number + 1, columns, len(cells)
-        if (
-            len(named) >= max(len(places), 2)
-            and number + 1 < len(rows)
-            and len(cells) == len(rows[-1].cells)
-            and number > 2
-        ):
-            break  # Too far into the data for this to be a title.
+        in_data = in_data or len(named) > 1
     return None
 
 

@@ -22,7 +22,7 @@ def new_app(description: str | None = None) -> typer.Typer:
 
 def run(app: typer.Typer, name: str) -> None:
     for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     join_file_pairs()
     try:
         app(prog_name=name)
