@@ -134,7 +134,7 @@ def named_arrays(tree: Any) -> dict[str, Any]:
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Its errors are raised too, and we explain them.
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))  # Weights barely compress.
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self, TypeVar
 
 import jax
@@ -68,14 +68,11 @@ class Devices:
 
     def assemble(self, make_share: Callable[[int], Tree]) -> Tree:
         """Joins one share for each device along the first axis. A host makes only its own devices' shares."""
-        local = [(n, device) for n, device in enumerate(self.mesh.devices) if device in self.mesh.local_devices]
-
-        def join(*parts: np.ndarray) -> jax.Array:
-            placed = [jax.device_put(part, device) for part, (_, device) in zip(parts, local, strict=True)]
-            shape = (len(parts[0]) * self.count, *parts[0].shape[1:])
-            return jax.make_array_from_single_device_arrays(shape, self.by_rows, placed)
-
-        return jax.tree.map(join, *(make_share(number) for number, _ in local))
+        local = [number for number, device in enumerate(self.mesh.devices) if device in self.mesh.local_devices]
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts), *map(make_share, local))
+        if not self.mesh.is_multi_process:
+            return jax.device_put(joined, self.by_rows)
+        return jax.tree.map(partial(jax.make_array_from_process_local_data, self.by_rows), joined)
 
     def each(self, function: Callable[..., Any], *inputs: PartitionSpec) -> Callable[..., Any]:
         """Runs `function` on every device by itself, with no communication, and joins the results by rows."""

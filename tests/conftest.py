@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # The tests compare exact results, so they ignore a GPU.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # A tiny model spends its time compiling, not running.
 REAL_DATA_DIR = os.environ.get("MPDL_DATA_DIR")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

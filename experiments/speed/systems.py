@@ -24,12 +24,13 @@ from mpdl_jax.inference.export import gpt2_tensors
 from mpdl_jax.model.discriminators import Discriminators
 from mpdl_jax.model.mappings import REPLY, X_TO_S
 from mpdl_jax.model.pretrained import BaseModel, load_architecture, load_tokenizer
+from mpdl_jax.model.tower import Tower
 from mpdl_jax.training.algorithm import Algorithm
 from mpdl_jax.training.pseudo import DUAL_CHAINS, decode_chains
 from mpdl_jax.training.start import build_algorithm, start_new
 from mpdl_jax.training.terms import NLL
 
-MATRIX_SIZES = {"cpu": (1024, 2048, 3072), "gpu": (4096, 8192), "tpu": (4096, 8192)}
+MATRIX_SIZES = {"cpu": (1024, 2048), "gpu": (4096, 8192), "tpu": (4096, 8192)}
 FROZEN = {"training.learning_rate": 1e-30}  # AdamW does all its work, and the weights stay as they are.
 
 
@@ -64,8 +65,7 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
         jax.block_until_ready(algorithm.step(step).outcome)
     engine.config = with_overrides(config, FROZEN)
     for side, tower in enumerate(engine.state.towers):
-        tensors = {name.removeprefix("transformer."): t for name, t in gpt2_tensors(tower, (0, 0, 0, 0)).items()}
-        save_file(tensors | {"tags": np.asarray(tower.tags[...])}, folder / f"{side}.safetensors")
+        _save(tower, folder / f"{side}.safetensors")
     work = [_work(algorithm, first + number) for number in range(repeats + 1)]
 
     def decode(work: Work, number: int) -> int:
@@ -139,6 +139,11 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
         ours.platform, lambda n: torch.ones(n, n, dtype=kind, device=rival.device), lambda a: (a @ a)[0, 0].item()
     )
     return Timings(seconds, tokens, loss, max(float(first_pass - later_pass), 0.0), rate, peak)
+
+
+def _save(tower: Tower, path: Path) -> None:
+    tensors = {name.removeprefix("transformer."): t for name, t in gpt2_tensors(tower, (0, 0, 0, 0)).items()}
+    save_file(tensors | {"tags": np.asarray(tower.tags[...])}, path)
 
 
 def _work(algorithm: Algorithm, step: int) -> Work:

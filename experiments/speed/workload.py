@@ -18,13 +18,13 @@ from mpdl_jax.training.terms import NLL
 SIZES = {
     name: Architecture(layers, width, width // 64, 4 * width, 50257, 1024)
     for name, (layers, width) in {
-        "tiny": (1, 64),
         "distilgpt2": (6, 768),
         "small": (12, 768),
         "medium": (24, 1024),
         "large": (36, 1280),
     }.items()
 }
+SIZES["tiny"] = Architecture(1, 64, 1, 256, 4000, 128)
 GENERATED_ROWS = 64
 
 

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu, sentence_bleu
 
-from data_pipeline.corpora import locate
 from data_pipeline.errors import UserError
 from mpdl_jax.evaluation import metrics
 from mpdl_jax.evaluation.compare import compare
@@ -54,7 +53,7 @@ def test_bleu_equals_nltk(rows):
 
 
 def test_the_reference_values_on_sdgc(real_data_dir, hub):
-    records = locate(["sdgc"], "test", real_data_dir).read().records
+    records = [line.split("\t") for line in (real_data_dir / "sdgc/SDGC_1000_test.txt").read_text().splitlines()]
     rows = group(
         Row(c, ([r] * (s == "0"), [r] * (s == "1")), ([c] * (s == "0"), [c] * (s == "1"))) for s, c, r in records
     )

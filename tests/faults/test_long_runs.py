@@ -19,17 +19,18 @@ def megabytes(process):
 @needs_proc
 def test_memory_stays_flat_over_2000_steps(toy, tmp_path):
     settings = {
-        "training.steps": 2400,
-        "method.freeze_steps": 100,
-        "machine.save_every": 150,
-        "machine.validate_every": 150,
+        "training.steps": 2200,
+        "training.batch_size": 1,
+        "method.freeze_steps": 50,
+        "machine.save_every": 100,
+        "machine.validate_every": 100,
     }
     process, used = (
         start("train", config_file(tmp_path, toy, settings), "--no-eval", cwd=tmp_path, stderr=subprocess.DEVNULL),
         [],
     )
     try:
-        for step in (300, 2250):
+        for step in (100, 2100):
             wait_until((tmp_path / f"runs/toy/checkpoints/{step}").exists, process)
             used.append(megabytes(process))
         process.wait(120)

@@ -50,9 +50,7 @@ def test_a_run_killed_in_either_stage_and_in_a_save_ends_bit_identical(toy, tmp_
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_exits_and_a_second_process_is_refused(run_copy, mpdl, number):
-    process = start(
-        *go_on(run_copy, "--steps", FOREVER), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
+    process = start(*go_on(run_copy, "--steps", FOREVER))
     wait_until(lambda: len(read_log(run_copy)) > STEPS + 2, process)
     assert "Another process" in mpdl(*go_on(run_copy), code=2).err
     process.send_signal(number)
@@ -107,14 +105,13 @@ def test_with_no_whole_checkpoint_nothing_is_written_over(run_copy, mpdl):
     assert len(read_log(run_copy)) == STEPS
 
 
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_a_write_that_fails_leaves_the_last_good_checkpoint(run_copy, toy_run):
     """The kernel refuses large files here, as a full disk would."""
     for log in ("metrics.jsonl", "pseudo.jsonl"):
         (run_copy / log).unlink()
-    limit = (40_000, 40_000)
-    process = start(
-        *go_on(run_copy, "--steps", STEPS + 1), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-    )
+    process = start(*go_on(run_copy, "--steps", STEPS + 1))
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (40_000, 40_000))
     _, errors = finish(process, 2)
     assert "Free some disk space" in errors and "Traceback" not in errors
     assert sorted(path.name for path in (run_copy / "checkpoints").iterdir()) == [str(FREEZE_STEPS), str(STEPS)]

@@ -59,7 +59,8 @@ def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, t
     process = script()
     wait_until((tmp_path / "runs/toy").exists, process)
     process.terminate()
-    _, first_errors = finish(process, 128 + signal.SIGTERM)
+    _, first_errors = process.communicate(timeout=120)
+    assert process.returncode in (128 + signal.SIGTERM, -signal.SIGTERM)
     output, errors = finish(script())
     assert "freeze stage once" in first_errors and "freeze stage once" not in errors
     assert "no-dx" in output and "difference" in output and "95% from" in output

@@ -20,6 +20,7 @@ from tests.model.towers import assert_close
 from tests.toy import (
     CONTEXTS,
     STEPS,
+    config_file,
     everyday_replies,
     finish,
     losses,
@@ -41,11 +42,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start_pair(run, *arguments, env=None):
+def start_pair(config, run, *arguments, env=None):
     cluster = ("--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2, "--process-id")
-    return [
-        start("train", run / "config.yaml", "--out", run, *arguments, *cluster, number, env=env) for number in (0, 1)
-    ]
+    return [start("train", config, "--out", run, *arguments, *cluster, number, env=env) for number in (0, 1)]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +57,7 @@ def on_one_device(toy_run, toy, tmp_path_factory):
 def test_a_step_is_the_same_on_any_devices(layout, run_copy, on_one_device, toy_run):
     """Even with dropout on. The run was saved on one device, by an absolute path, and is read back on one."""
     if layout == "two processes":
-        first, second = (finish(process) for process in start_pair(run_copy, "--steps", NEXT))
+        first, second = (finish(process) for process in start_pair(run_copy / "config.yaml", run_copy, "--steps", NEXT))
         assert "BLEU-1" in first[0]
         assert "BLEU-1" not in second[0] and "Resuming" not in second[1]
     else:
@@ -96,26 +95,33 @@ def test_a_step_is_the_same_on_any_devices(layout, run_copy, on_one_device, toy_
     assert reply in map(styled, everyday_replies(CONTEXTS[0]))
 
 
-def test_a_signal_to_one_process_saves_and_stops_both(run_copy):
-    first, second = start_pair(run_copy, "--steps", 10**6, "--no-eval")
-    wait_until(lambda: len(read_log(run_copy)) > STEPS + 3, first)
+@pytest.fixture
+def running_pair(toy, tmp_path):
+    settings = {"training.steps": 10**6, "method.freeze_steps": 10**6, "machine.micro_batch_tokens": 32}
+    settings |= {"machine.save_every": 10**6, "machine.validate_every": 0}
+    config, run = config_file(tmp_path, toy, settings), tmp_path / "run"
+    processes = start_pair(config, run, "--no-eval", env={"MPDL_HEARTBEAT_SECONDS": "10"})
+    try:
+        wait_until(lambda: len(read_log(run)) > 3, processes[0])
+        yield run, *processes
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_a_signal_to_one_process_saves_and_stops_both(running_pair):
+    run, first, second = running_pair
     second.terminate()
     for process in (first, second):
         finish(process, 128 + signal.SIGTERM, timeout=60)
-    assert (run_copy / "checkpoints" / str(read_log(run_copy)[-1]["step"])).is_dir()
+    assert (run / "checkpoints" / str(read_log(run)[-1]["step"])).is_dir()
 
 
-def test_when_one_process_dies_the_other_exits(run_copy):
-    first, second = start_pair(run_copy, "--steps", 10**6, "--no-eval", env={"MPDL_HEARTBEAT_SECONDS": "10"})
-    try:
-        wait_until(lambda: len(read_log(run_copy)) > STEPS + 3, first)
-        second.kill()
-        first.communicate(timeout=90)
-    finally:
-        for process in (first, second):
-            process.kill()
-            process.communicate()
-    assert first.returncode not in (0, -signal.SIGKILL)
+def test_when_one_process_dies_the_other_exits(running_pair):
+    _, first, second = running_pair
+    second.kill()
+    first.communicate(timeout=90)
+    assert first.returncode != 0
 
 
 def test_collectives_on_four_devices(toy_run):

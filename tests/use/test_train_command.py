@@ -61,7 +61,17 @@ def test_the_papers_presets_run_on_files_in_the_real_layouts(preset, tmp_path, m
 
 
 def test_without_data_the_sample_runs_and_everything_says_so(tmp_path, mpdl, short):
-    result = mpdl("train", "tcfc_formal", *short, "--set", "data.max_tokens=31")
+    result = mpdl(
+        "train",
+        "tcfc_formal",
+        *short,
+        "--set",
+        "data.max_tokens=31",
+        "--set",
+        "machine.validate_every=0",
+        "--freeze-steps",
+        3,
+    )
     assert "tcfc_formal_500k.txt" in result.err and "GYAFC-corpus" in result.err
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["sample"]
     for text in (
