@@ -13,7 +13,7 @@ from mpdl_jax.cli.scoring import evaluate_and_report
 from mpdl_jax.cli.train_options import TrainOptions, choose_config, with_train_options
 from mpdl_jax.config import Config
 from mpdl_jax.run_folder import data_folder
-from mpdl_jax.terminal import err, printable
+from mpdl_jax.terminal import err, out, printable, warn
 from mpdl_jax.variants import with_variants
 
 Source = Annotated[
@@ -59,6 +59,11 @@ def train(
 
     machine.start(machine.Cluster(*by_hand) if cluster or coordinator else None)
     config = with_variants(config or choose_config(None, options), variant or ())
+    if config.method.dual != "none" and config.method.freeze_steps >= config.training.steps and not options.no_eval:
+        warn(
+            f"The dual stage starts after step {config.method.freeze_steps}, so this run has none. "
+            "Lower --freeze-steps."
+        )
     try:
         folder = loop.train(config, profile, check=None if options.no_eval else fetch_judge, backup=backup)
     except loop.Stopped as stopped:
@@ -82,7 +87,6 @@ def prepare(options: TrainOptions, source: Source = None) -> None:
     from data_pipeline.prepare import find_sources
     from data_pipeline.prepare import prepare as prepare_data
     from mpdl_jax.model.pretrained import load_tokenizer, locate_model
-    from mpdl_jax.terminal import out, warn
 
     config = choose_config(source, options)
     find_sources(config.data, data_folder(config))

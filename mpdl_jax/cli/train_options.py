@@ -103,10 +103,7 @@ def choose_config(source: str | None, options: TrainOptions) -> Config:
     config = load_config(source, overrides)
     folder, missing = data_folder(config), describe_missing(config.data, data_folder(config))
     named = config.machine.data_dir or sources_of(config.data) != sources_of(load_config(source).data)
-    some_present = any(
-        (path.parent.exists() and path.parent != folder) or path.exists()
-        for _, path in wanted_files(config.data, folder)
-    )
+    some_present = any(path.exists() for _, path in wanted_files(config.data, folder))
     if not missing or named or some_present or source not in preset_names():
         return config
     if (out_folder(config) / CONFIG).is_file() and RunFolder.open(out_folder(config)).config.name == config.name:

@@ -13,16 +13,17 @@ FEW_ROWS = 64
 
 
 def project(
-    inputs: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]
+    inputs: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"], precise: bool = False
 ) -> Float[Array, "*rows outputs"]:
-    flat = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype)
+    """Unless `precise`, the product is rounded to the weights' type, which keeps its gradient's products in it too."""
+    flat, kind = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype), jnp.float32 if precise else weight.dtype
     if len(flat) <= FEW_ROWS and jax.default_backend() == "cpu":
         # The CPU kernel repacks its right operand on every call, so the small one goes there.
         # The barriers keep XLA from swapping them back.
         columns = jax.lax.optimization_barrier(flat.T)
-        outputs = jax.lax.optimization_barrier(weight @ columns).T
+        outputs = jax.lax.optimization_barrier(jnp.matmul(weight, columns, preferred_element_type=kind)).T
     else:
-        outputs = jnp.einsum("ri,oi->ro", flat, weight, preferred_element_type=jnp.float32)
+        outputs = jnp.einsum("ri,oi->ro", flat, weight, preferred_element_type=kind)
     return outputs.astype(jnp.float32).reshape(*inputs.shape[:-1], -1)
 
 

@@ -120,7 +120,7 @@ class Tower(nnx.Module):
             )
             written.append((keys, values))
             states = block.finish(states, mean_attention(attend, queries, keys, values, masks), tag, no_dropout)
-        return project(self.final_norm(states[:, 0]), self.head), written
+        return project(self.final_norm(states[:, 0]), self.head, precise=True), written
 
     def _embed(self, tokens: Int[ArrayLike, "rows length"], positions: Int[ArrayLike, "rows length"]) -> States:
         return self.embedding[...][tokens].astype(jnp.float32) + self.position_embedding[...][positions]

@@ -50,7 +50,8 @@ def train(
     use_compilation_cache()
     config, folder = resolve(config), out_folder(config)
     writes, checkpoints = jax.process_index() == 0, Checkpoints(folder / "checkpoints")
-    check_folder(folder)
+    if writes:
+        check_folder(folder)
     if backup:
         restore(backup, folder)
     with ExitStack() as stack, advice_when_out_of_memory():
