@@ -9,17 +9,17 @@ data:
   max_tokens: 23
   validation_size: 64
 method:
-  freeze_steps: 40
+  freeze_steps: 32
   dual_ramp_steps: 0
   dual_weight: 1.0
   reply_pass: {top_k: 20, temperature: 0.7, min_tokens: 2, no_repeat_ngram: 2}
   rewrite_pass: {min_tokens: 2, no_repeat_ngram: 2}
 training:
-  steps: 64
-  batch_size: 16
+  steps: 52
+  batch_size: 12
   learning_rate: 3.0e-4
   warmup_steps: 5
-  decay_steps: 70
+  decay_steps: 58
   tag_rate_factor: 30
   label_smoothing: 0.0
 generation:
@@ -28,4 +28,4 @@ generation:
 evaluation:
   bert: false
 machine:
-  validate_every: 20
+  validate_every: 26
