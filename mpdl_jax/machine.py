@@ -55,6 +55,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(setting, value)
 
 
+def release_freed_memory() -> None:
+    """For when what `keep_freed_memory` kept will not be used again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _join(cluster: Cluster) -> None:
     patience = int(os.environ.get("MPDL_HEARTBEAT_SECONDS", "100"))
     try:

@@ -66,6 +66,7 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
     engine.config = with_overrides(config, FROZEN)
     for side, tower in enumerate(engine.state.towers):
         _save(tower, folder / f"{side}.safetensors")
+    machine.release_freed_memory()  # Those copies are no part of training.
     work = [_work(algorithm, first + number) for number in range(repeats + 1)]
 
     def decode(work: Work, number: int) -> int:

@@ -74,6 +74,7 @@ def train(
         jax.distributed.shutdown()
         os.execv(sys.executable, [sys.executable, "-m", "mpdl_jax", "evaluate", str(folder.absolute())])
     gc.collect()
+    machine.release_freed_memory()
     try:
         evaluate_and_report(folder)
     except Exception:

@@ -14,6 +14,7 @@ from mpdl_jax.config import Config
 from mpdl_jax.decoding.decoder import Decoder, row_keys
 from mpdl_jax.decoding.loop import Text
 from mpdl_jax.devices import Devices
+from mpdl_jax.machine import release_freed_memory
 from mpdl_jax.model.discriminators import Discriminators
 from mpdl_jax.model.dropout import Rates
 from mpdl_jax.model.mappings import REPLY, Mapping, Towers
@@ -50,7 +51,7 @@ class Engine:
         self.embeddings = devices.put(embeddings, devices.whole)
         packer = Packer(row_length(config.data.max_tokens), (), devices.count, end_id)
         self.compiled = compile_to_fit(self.programs, state, packer, config, pair_tokens)
-        self.packer = self.compiled.packer
+        self.packer, self._most_rows = self.compiled.packer, 0
         layout = Towers(*(self.programs.totals_layout(tower) for tower in state.towers))
         zeros = partial(jax.tree.map, lambda array: jnp.zeros(array.shape, array.dtype), layout)
         self.totals = jax.jit(zeros, out_shardings=jax.tree.map(lambda array: array.sharding, layout))()
@@ -66,6 +67,9 @@ class Engine:
         schedule, totals = self._schedule(step), list(self.totals)
         for side, examples in enumerate(as_examples(losses, self.config.seed, step)):
             for rows, batch in self._micro_batches(examples, self.packer):
+                if rows > self._most_rows:  # The scratch memory of smaller sizes is too small to reuse.
+                    self._most_rows = rows
+                    release_freed_memory()
                 totals[side] = self.compiled.accumulate[rows](
                     self.state.towers[side], totals[side], batch, schedule, self.state.optimizer.loss_scale
                 )
