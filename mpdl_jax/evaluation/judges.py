@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,11 +29,14 @@ class JudgeCorpus(NamedTuple):
 class Judge:
     classify: Classifier
     about: dict[str, Any]
+    _verdicts: dict[str, bool] = field(default_factory=dict)  # Floors and positions repeat many texts.
 
     def says(self, style: int, texts: Sequence[str]) -> Bool[np.ndarray, " texts"]:
         """An empty text is in no style."""
         plain = [restore(text) for text in texts]
-        return (self.classify(plain) == style) & np.array([bool(text) for text in plain], bool)
+        if new := [text for text in dict.fromkeys(plain) if text not in self._verdicts]:
+            self._verdicts.update(zip(new, self.classify(new).tolist(), strict=True))
+        return np.array([bool(text) and self._verdicts[text] == style for text in plain], bool)
 
 
 def examined(classify: Classifier, corpus: JudgeCorpus, **about: Any) -> Judge:
