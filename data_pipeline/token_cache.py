@@ -143,6 +143,11 @@ def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:
         ),
         np.uint64,
     )
-    names, counts = np.unique(groups, return_counts=True)
-    names, counts = names[counts <= size], counts[counts <= size]
-    return np.isin(groups, names[np.cumsum(counts) <= size])
+    chosen, room = [], size
+    for name, count in zip(*np.unique(groups, return_counts=True), strict=True):
+        if count <= room:
+            chosen.append(name)
+            room -= count
+        if not room:
+            break
+    return np.isin(groups, np.array(chosen, np.uint64))

@@ -94,6 +94,13 @@ def test_conversations_are_held_out_whole(folder, tokenizer):
     assert not train & held_out
 
 
+def test_short_conversations_fill_the_room_that_long_ones_leave(folder, tokenizer):
+    chats = ([f"{chat} {turn}" for turn in range(2 if chat % 4 else 18)] for chat in range(200))
+    (folder / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    spec = PAPER.model_copy(update={"dialogue": (str(folder / "chats.jsonl"),), "validation_size": 50})
+    assert len(prepare(spec, tokenizer, folder, 0).validation.contexts) == 50
+
+
 def test_the_cache_is_used_and_is_redone_when_stale_or_damaged(folder, tokenizer, monkeypatch, tmp_path):
     calls, real = [], token_cache._tokenize
     monkeypatch.setattr(token_cache, "_tokenize", lambda *arguments: calls.append(1) or real(*arguments))
