@@ -29,21 +29,21 @@ def token_nll(
 
 
 def _forward(states: Array, head: Array, tokens: Array, smoothing: float) -> tuple[Array, tuple[Array, ...]]:
-    logits = jnp.einsum("vw,tw->vt", head, states.astype(head.dtype), preferred_element_type=jnp.float32)
-    highest = logits.max(0)  # Kept apart from the sum: GPT-2's logits are large, and adding them would round.
-    total = jnp.exp(logits - highest).sum(0)
-    nll = jnp.log(total) + highest - (1 - smoothing) * logits[tokens, jnp.arange(len(tokens))]
+    logits = jnp.einsum("tw,vw->tv", states.astype(head.dtype), head, preferred_element_type=jnp.float32)
+    highest = logits.max(1)  # Kept apart from the sum: GPT-2's logits are large, and adding them would round.
+    total = jnp.exp(logits - highest[:, None]).sum(1)
+    nll = jnp.log(total) + highest - (1 - smoothing) * logits[jnp.arange(len(tokens)), tokens]
     if smoothing:
-        nll -= smoothing * logits.mean(0)
-    return nll, (states, head, tokens, logits, highest, total)
+        nll -= smoothing * logits.mean(1)
+    return nll, (states, head, tokens, logits, highest[:, None], total[:, None])
 
 
 def _backward(smoothing: float, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array, None]:
     states, head, tokens, logits, highest, total = saved
-    wanted = (1 - smoothing) * (jnp.arange(len(head))[:, None] == tokens) + smoothing / len(head)
-    errors = ((jnp.exp(logits - highest) * (1 / total) - wanted) * cotangent).astype(head.dtype)
-    to_states = jnp.einsum("vt,vw->tw", errors, head, preferred_element_type=jnp.float32)
-    return to_states, errors @ states.astype(head.dtype), None
+    wanted = (1 - smoothing) * (jnp.arange(len(head)) == tokens[:, None]) + smoothing / len(head)
+    errors = ((jnp.exp(logits - highest) * (1 / total) - wanted) * cotangent[:, None]).astype(head.dtype)
+    to_states = jnp.matmul(errors, head, preferred_element_type=jnp.float32)
+    return to_states, jnp.einsum("tv,tw->vw", errors, states.astype(head.dtype)), None
 
 
 token_nll.defvjp(_forward, _backward)
