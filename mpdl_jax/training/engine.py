@@ -67,14 +67,14 @@ class Engine:
         schedule, totals = self._schedule(step), list(self.totals)
         for side, examples in enumerate(as_examples(losses, self.config.seed, step)):
             for rows, batch in self._micro_batches(examples, self.packer):
+                if self.devices.platform == "cpu":  # Its runtime takes scratch memory for all queued work at once.
+                    jax.block_until_ready([total.losses for total in totals])
                 if rows > self._most_rows:  # The scratch memory of smaller sizes is too small to reuse.
                     self._most_rows = rows
                     release_freed_memory()
                 totals[side] = self.compiled.accumulate[rows](
                     self.state.towers[side], totals[side], batch, schedule, self.state.optimizer.loss_scale
                 )
-                if self.devices.platform == "cpu":  # Its runtime takes scratch memory for all queued work at once.
-                    jax.block_until_ready(totals[side].losses)
         self.totals = Towers(*totals)
 
     def update(self, losses: Losses, lessons: Discriminators[Sides], step: int, request: int = 0) -> Outcome:
