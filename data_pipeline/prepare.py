@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int, UInt64
 
 from data_pipeline.batches import randomness
 from data_pipeline.corpora import Source, describe_missing, locate, sources_of
@@ -103,9 +103,15 @@ def _leaks(test: list[TestRow], parts: dict[Kind, Tokenized], training: dict[Kin
     prints = np.array([fingerprint(text) for text in texts], np.uint64)
     warnings = []
     for kind, part in parts.items():
-        if texts and (found := np.isin(prints, part.fingerprints[training[kind]])).any():
+        if texts and (found := _are_among(prints, part.fingerprints[training[kind]])).any():
             warnings.append(
                 f"{found.sum()} of {len(texts)} test texts are also in the {ROLES[kind]} training data, "
                 f"which flatters the scores. One is: {texts[found.argmax()]}"
             )
     return warnings
+
+
+def _are_among(few: UInt64[np.ndarray, " few"], many: UInt64[np.ndarray, "rows sides"]) -> Bool[np.ndarray, " few"]:
+    """`np.isin` hashes all of `many`, which takes fifty times as long as sorting it."""
+    ordered = np.sort(many, axis=None)
+    return ordered.searchsorted(few, "right") > ordered.searchsorted(few, "left")
