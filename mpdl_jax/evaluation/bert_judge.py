@@ -110,9 +110,7 @@ def text_logits(bert: Bert, encoder: Encoder, texts: Sequence[str]) -> Float[np.
 def _fine_tune(bert: Bert, encoder: Encoder, sides: ByStyle, epochs: int) -> Bert:
     texts, labels = [*sides[0], *sides[1]], np.repeat([0, 1], [len(side) for side in sides])
     weights, rng = (len(texts) / 2 / np.bincount(labels))[labels], np.random.default_rng(0)
-    err.print(
-        f"Fine-tuning the BERT judge on {len(texts):,} sentences, {epochs} times over. It is then kept for this corpus."
-    )
+    err.print(f"Fine-tuning the BERT judge ({len(texts):,} sentences, epochs: {epochs}). It is kept for this corpus.")
     bert = jax.tree.map(jnp.array, bert)
     moments = OPTIMIZER.init(bert)
     for epoch in range(epochs):
