@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections import Counter
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.records import Corpus
+from data_pipeline.text import copied_share, words_of
 
 _FILLER = re.compile(
     r"\b(?:a?(?:h+[ae]+){2,}h*|ha|lo+l+z?|lmao|xd|u+[hm]+|h+m+|o+h+|a+h+|o+k+|okay|wow|cool|nice)\b|:[dp]\b",
@@ -30,6 +33,12 @@ _UNWANTED = {
         re.I,
     ),
 }
+_LAUGHTER = re.compile(
+    r"\b(?:a?(?:h+[ae]+){2,}h*|hah?|lo+l+z?|lmao|xd)\b[,.!]*|(?<!\w)[:;=]-?[()dp/]+(?!\w)|[:;]\)+", re.I
+)
+COMMONEST_WORDS = 50  # Sharing one of these says nothing about the topic.
+MOST_WORDS = 20
+ECHO_SHARE = 0.7
 
 
 def dataset_path() -> Path:
@@ -62,6 +71,34 @@ def read_chitchat(path: Path, corpus: Corpus) -> None:
             else:
                 seen.add(key)
                 corpus.add((context, reply), where, number)
+
+
+def keep_on_topic(corpus: Corpus) -> Corpus:
+    """Short pairs whose reply takes up a word of its context, written as sentences.
+
+    A short run sees only a few thousand pairs, and from the rest it learns that a reply may ignore its context.
+    """
+    counts = Counter(word for _, reply in corpus.records for word in words_of(reply))
+    common = {word for word, _ in counts.most_common(COMMONEST_WORDS)}
+    kept = replace(corpus, records=[], conversations=[])
+    for pair, number in zip(corpus.records, corpus.conversations, strict=True):
+        context, reply = map(_as_sentence, pair)
+        where = f"conversation {number + 1}"
+        if max(len(context.split()), len(reply.split())) > MOST_WORDS:
+            kept.skip(f"over {MOST_WORDS} words", where)
+        elif not set(words_of(context)) & set(words_of(reply)) - common:
+            kept.skip("no word of the context is taken up", where)
+        elif copied_share(reply, context) >= ECHO_SHARE:
+            kept.skip("an echo", where)
+        else:
+            kept.add((context, reply), where, number)
+    return kept
+
+
+def _as_sentence(message: str) -> str:
+    """Without laughter and emoticons, and with a capital and an end mark."""
+    text = re.sub(r"\bi\b(?!\.\w)", "I", " ".join(_LAUGHTER.sub(" ", message).split())).strip(" ,")
+    return text[:1].upper() + text[1:] + "." * text[-1:].isalnum()
 
 
 def _says_something(message: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from data_pipeline.chitchat import dataset_path, read_chitchat
+from data_pipeline.chitchat import dataset_path, keep_on_topic, read_chitchat
 from data_pipeline.downloads import DOWNLOADS, download
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text, split_lines
@@ -35,6 +35,7 @@ FILES: dict[str, dict[Kind, list[str]]] = {
     },
     "sdgc": {"test": ["sdgc/SDGC_1000_test.txt"]},
     "chitchat": {"dialogue": []},
+    "chitchat_on_topic": {"dialogue": []},
     "sample": {"transfer": [], "test": []},
 }
 WHERE_TO_GET = {
@@ -96,6 +97,8 @@ def locate(names: Sequence[str], kind: Kind, data_dir: Path, style_names: tuple[
         raise UserError(f"The corpus `{name}` has no {kind} part. For a file of that name, write ./{name}.")
     if name == "chitchat":
         return Source(name, [dataset_path()], _read_chitchat)
+    if name == "chitchat_on_topic":
+        return Source(name, [dataset_path()], lambda: keep_on_topic(_read_chitchat()))
     if name == "sample":
         path = SAMPLE / f"{kind}.tsv"
         return Source(name, [path], partial(read_files, [str(path)], kind))

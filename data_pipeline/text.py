@@ -39,7 +39,12 @@ def _unescape(entity: re.Match[str]) -> str:
     return html.unescape(f"&{entity[1]}") if known else f"&{entity[1]}"
 
 
+def words_of(text: str) -> list[str]:
+    """Lower-cased. In a text without words, its symbols count."""
+    return re.findall(r"\w+(?:['’]\w+)*", text.lower()) or text.split()
+
+
 def copied_share(reply: str, context: str) -> float:
-    """How many of the reply's words, lower-cased, are in the context. Without words, its symbols count."""
-    words, known = (re.findall(r"\w+(?:['’]\w+)*", text.lower()) or text.split() for text in (reply, context))
-    return sum(map(set(known).__contains__, words)) / max(len(words), 1)
+    """How many of the reply's words are in the context."""
+    words = words_of(reply)
+    return sum(map(set(words_of(context)).__contains__, words)) / max(len(words), 1)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
-from data_pipeline.corpora import Source
+from data_pipeline.corpora import Source, is_path
 from data_pipeline.errors import UserError
 from data_pipeline.files import checksum
 from data_pipeline.prepared import Sentences
@@ -55,7 +55,7 @@ def tokenized(source: Source, kind: str, tokenizer: Tokenizer, spec: DataSpec) -
     key = (
         _code_version(),
         checksum(source.files),
-        suffixes,
+        suffixes if is_path(source.name) else source.name,  # How those files are read.
         kind,
         tokenizer.checksum,
         spec.max_tokens,

@@ -1,22 +1,26 @@
-# `shakespeare`, sized for two hours on two cores.
+# `shakespeare`, sized for two cores. Its values were chosen on validation data: see docs/results.md.
 model:
   base: distilbert/distilgpt2
+  dropout: 0.0  # Hardly a row is seen twice.
+  attention_dropout: 0.0
 data:
-  dialogue: chitchat
+  dialogue: chitchat_on_topic
   transfer: shakespeare
   test: sdgc
   styles: [modern, shakespeare]
   max_tokens: 31
 method:
-  freeze_steps: 600
-  dual_ramp_steps: 20
+  freeze_steps: 460
+  dual_ramp_steps: 0
   dual_weight: 1.0
 training:
-  steps: 1000
+  steps: 600
   batch_size: 16
   learning_rate: 2.0e-4
   warmup_steps: 20
-  decay_steps: 1000
+  decay_steps: 640
+  tag_rate_factor: 40
+  discriminator_rate: 3.0e-4
   label_smoothing: 0.0
 generation:
   reply: {top_k: 20, temperature: 0.7, min_tokens: 3, no_repeat_ngram: 3}
@@ -24,5 +28,5 @@ evaluation:
   bert_epochs: 1
   bert_max_sentences: 8000
 machine:
-  save_every: 200
-  validate_every: 100
+  save_every: 230
+  validate_every: 230
