@@ -9,6 +9,8 @@ import logging
 import os
 import re
 import shutil
+import sys
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -135,7 +137,22 @@ def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Its errors are raised too, and we explain them.
+    _ignore_late_writes()
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))  # Weights barely compress.
+
+
+def _ignore_late_writes() -> None:
+    """When one write fails, Orbax closes its event loop, and each write still under way would print a traceback."""
+    report = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        error = unraisable.exc_value
+        if not (isinstance(error, RuntimeError) and str(error) == "Event loop is closed"):
+            report(unraisable)
+
+    sys.unraisablehook = hook
+    logging.getLogger("asyncio").addFilter(lambda record: not re.search("orbax|OCDBT", record.getMessage()))
+    warnings.filterwarnings("ignore", r"coroutine '\w*serialize.*' was never awaited")
 
 
 def _checksums(folder: Path, sync: bool = False) -> dict[str, int]:

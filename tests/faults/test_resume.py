@@ -2,6 +2,8 @@ import json
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -114,8 +116,31 @@ def test_a_write_that_fails_leaves_the_last_good_checkpoint(run_copy, toy_run):
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (40_000, 40_000))
     _, errors = finish(process, 2)
     assert "Free some disk space" in errors and "Traceback" not in errors
-    assert sorted(path.name for path in (run_copy / "checkpoints").iterdir()) == [str(FREEZE_STEPS), str(STEPS)]
+    assert steps_saved(run_copy) == [FREEZE_STEPS, STEPS]  # A late write may leave `partial`, until the next save.
     np.testing.assert_equal(stored_arrays(run_copy), stored_arrays(toy_run))
+
+
+FAILING_SAVES = """
+import pathlib, resource, sys, time
+import jax.numpy as jnp
+from data_pipeline.errors import UserError
+from mpdl_jax.checkpoints import Checkpoints
+
+arrays = {str(number): jnp.arange(2000.0 * (1 + number % 8)) for number in range(40)}
+resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+for attempt in range(8):
+    try:
+        Checkpoints(pathlib.Path(sys.argv[1], str(attempt))).save(1, {"forward": arrays}, keep=1)
+    except UserError:
+        print("refused")
+    time.sleep(0.1)
+"""
+
+
+def test_writes_still_under_way_when_one_fails_print_no_traceback(tmp_path):
+    done = subprocess.run([sys.executable, "-c", FAILING_SAVES, tmp_path], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["refused"] * 8
+    assert "Traceback" not in done.stderr
 
 
 def test_space_is_checked_before_training(toy, tmp_path, mpdl, monkeypatch):
