@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from data_pipeline import corpora, downloads, token_cache
-from data_pipeline.chitchat import read_chitchat
+from data_pipeline.chitchat import COMMONEST_WORDS, keep_on_topic, read_chitchat
 from data_pipeline.errors import UserError
 from data_pipeline.prepare import prepare
 from data_pipeline.records import Corpus
@@ -160,6 +160,35 @@ def test_chitchat_pairs_are_filtered(tmp_path):
     read_chitchat(tmp_path / "dataset.json", corpus := Corpus("dialogue", "chitchat"))
     assert corpus.records == [("Do you ski?", "Only in winter")]
     assert corpus.left_out.total() == 3
+
+
+def test_the_on_topic_subset_keeps_replies_that_take_up_a_word_and_counts_the_rest():
+    common = " ".join(["the", *(f"w{number}" for number in range(COMMONEST_WORDS - 1))])
+    corpus = Corpus("dialogue", "chitchat")
+    for number, pair in enumerate(
+        [
+            ("do you ski haha", "lol, i ski in winter :)"),
+            ("Where is the cat?", "Under the bed"),
+            ("I like green tea", "Green tea"),
+            *[("Anything?", common)] * 5,
+        ]
+    ):
+        corpus.add(pair, "", number)
+    kept = keep_on_topic(corpus)
+    assert (kept.records, kept.conversations) == ([("Do you ski.", "I ski in winter.")], [0])
+    assert kept.left_out == {"no word of the context is taken up": 1, "an echo": 1, "over 20 words": 5}
+
+
+def test_two_corpora_from_one_file_do_not_share_a_cache_entry(tmp_path, monkeypatch, tokenizer):
+    pairs = [(f"Is it {number}?", f"Maybe it could be {number + number % 2}") for number in range(100)]
+    chats = {number: {"messages": [[{"text": text}] for text in pair]} for number, pair in enumerate(pairs)}
+    (tmp_path / "dataset.json").write_text(json.dumps(chats))
+    monkeypatch.setattr(corpora, "dataset_path", lambda: tmp_path / "dataset.json")
+    whole, subset = (
+        token_cache.tokenized(corpora.locate([name], "dialogue", tmp_path), "dialogue", tokenizer, DataSpec())
+        for name in ("chitchat", "chitchat_on_topic")
+    )
+    assert 0 < len(subset.lengths) < len(whole.lengths) == 100
 
 
 def test_the_sample_is_large_enough_and_its_test_text_is_its_own(tmp_path):
