@@ -10,6 +10,7 @@ from data_pipeline.tokenizer import Tokens
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.model.mappings import S_TO_X
 
+STYLE_WEIGHT = 4  # Chosen on validation data: see docs/results.md.
 ECHO_SHARE = 0.6
 ECHO_PENALTY, UNUSABLE_PENALTY = 1e3, 1e6  # Each outweighs all that comes before it.
 
@@ -39,6 +40,5 @@ def candidate_scores(
     usable: Bool[np.ndarray, " rows"],
 ) -> Float[np.ndarray, " rows"]:
     """An echo predicts its context best of all, so it wins only where every candidate is one."""
-    return (
-        relevance - np.logaddexp(0, -style_logits) - ECHO_PENALTY * (copied >= ECHO_SHARE) - UNUSABLE_PENALTY * ~usable
-    )
+    style = -np.logaddexp(0, -style_logits)
+    return relevance + STYLE_WEIGHT * style - ECHO_PENALTY * (copied >= ECHO_SHARE) - UNUSABLE_PENALTY * ~usable

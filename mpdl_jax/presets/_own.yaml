@@ -8,6 +8,7 @@ training:
   warmup_steps: 200
 generation:
   reply: {top_k: 20, temperature: 0.7, min_tokens: 3, no_repeat_ngram: 3}
+  rerank: 8
 machine:
   save_every: 500
   validate_every: 250

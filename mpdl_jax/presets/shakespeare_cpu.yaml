@@ -1,4 +1,4 @@
-# `shakespeare`, sized for two cores. Its values were chosen on validation data: see docs/results.md.
+# `shakespeare`, sized for two cores. docs/results.md has its scores, and how its decoding was chosen.
 model:
   base: distilbert/distilgpt2
   dropout: 0.0  # Hardly a row is seen twice.
@@ -10,11 +10,11 @@ data:
   styles: [modern, shakespeare]
   max_tokens: 31
 method:
-  freeze_steps: 460
+  freeze_steps: 400
   dual_ramp_steps: 0
   dual_weight: 1.0
 training:
-  steps: 600
+  steps: 520
   batch_size: 16
   learning_rate: 2.0e-4
   warmup_steps: 20
@@ -23,7 +23,8 @@ training:
   discriminator_rate: 3.0e-4
   label_smoothing: 0.0
 generation:
-  reply: {top_k: 20, temperature: 0.7, min_tokens: 3, no_repeat_ngram: 3}
+  reply: {top_k: 40, temperature: 0.9, min_tokens: 7, no_repeat_ngram: 3}
+  rerank: 8
 evaluation:
   bert_epochs: 1
   bert_max_sentences: 8000
