@@ -40,7 +40,6 @@ create_environment() {
 # Each part that is installed leaves a stamp, which holds for this folder and these requirements.
 install() {
   local accelerator=${MPDL_ACCELERATOR:-$(detect_accelerator)} version part missing=() packages=()
-  [[ $accelerator == cuda || $accelerator == gpu ]] && accelerator=cuda12
   [[ $accelerator =~ ^(cpu|cuda12|cuda13|tpu)$ ]] || fail "MPDL_ACCELERATOR must be cpu, cuda12, cuda13 or tpu."
   version=$({ echo "$root"; cat "$root/requirements.txt" "$root/pyproject.toml"; } | cksum)
   for part in core "$accelerator" ${1//,/ }; do

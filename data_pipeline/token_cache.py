@@ -51,11 +51,10 @@ def records_checksum(corpus: Corpus) -> str:
 def tokenized(source: Source, kind: str, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized:
     if not source.files:
         return _tokenize(source, tokenizer, spec)
-    suffixes = [path.suffixes for path in source.files]
     key = (
         _code_version(),
         checksum(source.files),
-        suffixes if is_path(source.name) else source.name,  # How those files are read.
+        [path.name for path in source.files] if is_path(source.name) else source.name,  # How those files are read.
         kind,
         tokenizer.checksum,
         spec.max_tokens,
@@ -131,7 +130,7 @@ def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized
 
 
 def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:
-    """Whole conversations, and all copies of a row, go to one side. The choice does not depend on the seed."""
+    """Whole conversations go to one side, as do single rows with one first text, whatever the seed."""
     size = min(size, len(corpus.records) // 10)
     sizes = Counter(corpus.conversations)
     # A conversation too long to hold out whole, such as one endless chat log, is cut into stretches.

@@ -16,7 +16,7 @@ from typer import Option
 
 from data_pipeline.packing import Packer, row_length
 from experiments.speed.workload import SIZES
-from mpdl_jax.cli.app import new_app, run
+from mpdl_jax.cli.app import run_script
 from mpdl_jax.config import Config
 from mpdl_jax.config_loading import load_config, parse_assignments
 from mpdl_jax.decoding.decode import as_text
@@ -64,6 +64,4 @@ def _bytes(config: Config, name: str, tokens: int) -> tuple[int, int, int, int]:
 
 
 if __name__ == "__main__":
-    app = new_app()
-    app.command()(device_memory)
-    run(app, "device_memory.py")
+    run_script(device_memory, "device_memory.py")

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import resource
 import sys
 from pathlib import Path
 
@@ -27,3 +28,7 @@ def enter(script: str, *extras: str) -> None:
 def child_environment() -> "dict[str, str]":
     """For a Python process that must find this checkout, installed or not."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
+
+
+def peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

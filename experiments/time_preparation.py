@@ -9,7 +9,6 @@ if __name__ == "__main__":
     enter(__file__)
 
 import os
-import resource
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ import numpy as np
 
 from data_pipeline.corpora import FILES, locate
 from data_pipeline.prepare import prepare
+from experiments.environment import peak_host_bytes
 from mpdl_jax.config_loading import load_config
 from mpdl_jax.model.pretrained import load_tokenizer
 
@@ -56,7 +56,7 @@ def main(scale: float) -> None:
             began = time.perf_counter()
             prepare(spec, tokenizer, Path(scratch), 0)
             print(f"{label}: {time.perf_counter() - began:.1f} s")
-    print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB")
+    print(f"peak memory: {peak_host_bytes() / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ __all__ = ["Config", "Decoding", "UserError", "load", "load_config", "train"]
 
 
 def load(run: str | Path) -> Model:
-    """Opens a run folder. Weights are read when they are first needed."""
+    """Opens a run folder. Weights are checked now, and loaded when they are first needed."""
     from mpdl_jax.inference.model import Model
     from mpdl_jax.run_folder import RunFolder
 

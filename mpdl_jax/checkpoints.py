@@ -1,6 +1,6 @@
 """Orbax checkpoints that are whole or known not to be.
 
-`checkpoints/<step>/` has one Orbax folder for each item, so inference reads only what it needs, and the
+`checkpoints/<step>/` has one Orbax folder for each item, so inference loads only what it needs, and the
 checksums of all their files, since Orbax does not notice a flipped bit. It gets its name once it is complete.
 """
 

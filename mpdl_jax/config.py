@@ -23,6 +23,10 @@ class Decoding(Settings):
     no_repeat_ngram: NonNegativeInt = 0
 
 
+def samples(decoding: Decoding) -> bool:
+    return decoding.top_k != 1 and decoding.beams == 1
+
+
 class Model(Settings):
     base: str = "microsoft/DialoGPT-small"  # A hub name or a folder.
     form: Literal["joint", "routed"] = "joint"
@@ -41,7 +45,7 @@ class Method(Settings):
     use_dy: bool = True
     discriminator: Literal["ffn", "transformer2", "transformer8"] = "ffn"
     discriminator_pretrain_steps: NonNegativeInt = 0  # Above 0, they are frozen afterwards.
-    denoising_weight: NonNegativeFloat = 0.0  # Beside paired transfer; `unpaired` always denoises.
+    denoising_weight: NonNegativeFloat = 0.0  # Part of L_tra. `unpaired` denoises even at 0.
     reply_pass: Decoding = Decoding(top_k=20, temperature=0.8, min_tokens=1)
     rewrite_pass: Decoding = Decoding(min_tokens=1, no_repeat_ngram=3)
 
@@ -106,6 +110,10 @@ class Config(Settings):
     def _check_combinations(self) -> Self:
         if self.method.transfer == "none" and self.method.dual != "inverse":
             raise ValueError("method.transfer=none leaves no way to the style but method.dual=inverse")
+        if self.generation.rerank > 1 and not samples(self.generation.reply):
+            raise ValueError(
+                "Reranking chooses among sampled replies. Sample them (top-k above 1, one beam), or set rerank to 1"
+            )
         s0, s1 = self.data.styles
         if s0 == s1 or s0 == "s1" or s1 == "s0":
             raise ValueError("data.styles needs two different names, the everyday style first")

@@ -38,7 +38,7 @@ def shared_folder(tmp_path_factory):
     """One folder and one cache for all workers and child processes, so that each program is compiled once."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    os.environ["MPDL_CACHE_DIR"] = os.environ.get("MPDL_TEST_CACHE_DIR") or str(shared / "cache")
+    os.environ["MPDL_CACHE_DIR"] = str(shared / "cache")
     os.environ.pop("MPDL_DATA_DIR", None)  # Only the tests that ask for it see it.
     use_compilation_cache()
     return shared

@@ -75,7 +75,7 @@ def tiny_tensors(layers=2, width=32, vocabulary=400, positions=128, seed=0, scal
     }
 
 
-def write_tiny_model(folder, layers=2, width=32, seed=0, scale=0.08):
+def write_tiny_model(folder, layers=2, width=32):
     """Each of WORDS is one token, with or without a space before it; other text falls apart into bytes."""
     folder.mkdir(parents=True, exist_ok=True)
     bpe = tokenizers.ByteLevelBPETokenizer()
@@ -86,7 +86,7 @@ def write_tiny_model(folder, layers=2, width=32, seed=0, scale=0.08):
     config = {"model_type": "gpt2", "n_layer": layers, "n_embd": width, "n_head": 4, "n_positions": 128}
     config |= {"vocab_size": vocabulary, "bos_token_id": vocabulary - 1, "eos_token_id": vocabulary - 1}
     (folder / "config.json").write_text(json.dumps(config))
-    tensors = tiny_tensors(layers, width, vocabulary, seed=seed, scale=scale)
+    tensors = tiny_tensors(layers, width, vocabulary, seed=0, scale=0.08)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 

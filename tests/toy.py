@@ -127,10 +127,10 @@ def losses(run):
     ]
 
 
-def stored_arrays(path, step=None):
+def stored_arrays(path):
     run, checkpoints = RunFolder.open(path), Checkpoints(path / "checkpoints")
     layout = checkpoint_items(state_layout(run.config, run.architecture, Devices.of(jax.devices()[:1])))
-    step = step or checkpoints.steps()[-1]
+    step = checkpoints.steps()[-1]
     restored = {
         item: checkpoints.restore(step, item, tree)
         for item, tree in layout.items()

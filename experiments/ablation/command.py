@@ -13,7 +13,7 @@ from experiments.ablation import results, studies
 from experiments.ablation.cost import cost_table
 from experiments.ablation.runs import Run, execute, plan
 from experiments.ablation.studies import Study, System
-from mpdl_jax.cli.app import new_app, run
+from mpdl_jax.cli.app import run_script
 from mpdl_jax.cli.train_options import TrainOptions, choose_config, with_train_options
 from mpdl_jax.config import Config
 from mpdl_jax.config_loading import with_overrides
@@ -179,6 +179,4 @@ def _show(
 
 
 def main() -> None:
-    app = new_app()
-    app.command()(ablate)
-    run(app, "ablate.py")
+    run_script(ablate, "ablate.py")

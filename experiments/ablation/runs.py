@@ -21,7 +21,7 @@ from experiments.environment import child_environment
 from mpdl_jax.checkpoints import Checkpoints
 from mpdl_jax.config import Config
 from mpdl_jax.config_loading import flatten, read_settings, to_yaml, with_overrides
-from mpdl_jax.run_folder import CONFIG, SCORES
+from mpdl_jax.run_folder import CONFIG, SCORES, read_manifest
 from mpdl_jax.terminal import err, printable
 from mpdl_jax.training.claim import LOCK
 from mpdl_jax.variants import with_variants
@@ -57,6 +57,8 @@ class Run:
         except (OSError, ValueError):
             return False
         wanted = self.config.model_dump(include={"seed", "generation", "evaluation"})
+        if not self.is_sfusion:  # `mpdl evaluate` may since have scored another test file.
+            wanted["test_checksum"] = read_manifest(self.folder).checksums.get("test")
         return all(scores.get(key) == value for key, value in wanted.items())
 
 

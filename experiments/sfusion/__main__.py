@@ -10,7 +10,7 @@ from data_pipeline.prepare import prepare
 from data_pipeline.storage import write_text
 from experiments.sfusion.training import Baseline
 from mpdl_jax import machine
-from mpdl_jax.cli.app import new_app, run
+from mpdl_jax.cli.app import run_script
 from mpdl_jax.config_loading import load_config, to_yaml
 from mpdl_jax.evaluation.evaluate import Evaluated, answer, cases, describe, write_results
 from mpdl_jax.evaluation.predictions import cleaned
@@ -40,9 +40,7 @@ def sfusion(config_file: Path, out: Annotated[Path, Option()]) -> None:
 
 
 def main() -> None:
-    app = new_app()
-    app.command()(sfusion)
-    run(app, "sfusion")
+    run_script(sfusion, "sfusion")
 
 
 if __name__ == "__main__":

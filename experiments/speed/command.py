@@ -20,8 +20,8 @@ from data_pipeline.errors import UserError
 from experiments.environment import child_environment
 from experiments.speed.systems import Ours, run_ours, run_torch
 from experiments.speed.workload import SIZES, Timings, useful_flops, write_random_model
-from mpdl_jax.cli.app import new_app, run
-from mpdl_jax.config import Config
+from mpdl_jax.cli.app import run_script
+from mpdl_jax.config import Config, Generation
 from mpdl_jax.config_loading import load_config, parse_assignments, to_yaml
 from mpdl_jax.evaluation.tables import Table, print_table
 from mpdl_jax.model.pretrained import load_architecture
@@ -81,6 +81,7 @@ def benchmark(
             "shakespeare",
             settings
             | {"training.warmup_steps": 0, "training.learning_rate": 3e-4}
+            | {"generation": Generation().model_dump()}  # Plain sampling, whatever the preset prefers.
             | parse_assignments(assignments or ()),
         )
 
@@ -158,6 +159,7 @@ def _seconds_to_first_step(config: Config, folder: Path) -> float:
     (folder / "config.yaml").write_text(to_yaml(config))
     command = [
         sys.executable,
+        "-P",
         "-m",
         "mpdl_jax",
         "train",
@@ -199,6 +201,4 @@ def _print(results: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    app = new_app()
-    app.command()(benchmark)
-    run(app, "benchmark.py")
+    run_script(benchmark, "benchmark.py")

@@ -1,7 +1,5 @@
 """Runs one system through the workload. Each function here is called in a process of its own."""
 
-import resource
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,6 +13,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from data_pipeline.tokenizer import Tokens
+from experiments.environment import peak_host_bytes
 from experiments.speed.workload import GENERATED_ROWS, Timings, Work
 from mpdl_jax import machine
 from mpdl_jax.config import Config
@@ -91,7 +90,7 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
     seconds, tokens = _time(system, work[1:], 1)
     late, compile_seconds = len(compiles) - warm, sum(compiles)
     stats = jax.local_devices()[0].memory_stats()
-    peak = stats["peak_bytes_in_use"] if stats else _peak_host_bytes()
+    peak = stats["peak_bytes_in_use"] if stats else peak_host_bytes()
     rate = _matrix_rate(
         platform, lambda n: jnp.ones((n, n), compute_type), lambda a: multiply(a, a).block_until_ready()
     )
@@ -134,7 +133,7 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
     first_pass = time.perf_counter() - began
     seconds, tokens = _time(system, ours.work[1:], 1)
     later_pass = sum(np.mean(seconds[task]) for task in ("supervised_step", "dual_step", "generation"))
-    peak = torch.cuda.max_memory_allocated() if ours.platform == "gpu" else _peak_host_bytes()
+    peak = torch.cuda.max_memory_allocated() if ours.platform == "gpu" else peak_host_bytes()
     kind = getattr(torch, ours.compute_type)
     rate = _matrix_rate(
         ours.platform, lambda n: torch.ones(n, n, dtype=kind, device=rival.device), lambda a: (a @ a)[0, 0].item()
@@ -190,7 +189,3 @@ def _matrix_rate(platform: str, make: Callable[[int], Any], square: Callable[[An
             square(matrix)
             best = max(best, 2 * size**3 / (time.perf_counter() - began))
     return best
-
-
-def _peak_host_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -18,6 +19,12 @@ def new_app(description: str | None = None) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+
+
+def run_script(command: Callable[..., None], name: str) -> None:
+    app = new_app()
+    app.command()(command)
+    run(app, name)
 
 
 def run(app: typer.Typer, name: str) -> None:

@@ -29,9 +29,13 @@ def data(
     file2: Annotated[str | None, Argument(help="The second of two line-aligned files.")] = None,
     dump: Annotated[bool, Option("--dump", help="Print the records, one JSON array a line.")] = False,
     data_dir: Annotated[Path, Option(envvar="MPDL_DATA_DIR", help="Holds the named corpora.")] = Path("data"),
+    styles: Annotated[
+        tuple[str, str] | None, Option(metavar="S0 S1", help="Your style names, if the file uses them.")
+    ] = None,
 ) -> None:
     """Show what is understood of a corpus."""
-    corpus = locate([file, file2] if file2 else [file], kind.value, data_dir).read()  # type: ignore[arg-type]
+    names = [file, file2] if file2 else [file]
+    corpus = locate(names, kind.value, data_dir, styles or ()).read()  # type: ignore[arg-type]
     left_out = [
         f"{count:,} ({reason}; first at {corpus.first_left_out[reason]})" for reason, count in corpus.left_out.items()
     ]

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from data_pipeline.errors import UserError
 from mpdl_jax.cli.train_options import PAIR, Files
+from mpdl_jax.cli.use import open_generator
 from mpdl_jax.config import Config
 from mpdl_jax.config_loading import Flat, parse_assignments, with_overrides
 from mpdl_jax.evaluation.predictions import Row, read_predictions
@@ -27,7 +28,7 @@ BaseModel = Annotated[
 ]
 DataDir = Annotated[str | None, Option(metavar="DIR", envvar="MPDL_DATA_DIR", help="Holds the named corpora.")]
 Assignments = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="An evaluation or generation setting.")
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="evaluation.*, generation.*, data.test or seed.")
 ]
 Systems = Annotated[list[Path], Argument(metavar="RUN_OR_FILE...", help="Run folders or prediction files.")]
 
@@ -45,26 +46,26 @@ def evaluate(
 ) -> None:
     """Score a run on its test set, or score anyone's predictions."""
     if run is not None and not (predictions or transfer or base_model):
-        return evaluate_and_report(run, _changes(assignments, data_dir), as_json)
+        return evaluate_and_report(run, allowed_changes(assignments, data_dir), as_json)
     if run is not None or predictions is None:
         raise UserError("Name a run folder, or else --predictions FILE with --transfer and --base-model if wanted.")
     from mpdl_jax.evaluation.tables import print_summary
 
     rows = read_predictions(predictions)
-    scores = _file_scorer(base_model, transfer, _changes(assignments, data_dir)).scores(rows)
+    scores = _file_scorer(base_model, transfer, _judge_changes(assignments, data_dir)).scores(rows)
     return out.print(json.dumps(scores, indent=1)) if as_json else print_summary(scores)
 
 
 def report(run: Annotated[Path, Argument(help="A run folder.")], data_dir: DataDir = None) -> None:
     """Write report.html again, from the run's scores if it has them."""
     if not ((run / SCORES).is_file() and (run / REPLIES).is_file()):
-        return evaluate_and_report(run, _changes(None, data_dir))
+        return evaluate_and_report(run, allowed_changes(None, data_dir))
     from mpdl_jax.evaluation.evaluate import Evaluated
     from mpdl_jax.evaluation.report import write_report
     from mpdl_jax.inference.weights import Weights
     from mpdl_jax.model.pretrained.folder import read_json
 
-    folder = open_run(run, _changes(None, data_dir))
+    folder = open_run(run, allowed_changes(None, data_dir))
     evaluated = Evaluated(read_json(run / SCORES), read_predictions(run / REPLIES))
     return out.print(printable(str(write_report(Weights(folder), folder.data(), evaluated))))
 
@@ -86,7 +87,7 @@ def compare(
 
     if len(systems) < 2:
         raise UserError("Name at least two run folders or prediction files.")
-    rows, changes = read_systems(systems, PREDICTIONS), _changes(assignments, data_dir)
+    rows, changes = read_systems(systems, PREDICTIONS), _judge_changes(assignments, data_dir)
     runs = [open_run(path, changes) for path in systems if path.is_dir()]
     if runs and not (transfer or base_model):  # The first run's judges judge all.
         scorer = scorer_for(runs[0].data(), runs[0].tokenizer, runs[0].embeddings(), runs[0].config.evaluation)
@@ -104,19 +105,15 @@ def compare(
 
 def evaluate_and_report(path: Path, changes: Flat | None = None, as_json: bool = False) -> None:
     run = open_run(path, changes or {})
-    from mpdl_jax import machine
     from mpdl_jax.evaluation.evaluate import evaluate_run, write_results
     from mpdl_jax.evaluation.report import write_report
     from mpdl_jax.evaluation.tables import print_summary
-    from mpdl_jax.inference.generator import Generator
-    from mpdl_jax.inference.weights import Weights
 
-    machine.start()
-    weights, data = Weights(run), run.data()
-    evaluated = evaluate_run(Generator(weights), data)
+    generator, data = open_generator(run), run.data()
+    evaluated = evaluate_run(generator, data)
     write_results(run.path, evaluated)
     try:
-        err.print(printable(f"Report: {write_report(weights, data, evaluated)}"))
+        err.print(printable(f"Report: {write_report(generator.weights, data, evaluated)}"))
     finally:
         out.print(json.dumps(evaluated.scores, indent=1)) if as_json else print_summary(
             evaluated.scores, evaluated.rows
@@ -140,7 +137,7 @@ def read_systems(paths: Sequence[Path], file_in_run: str) -> dict[str, list[Row]
     return systems
 
 
-def _changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
+def allowed_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
     changes = parse_assignments(assignments or ())
     with_overrides(Config(), changes)
     if fixed := [key for key in changes if not key.startswith(("evaluation.", "generation.", "data.test", "seed"))]:
@@ -148,6 +145,12 @@ def _changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
             f"{fixed[0]} is fixed by training. Here --set takes evaluation.*, generation.*, data.test and seed."
         )
     return changes | ({"machine.data_dir": data_dir} if data_dir else {})
+
+
+def _judge_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
+    if idle := [key for key in parse_assignments(assignments or ()) if not key.startswith("evaluation.bert")]:
+        raise UserError(f"{idle[0]} cannot change replies that are already written. Here --set takes evaluation.bert*.")
+    return allowed_changes(assignments, data_dir)
 
 
 def _file_scorer(base_model: str | None, transfer: str | None, changes: Flat) -> Scorer:

@@ -12,13 +12,14 @@ from data_pipeline.errors import UserError
 from mpdl_jax.cli.scoring import evaluate_and_report
 from mpdl_jax.cli.train_options import TrainOptions, choose_config, with_train_options
 from mpdl_jax.config import Config
+from mpdl_jax.config_loading import preset_names, with_overrides
 from mpdl_jax.run_folder import data_folder
 from mpdl_jax.terminal import err, out, printable, warn
 from mpdl_jax.variants import with_variants
 
 Source = Annotated[
     str | None,
-    Argument(metavar="[PRESET | CONFIG.yaml]", help="tcfc_formal, sdgc, shakespeare, shakespeare_cpu or sample."),
+    Argument(metavar="[PRESET | CONFIG.yaml]", help=f"Presets: {', '.join(preset_names())}."),
 ]
 CLUSTER = "Several processes"
 
@@ -59,7 +60,11 @@ def train(
 
     machine.start(machine.Cluster(*by_hand) if cluster or coordinator else None)
     config = with_variants(config or choose_config(None, options), variant or ())
-    if config.method.dual != "none" and config.method.freeze_steps >= config.training.steps and not options.no_eval:
+    method = {key: value for key, value in options.overrides.items() if key.startswith("method.")}
+    config = with_overrides(config, method)  # What was typed wins over a variant.
+    spare_steps = config.training.steps - config.method.freeze_steps
+    # Stopping unscored exactly at the freeze is how that stage is trained by itself.
+    if config.method.dual != "none" and (spare_steps < 0 or (spare_steps == 0 and not options.no_eval)):
         warn(
             f"The dual stage starts after step {config.method.freeze_steps}, so this run has none. "
             "Lower --freeze-steps."
@@ -72,7 +77,7 @@ def train(
         return
     if jax.process_count() > 1:  # Evaluation needs one process, and the others should not wait for it.
         jax.distributed.shutdown()
-        os.execv(sys.executable, [sys.executable, "-m", "mpdl_jax", "evaluate", str(folder.absolute())])
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "mpdl_jax", "evaluate", str(folder.absolute())])
     gc.collect()
     machine.release_freed_memory()
     try:

@@ -85,7 +85,7 @@ def join_file_pairs() -> None:
     """Lets --transfer and --dialogue take one file or two, which the option parser cannot express."""
     arguments = sys.argv
     for place in reversed(range(1, len(arguments) - 2)):
-        if arguments[place] in ("--transfer", "--dialogue") and place + 2 < len(arguments):
+        if arguments[place] in ("--transfer", "--dialogue"):
             second = arguments[place + 2]
             if not (
                 second.startswith("-")

@@ -9,8 +9,8 @@ from typer import Argument, Option
 
 from data_pipeline.errors import UserError
 from mpdl_jax.cli.streams import print_each, read_chunks, typed_lines
-from mpdl_jax.config import Decoding, Generation
-from mpdl_jax.config_loading import flatten, with_overrides
+from mpdl_jax.config import Decoding
+from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.run_folder import RunFolder
 from mpdl_jax.terminal import err, out, printable
 
@@ -45,13 +45,8 @@ def generate(
 ) -> None:
     """Reply to each line."""
     folder = RunFolder.open(run)
-    decoding = _decoding(greedy, top_k, top_p, beam, temperature)
-    settings = _settings(
-        folder,
-        reply=decoding,
-        strength=strength,
-        rerank=rerank or (1 if greedy or beam or top_k == 1 else None),
-    )
+    decoding = _decoding(folder.config.generation.reply, greedy, top_k, top_p, beam, temperature)
+    settings = generation_with(folder.config, reply=decoding, strength=strength, rerank=rerank)
     index, chunks, generator = (
         folder.config.style_index(style),
         read_chunks(input_file),
@@ -74,7 +69,8 @@ def rewrite(
 ) -> None:
     """Say each line in a style."""
     folder = RunFolder.open(run)
-    settings = _settings(folder, rewrite=_decoding(greedy, top_k, top_p, beam, temperature), strength=strength)
+    decoding = _decoding(folder.config.generation.rewrite, greedy, top_k, top_p, beam, temperature)
+    settings = generation_with(folder.config, rewrite=decoding, strength=strength)
     index, chunks, generator = (
         folder.config.style_index(style),
         read_chunks(input_file),
@@ -89,7 +85,7 @@ def chat(run: Run, style: Style = "s1", strength: Strength = None, rerank: Reran
     names, index, settings = (
         folder.config.data.styles,
         folder.config.style_index(style),
-        _settings(folder, strength=strength, rerank=rerank),
+        generation_with(folder.config, strength=strength, rerank=rerank),
     )
     generator, usage = open_generator(folder), f"Commands: /style {'|'.join(names)}, /strength NUMBER, /quit"
     from mpdl_jax.inference.chat import answer
@@ -103,7 +99,7 @@ def chat(run: Run, style: Style = "s1", strength: Strength = None, rerank: Reran
             if command == "/style":
                 index = folder.config.style_index(argument.strip()) if argument else 1 - index
             elif command == "/strength":
-                settings = _settings(folder, strength=argument.strip(), rerank=rerank)
+                settings = generation_with(folder.config, strength=argument.strip(), rerank=rerank)
             elif command.startswith("/"):
                 err.print(printable(usage))
             elif command:
@@ -133,7 +129,7 @@ def export(
 
     opened = RunFolder.open(run)
     index = opened.config.style_index(style)
-    dial = index * _settings(opened, strength=strength).strength
+    dial = index * generation_with(opened.config, strength=strength).strength
     write(
         opened,
         folder,
@@ -152,7 +148,7 @@ def open_generator(run: RunFolder) -> Generator:
 
 
 def _decoding(
-    greedy: bool, top_k: int | None, top_p: float | None, beam: int | None, temperature: float | None
+    own: Decoding, greedy: bool, top_k: int | None, top_p: float | None, beam: int | None, temperature: float | None
 ) -> dict[str, Any]:
     """What changes in the run's own decoding."""
     samples = top_k is not None or top_p is not None or temperature is not None
@@ -163,15 +159,6 @@ def _decoding(
     if beam:
         return {"beams": beam, "top_k": 1}
     changes: dict[str, Any] = {"beams": 1} if samples else {}
-    if top_k is not None or top_p is not None:
+    if top_k is not None or top_p is not None or (samples and own.top_k == 1):
         changes |= {"top_k": top_k or 0, "top_p": 1.0 if top_p is None else top_p}
     return changes | ({} if temperature is None else {"temperature": temperature})
-
-
-def _settings(run: RunFolder, **given: Any) -> Generation:
-    reply = given.get("reply")
-    if reply == Decoding().model_dump():  # Plain in a pipeline's second pass too.
-        given["rewrite"] = reply
-    return with_overrides(
-        run.config, flatten({"generation": {k: v for k, v in given.items() if v is not None}})
-    ).generation

@@ -25,7 +25,7 @@ class Loop(NamedTuple):
     end_id: int
     max_tokens: int
     block_steps: int = 1  # Steps between two checks for the end. A check stalls an accelerator.
-    shed_rows: bool = False  # Go on with a smaller batch once most rows are done. That pays on a CPU.
+    shed_rows: bool = False  # Pack the sources, and shrink the batch as rows finish. That pays on a CPU.
 
     @property
     def steps(self) -> int:

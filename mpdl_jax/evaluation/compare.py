@@ -34,7 +34,7 @@ def compare(scorer: Scorer, systems: Mapping[str, Sequence[Sequence[Row]]]) -> S
     return comparison
 
 
-def comparison_tables(comparison: Scores, styles: Sequence[str] = ("S0", "S1")) -> list[Table]:
+def comparison_tables(comparison: Scores, styles: Sequence[str]) -> list[Table]:
     tables = []
     for key, systems in sorted(comparison.items(), reverse=True):
         metrics, rows = list(next(iter(systems.values()))), []

@@ -47,7 +47,7 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
         if not (style and config.method.dual == "none") and (perplexity := _perplexity(generator, rows, style)):
             scores.setdefault("reference_perplexity", {})[f"s{style}"] = perplexity
     if config.method.transfer != "none":
-        scores["rewrite"] = _rewrite_scores(generator, scorer, data)
+        scores["rewrite"] = rewrite_scores(generator, scorer, data, STYLES)
     return Evaluated(scores | describe(config, data, generator.weights.step), rows)
 
 
@@ -62,6 +62,7 @@ def describe(config: Config, data: PreparedData, step: int) -> Scores:
     return {
         "styles": list(config.data.styles),
         "split": "test" if tested else "validation",
+        "test_checksum": data.checksums.get("test"),
         "step": step,
         "seed": config.seed,
         "generation": config.generation.model_dump(),
@@ -82,7 +83,8 @@ def cases(data: PreparedData, tokenizer: Tokenizer, config: Config) -> list[Row]
         rows = group(Row(context, ([], []), ([], [])) for context in texts_of(data.validation.contexts, tokenizer))
     if not rows:
         raise UserError(
-            "There is no test file, and too little dialogue to hold any out. Give --test FILE, or --no-eval."
+            "There is no test file, and too little dialogue to hold any out. "
+            "Use `mpdl evaluate RUN --set data.test=FILE`."
         )
     return _spread(rows, config.evaluation.max_contexts)
 
@@ -107,10 +109,10 @@ def _perplexity(generator: Generator, rows: list[Row], style: int) -> float | No
     return round(math.exp(min(nll.sum() / sum(len(reference) + 1 for reference in references), 700)), 2)
 
 
-def _rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData) -> Scores:
+def rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData, styles: Sequence[int]) -> Scores:
     run, scores = generator.weights.run, {}
     held_out = [texts_of(side, run.tokenizer) for side in (data.validation.transfer_s0, data.validation.transfer_s1)]
-    for style in STYLES:
+    for style in styles:
         tested = run.config.evaluation.split == "test" and data.rewrite_test[style]
         pairs = tested or [
             RewriteCase(source, (target,)) for source, target in zip(held_out[1 - style], held_out[style], strict=True)

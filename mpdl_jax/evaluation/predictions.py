@@ -74,7 +74,7 @@ def read_predictions(path: Path) -> list[Row]:
         has_references = any(row.references[style] for row in rows)
         for (where, _), row in zip(items, rows, strict=True):
             if row.references[style] and not row.predictions[style]:
-                raise UserError(f"{path}, {where}: fewer predictions than references. Fill in pred_style{style}.")
+                raise UserError(f"{path}, {where}: a reference without a prediction. Fill in pred_style{style}.")
             if has_references and row.predictions[style] and not row.references[style]:
                 raise UserError(f"{path}, {where}: a prediction without a reference. Fill in resp_style{style}.")
     return group(rows)

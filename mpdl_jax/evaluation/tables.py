@@ -52,7 +52,7 @@ def remarks(scores: Scores) -> list[str]:
     for name, about in scores["judges"].items():
         line = f"{COLUMNS[name]} judge: trained on {sum(about['trained_on']):,} sentences"
         if about.get("reduced"):
-            line += f" for {about['epochs']} of the protocol's 3 epochs, which is less than the protocol asks"
+            line += f" for {about['epochs']} epoch(s), where the protocol has the whole corpus for 3"
         if "accuracy" in about:
             each = ", ".join(f"{about[f'accuracy_s{s}']:.1f}% of {style_name(scores, s)}" for s in STYLES)
             line += f"; {about['accuracy']:.1f}% right on held-out text ({each})"

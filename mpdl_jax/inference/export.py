@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizer import END_OF_TURN
+from mpdl_jax.config import samples
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.model.mappings import REPLY, Mapping
 from mpdl_jax.model.pretrained.gpt2_config import describe_architecture
@@ -56,8 +57,8 @@ def export(run: RunFolder, folder: Path, mapping: Mapping) -> None:
     weights, config, end_id = Weights(run, "float32"), run.config, run.tokenizer.end_id
     decoding = config.generation.reply if mapping.operation == REPLY else config.generation.rewrite
     ids = {"bos_token_id": end_id, "eos_token_id": end_id, "pad_token_id": end_id}
-    generation = {"max_new_tokens": config.data.max_tokens, "do_sample": decoding.top_k != 1}
-    if decoding.top_k != 1:
+    generation = {"max_new_tokens": config.data.max_tokens, "do_sample": samples(decoding)}
+    if samples(decoding):
         generation |= {"top_k": decoding.top_k, "top_p": decoding.top_p, "temperature": decoding.temperature}  # type: ignore[dict-item]
     documents = {
         "config.json": describe_architecture(run.architecture) | ids | {"architectures": ["GPT2LMHeadModel"]},

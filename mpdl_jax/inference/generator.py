@@ -17,7 +17,7 @@ from mpdl_jax.decoding.decoder import Decoder, row_keys
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.rerank import best_candidates
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.model.mappings import BACKWARD, FORWARD, REPLY, REWRITE, S_TO_Y, X_TO_Y, Mapping
+from mpdl_jax.model.mappings import FORWARD, REPLY, REWRITE, S_TO_X, S_TO_Y, X_TO_Y, Mapping
 from mpdl_jax.terminal import warn
 
 BATCH_ROWS = (4, 16, 64)
@@ -39,19 +39,18 @@ class Generator:
         if not contexts:
             return []
         each = settings.rerank
-        if each > 1 and (settings.reply.top_k == 1 or settings.reply.beams > 1):
-            raise UserError("Reranking chooses among sampled replies. Use it with --top-k or --top-p.")
         sources = [source for source in self.encode(contexts, first_row) for _ in range(each)]
         dial, rows = style * settings.strength, first_row * each
         if style and self.weights.run.config.method.dual == "none":  # The pipeline: x → y → ỹ.
-            everyday = self.decode(X_TO_Y, sources, settings.reply, seed, rows).sentences
-            replies, finished = self.decode(Mapping(FORWARD, REWRITE, dial), everyday, settings.rewrite, seed, rows)
+            everyday = self.decode(X_TO_Y, sources, settings.reply, seed, rows)
+            rewriting = Mapping(FORWARD, REWRITE, dial)
+            replies, finished = self.decode(rewriting, everyday.sentences, settings.rewrite, seed, rows)
+            finished &= everyday.finished
         else:
             replies, finished = self.decode(Mapping(FORWARD, REPLY, dial), sources, settings.reply, seed, rows)
         if each > 1:
-            replies = [
-                replies[row] for row in best_candidates(Probe(self.weights), sources, replies, finished, style, each)
-            ]
+            best = best_candidates(Probe(self.weights), sources, replies, finished, dial, each)
+            replies = [replies[row] for row in best]
         return self.weights.run.tokenizer.decode(replies)
 
     def rewrite(
@@ -60,7 +59,10 @@ class Generator:
         if self.weights.run.config.method.transfer == "none":
             raise UserError("This run has method.transfer=none, so it never learned to rewrite. Use `generate`.")
         mapping = Mapping(FORWARD, REWRITE, settings.strength) if style else S_TO_Y
-        rewritten, finished = self.decode(mapping, self.encode(texts, first_row), settings.rewrite, seed, first_row)
+        sources = self.encode(texts, first_row)
+        rewritten, finished = self.decode(mapping, sources, settings.rewrite, seed, first_row)
+        if settings.rewrite.beams > 1:  # Beam search always finds an end, if need be by leaving the rest unsaid.
+            finished &= np.array([len(source) <= self._decoder.max_tokens for source in sources], bool)
         if not finished.all():
             warn(
                 f"{(~finished).sum()} of {len(texts)} rewrites stop short at the run's limit of "
@@ -70,7 +72,7 @@ class Generator:
         return self.weights.run.tokenizer.decode(rewritten)
 
     def guess_contexts(self, replies: Sequence[str], settings: Decoding, seed: int) -> list[str]:
-        guessed = self.decode(Mapping(BACKWARD, REPLY, 0), self.encode(replies), settings, seed)
+        guessed = self.decode(S_TO_X, self.encode(replies), settings, seed)
         return self.weights.run.tokenizer.decode(guessed.sentences)
 
     def encode(self, texts: Sequence[str], first_row: int = 0) -> list[Tokens]:

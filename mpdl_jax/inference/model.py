@@ -5,8 +5,9 @@ from typing import Any
 
 from data_pipeline.errors import UserError
 from mpdl_jax.config import Config, Decoding, Generation
-from mpdl_jax.config_loading import flatten, with_overrides
+from mpdl_jax.config_loading import with_overrides
 from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.run_folder import RunFolder
 
@@ -29,8 +30,6 @@ class Model:
         strength: float | None = None,
     ) -> list[str]:
         """One reply for each context."""
-        if decoding is not None and rerank is None:
-            rerank = 1 if decoding.top_k == 1 or decoding.beams > 1 else None
         settings = self._settings(seed, reply=decoding and decoding.model_dump(), rerank=rerank, strength=strength)
         return self._generator.reply(_texts(contexts), self.config.style_index(style), settings, seed)
 
@@ -48,11 +47,7 @@ class Model:
         return self._generator.rewrite(_texts(texts), self.config.style_index(style), settings, seed)
 
     def _settings(self, seed: int, **given: Any) -> Generation:
-        changes = {
-            "seed": seed,
-            "generation": {key: value for key, value in given.items() if value is not None},
-        }
-        return with_overrides(self.config, flatten(changes)).generation
+        return generation_with(with_overrides(self.config, {"seed": seed}), **given)  # This checks the seed too.
 
 
 def _texts(texts: Iterable[str]) -> list[str]:

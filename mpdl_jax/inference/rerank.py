@@ -20,16 +20,20 @@ def best_candidates(
     contexts: Sequence[Tokens],
     replies: Sequence[Tokens],
     finished: Bool[np.ndarray, " rows"],
-    style: int,
+    strength: float,
     each: int,
 ) -> Int[np.ndarray, " contexts"]:
-    """Rows come in groups of `each` with one context. Returns the best row of each group."""
+    """Rows come in groups of `each` with one context. Returns the best row of each group.
+
+    The style score favours S0 at strength 0 and S1 at 1, and does not count halfway.
+    """
     tokenizer = probe.weights.run.tokenizer
     relevance = -probe.nll(S_TO_X, replies, contexts) / [len(context) + 1 for context in contexts]
     texts = tokenizer.decode(replies)
     copied = np.array([copied_share(*pair) for pair in zip(texts, tokenizer.decode(contexts), strict=True)])
     usable = finished & np.array([bool(text.strip()) for text in texts])
-    scores = candidate_scores(relevance, probe.style_logits(replies) * (2 * style - 1), copied, usable)
+    towards_s1 = np.clip(2 * strength - 1, -1, 1)
+    scores = candidate_scores(relevance, probe.style_logits(replies) * towards_s1, copied, usable)
     return scores.reshape(-1, each).argmax(1) + np.arange(0, len(scores), each)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from data_pipeline.errors import UserError
-from mpdl_jax.config import Generation
+from mpdl_jax.config import Generation, samples
 from mpdl_jax.inference.chat import answer
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.terminal import out
@@ -63,8 +63,8 @@ def _build(gradio: Any, generator: Generator) -> Any:
                 f"The model learned from texts of up to {config.data.max_tokens} tokens, "
                 "and handles only that much of this one."
             )
-        samples = config.generation.reply.top_k != 1 and config.generation.reply.beams == 1
-        return config.generation.model_copy(update={"strength": strength, "rerank": int(rerank) if samples else 1})
+        each = int(rerank) if samples(config.generation.reply) else 1
+        return config.generation.model_copy(update={"strength": strength, "rerank": each})
 
     def reply(text: str, strength: float, rerank: int) -> list[str]:
         settings, turn = checked(text, strength, rerank), next(turns)

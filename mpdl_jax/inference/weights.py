@@ -1,4 +1,4 @@
-"""A run's weights on one device, each part read when it is first needed."""
+"""A run's weights on one device, each part loaded when it is first needed."""
 
 from functools import cached_property
 from typing import Any

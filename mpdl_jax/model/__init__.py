@@ -1,1 +1,1 @@
-"""GPT-2 towers, tags and discriminators; reading and exporting their weights."""
+"""GPT-2 towers, tags and discriminators; reading their weights."""

@@ -13,7 +13,7 @@ from mpdl_jax.training.claim import check_folder
 
 def restore(backup: Path, folder: Path) -> None:
     """Brings the run back if it is gone from `folder`, and refuses a backup that holds something else."""
-    check_folder(backup)
+    check_folder(backup, option="--backup")
     if backup.resolve() == folder.resolve():
         raise UserError("--backup names the run folder itself. Choose another folder.")
     if not (steps := Checkpoints(backup / "checkpoints").steps()):

@@ -14,7 +14,7 @@ from mpdl_jax.terminal import warn
 LOCK = ".lock"
 
 
-def check_folder(folder: Path, marker: str = MANIFEST) -> None:
+def check_folder(folder: Path, marker: str = MANIFEST, option: str = "--out") -> None:
     if (folder / MANIFEST).exists():
         read_manifest(folder)
     if (
@@ -22,7 +22,7 @@ def check_folder(folder: Path, marker: str = MANIFEST) -> None:
         and not (folder / marker).exists()
         and (not folder.is_dir() or not all(map(_is_leftover, folder.iterdir())))
     ):
-        raise UserError(f"{folder} exists and is not a run, so it is left alone. Choose another --out.")
+        raise UserError(f"{folder} exists and is not a run, so it is left alone. Choose another {option}.")
     for parent, folders, files in os.walk(folder):
         if link := next((path for name in folders + files if (path := Path(parent, name)).is_symlink()), None):
             raise UserError(f"{link} is a link, and a run writes only inside its folder. Replace it by a copy.")

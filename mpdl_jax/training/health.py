@@ -47,7 +47,8 @@ class Health:
             return
         sources, texts, weights = zip(*rows, strict=True)
         if len(set(texts)) <= 0.2 * len(set(sources)):
-            yield f"most {name} are identical. Try a higher method.reply_pass.temperature, or a lower learning rate."
+            hotter = "a higher method.reply_pass.temperature, or " if chain in ("x", "y") else ""
+            yield f"most {name} are identical. Try {hotter}a lower learning rate."
         if sum(source == text for source, text, _ in rows) > len(rows) / 2:
             yield f"most {name} echo their source. Try more --freeze-steps, or a higher training.tag_rate_factor."
         if chain in self._weighted_chains:

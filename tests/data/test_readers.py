@@ -198,7 +198,7 @@ def test_whatever_the_csv_and_json_libraries_write_is_read_back(tmp_path_factory
 
 
 def test_a_tfds_dataset_is_read_without_tensorflow(tmp_path):
-    tfds = pytest.importorskip("tensorflow_datasets")
+    import tensorflow_datasets as tfds
 
     class Chats(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("1.0.0")
@@ -228,3 +228,9 @@ def test_the_data_command_shows_what_it_read_and_imports_no_jax(tmp_path, mpdl):
     assert "1 (empty reply; first at line 2)" in shown
     assert "\\x1b[31m[b]yo" in shown
     assert json.loads(mpdl("data", "a.tsv", "--kind", "test", "--dump").out) == [0, "hi", "\x1b[31m[b]yo"]
+
+
+def test_data_takes_the_users_style_names(tmp_path, mpdl):
+    (tmp_path / "a.jsonl").write_text('{"pirate": "ahoy", "everyday": "hello"}')
+    shown = mpdl("data", "a.jsonl", "--kind", "transfer", "--dump", "--styles", "everyday", "pirate").out
+    assert json.loads(shown) == ["hello", "ahoy"]

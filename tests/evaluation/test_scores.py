@@ -107,7 +107,7 @@ def test_fewer_predictions_than_references_is_an_error(tmp_path):
     rows = rows_for(lambda *_: "no")
     rows[4].predictions[1].clear()
     write_predictions(tmp_path / "p.jsonl", rows)
-    with pytest.raises(UserError, match="line 5: fewer predictions"):
+    with pytest.raises(UserError, match="line 5: a reference without"):
         read_predictions(tmp_path / "p.jsonl")
 
 

@@ -69,9 +69,9 @@ def corpus_cases(folder, rng):
         )
 
 
-def checkpoint_cases(folder, rng, layouts=tuple(FILES)):
+def checkpoint_cases(folder, rng):
     paths = []
-    for layout in layouts:
+    for layout in FILES:
         model = write_tiny_model(folder / layout, layers=1, width=4)
         paths += [write(model, layout, take_tensors(model))] * 4 + [model / "config.json"]
     while True:

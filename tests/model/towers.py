@@ -33,8 +33,8 @@ def examples(count=6):
     return [Example(*pair, X_TO_S.tag, 0.5 + number, 0, noise=number) for number, pair in enumerate(pairs)]
 
 
-def micro_batches(chosen, rows=2, end_id=END, length=32):
-    packer = Packer(length, (rows,), 1, end_id)
+def micro_batches(chosen, rows=2, end_id=END):
+    packer = Packer(32, (rows,), 1, end_id)
     return [packer.fill(chosen, share) for (share,) in packer.plan(chosen)]
 
 

@@ -122,6 +122,14 @@ def test_other_settings_get_another_folder(toy, toy_run):
     )
 
 
+def test_scores_of_another_test_file_do_not_finish_a_run(toy, run_copy):
+    run = runs.Run(System(), toy, run_copy)
+    assert run.is_finished(scored=True)
+    scores = json.loads((run_copy / "scores.json").read_text())
+    (run_copy / "scores.json").write_text(json.dumps(scores | {"test_checksum": "another"}))
+    assert scores["test_checksum"] and not run.is_finished(scored=True)
+
+
 def test_published_values_stand_beside_ours():
     study = table(9, lambda _: 104_000)
     comparison = {"s1": {system.name: {"bleu1": {"value": 1.0}} for system in study.systems}}

@@ -103,6 +103,12 @@ def test_srjt_trains_only_the_forward_mapping_on_contexts_from_the_inverse_model
     assert not changed(before, snapshot(algorithm.engine.state.discriminators))
 
 
+@pytest.mark.parametrize(("name", "layers"), [("transformer2", 2), ("transformer8", 8)])
+def test_transformer_variants_build_their_encoders(toy, tmp_path, name, layers):
+    built = start_new(with_variants(toy, [name]), tmp_path).state.discriminators
+    assert [len(discriminator.encoder.blocks) for discriminator in built] == [layers, layers]
+
+
 @pytest.mark.parametrize("name", ["routed", "srjt"])
 def test_routed_variants_build_routed_towers(toy, tmp_path, name):
     assert {tower.form for tower in start_new(with_variants(toy, [name]), tmp_path).state.towers} == {"routed"}

@@ -10,8 +10,6 @@ from mpdl_jax.checkpoints import Checkpoints
 from mpdl_jax.inference.rerank import candidate_scores
 from tests.toy import CONTEXTS, STYLED, everyday_replies, finish, start, styled
 
-GREEDY = mpdl_jax.Decoding()
-
 
 @pytest.fixture(scope="module")
 def model(toy_run):
@@ -72,6 +70,25 @@ def test_reranking_picks_better_replies(model):
     assert right(8) > right(1) + 0.2
 
 
+def test_reranking_follows_the_strength(model):
+    hot = {"decoding": mpdl_jax.Decoding(top_k=20, temperature=1.8), "rerank": 8}
+    assert model.reply(CONTEXTS, strength=0, **hot) == model.reply(CONTEXTS, "plain", **hot)
+
+
+def test_reranking_without_sampling_is_refused_before_training(mpdl):
+    assert "set rerank to 1" in mpdl("train", "shakespeare", "--set", "generation.reply.beams=4", code=2).err
+
+
+def test_beam_search_warns_of_a_text_too_long_to_rewrite(toy_run, tmp_path, mpdl):
+    (tmp_path / "in.txt").write_text("I see the red dog\n" + "I see the red dog " * 3)
+    assert "1 of 2 rewrites stop short" in mpdl("rewrite", toy_run, "--input", "in.txt", "--beam", 3).err
+
+
+def test_a_temperature_alone_makes_rewriting_sample(toy_run, tmp_path, mpdl):
+    (tmp_path / "in.txt").write_text("I see the red dog\n" * 4)
+    assert len(set(mpdl("rewrite", toy_run, "--input", "in.txt", "--temperature", 9).out.splitlines())) > 1
+
+
 def test_reranking_rewards_neither_echoes_nor_unfinished_replies():
     scores = candidate_scores(
         np.array([0, -5, -5, 0]), np.array([9, -2, 2, 9]), np.array([1, 0, 0, 0]), np.array([True] * 3 + [False])
@@ -130,5 +147,6 @@ def test_mistakes_in_using_a_run(toy_run, model, mpdl):
     assert "top_p" in mpdl("generate", toy_run, "--top-p", 7, code=2).err
     assert "missing.txt" in mpdl("generate", toy_run, "--input", "missing.txt", code=2).err
     assert "not a folder" in mpdl("generate", "nowhere", code=2).err
+    assert "already written" in mpdl("compare", toy_run, toy_run, "--set", "generation.rerank=8", code=2).err
     with pytest.raises(mpdl_jax.UserError, match="list of strings"):
         model.reply("hello")

@@ -44,7 +44,9 @@ def test_there_are_five_valid_presets():
 
 def test_every_setting_is_documented():
     page = (ROOT / "docs/configuration.md").read_text()
-    assert [key for key in flatten(Config().model_dump()) if key.split(".")[-1] + "`" not in page] == []
+    keys = [key.split(".") for key in flatten(Config().model_dump())]
+    names = {name for key in keys for name in (".".join(key[:2]), *key[2:])}  # A decoding's keys are listed once.
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize("preset", ["tcfc_formal", "sdgc"])
@@ -112,6 +114,13 @@ def test_a_mistake_is_a_short_error_before_any_training(tmp_path, mpdl, argument
     result = mpdl("train", *arguments, code=2)
     assert message in result.err and len(result.err.splitlines()) < 10
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_typed_setting_wins_over_a_variant(mpdl, monkeypatch):
+    trained = []
+    monkeypatch.setattr("mpdl_jax.training.loop.train", lambda config, *_, **__: trained.append(config.method))
+    mpdl("train", "sample", "--variant", "srjt", "--set", "method.dual_weight=1", "--no-eval")
+    assert (trained[0].dual, trained[0].dual_weight) == ("inverse", 1)
 
 
 def test_an_unreachable_model_is_a_short_error(tmp_path):

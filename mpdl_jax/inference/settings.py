@@ -1,0 +1,18 @@
+"""A run's generation settings with a caller's changes, alike for the commands and for Python."""
+
+from typing import Any
+
+from mpdl_jax.config import Config, Decoding, Generation, samples
+from mpdl_jax.config_loading import flatten, with_overrides
+
+
+def generation_with(config: Config, **given: Any) -> Generation:
+    """What is None keeps the run's value. A decoding is a dict of the keys that change."""
+    changes = {key: value for key, value in given.items() if value is not None}
+    if "reply" in changes:
+        reply = config.generation.reply.model_copy(update=changes["reply"])
+        if not samples(reply):  # There would be nothing to choose among.
+            changes.setdefault("rerank", 1)
+        if reply == Decoding():  # Plain in a pipeline's second pass too.
+            changes["rewrite"] = reply.model_dump()
+    return with_overrides(config, flatten({"generation": changes})).generation
