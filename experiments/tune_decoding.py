@@ -1,0 +1,78 @@
+"""Scores a Shakespeare run's decoding without touching the test set, or the run.
+
+SDGC has no validation split. validation_contexts.tsv stands in: a model-written context for lines of the Shakespeare
+validation split, each given by its number from 1.
+"""
+
+if __name__ == "__main__":
+    from environment import enter
+
+    enter(__file__)
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from data_pipeline.corpora import locate
+from data_pipeline.errors import UserError
+from data_pipeline.files import read_text, split_lines
+from mpdl_jax.cli.app import run_script
+from mpdl_jax.cli.scoring import Assignments, DataDir, allowed_changes, open_run
+from mpdl_jax.cli.use import Run, open_generator
+from mpdl_jax.evaluation.evaluate import rewrite_scores
+from mpdl_jax.evaluation.predictions import Row, cleaned
+from mpdl_jax.evaluation.scorers import scorer_for
+from mpdl_jax.evaluation.tables import print_summary
+from mpdl_jax.run_folder import data_folder
+
+CONTEXTS = Path(__file__).with_name("validation_contexts.tsv")
+VALIDATION_LINES = 1218
+SHAKESPEARE = 1
+
+
+def tune_decoding(
+    folder: Run,
+    rewrite: Annotated[bool, Option("--rewrite", help="Score rewriting instead of replies.")] = False,
+    data_dir: DataDir = None,
+    assignments: Assignments = None,
+) -> None:
+    """Score a run's Shakespeare on validation data. Try a decoding with --set."""
+    opened = open_run(folder, allowed_changes(assignments, data_dir) | {"evaluation.split": "validation"})
+    config = opened.config
+    if config.data.transfer != ("shakespeare",):
+        raise UserError(
+            f"{folder} did not train on the `shakespeare` corpus. "
+            "Use `mpdl evaluate RUN --set evaluation.split=validation`."
+        )
+    generator, data = open_generator(opened), opened.data()
+    scorer = scorer_for(data, opened.tokenizer, opened.embeddings(), config.evaluation)
+    if rewrite:
+        scores = scorer.scores([]) | {"rewrite": rewrite_scores(generator, scorer, data, [SHAKESPEARE])}
+    else:
+        rows = validation_rows(data_folder(config))
+        replies = generator.reply([row.context for row in rows], SHAKESPEARE, config.generation, config.seed)
+        for row, reply in zip(rows, replies, strict=True):
+            row.predictions[SHAKESPEARE].append(reply)
+        scores = scorer.scores(cleaned(rows))
+    print_summary(scores | {"styles": config.data.styles, "split": "validation"})
+
+
+def validation_rows(data_dir: Path) -> list[Row]:
+    read = locate(["shakespeare"], "transfer", data_dir).read_validation
+    pairs = read().records if read else []
+    if len(pairs) != VALIDATION_LINES:
+        raise UserError(
+            f"The contexts fit a Shakespeare validation split of {VALIDATION_LINES:,} lines, not {len(pairs):,}. "
+            "Use the corpus as its makers ship it."
+        )
+    numbered = (line.split("\t") for line in split_lines(read_text(CONTEXTS))[1:])
+    return [Row(context, ([], [pairs[int(number) - 1][SHAKESPEARE]]), ([], [])) for number, context in numbered]
+
+
+def main() -> None:
+    run_script(tune_decoding, "tune_decoding.py")
+
+
+if __name__ == "__main__":
+    main()
