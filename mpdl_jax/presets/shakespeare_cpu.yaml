@@ -24,6 +24,7 @@ training:
   label_smoothing: 0.0
 generation:
   reply: {top_k: 40, temperature: 0.9, min_tokens: 7, no_repeat_ngram: 3}
+  rewrite: {beams: 3, min_tokens: 1, no_repeat_ngram: 3}
   rerank: 8
 evaluation:
   bert_epochs: 1
