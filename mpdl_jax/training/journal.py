@@ -10,7 +10,6 @@ from datetime import timedelta
 from typing import Any, TextIO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from tensorboardX import SummaryWriter
 
 from data_pipeline.storage import replacing
 from data_pipeline.tokenizer import Tokenizer
@@ -19,6 +18,7 @@ from mpdl_jax.terminal import err, warn
 from mpdl_jax.training.algorithm import Step
 from mpdl_jax.training.health import Health
 from mpdl_jax.training.pseudo import Pseudo
+from mpdl_jax.training.tensorboard import open_tensorboard
 from mpdl_jax.training.terms import LOSSES
 
 PSEUDO_ROWS = 4  # Kept from each chain at each step.
@@ -56,10 +56,7 @@ class Journal(ExitStack):
         weighted = {"x": method.use_dx, "y": method.use_dy} if method.dual == "multi_pass" else {}
         self._health = Health({chain for chain, used in weighted.items() if used})
         self._metrics, self._pseudo = (self._reopen(run, name, done_steps) for name in (METRICS, PSEUDO))
-        # An absolute path, since tensorboardX takes `s3:` or `gs:` at the start of a relative one for an address.
-        self._board = self.enter_context(
-            SummaryWriter(str(run.path.resolve() / "tensorboard"), purge_step=done_steps + 1)
-        )
+        self._board = self.enter_context(open_tensorboard(run.path / "tensorboard", done_steps + 1))
         columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False))
         self._bar = Progress(*columns, console=err)
         if err.is_terminal:

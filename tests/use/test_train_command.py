@@ -6,7 +6,7 @@ from mpdl_jax.config import Config
 from mpdl_jax.config_loading import flatten, load_config, preset_names
 from mpdl_jax.run_folder import RunFolder
 from tests.data.layouts import write_data_folder, write_gyafc
-from tests.toy import ROOT, finish, losses, read_log, start, transfer_rows, write_rows
+from tests.toy import ROOT, STEPS, finish, losses, read_log, start, transfer_rows, write_rows
 
 
 @pytest.fixture
@@ -121,6 +121,16 @@ def test_a_typed_setting_wins_over_a_variant(mpdl, monkeypatch):
     monkeypatch.setattr("mpdl_jax.training.loop.train", lambda config, *_, **__: trained.append(config.method))
     mpdl("train", "sample", "--variant", "srjt", "--set", "method.dual_weight=1", "--no-eval")
     assert (trained[0].dual, trained[0].dual_weight) == ("inverse", 1)
+
+
+def test_training_leaves_an_installed_pytorch_unimported_and_importable(run_copy, torch):
+    script = """
+import importlib.util, sys, mpdl_jax
+from mpdl_jax.config_loading import load_config
+mpdl_jax.train(load_config(sys.argv[1] + "/config.yaml", {"machine.out": sys.argv[1], "training.steps": sys.argv[2]}))
+print("torch" in sys.modules, bool(importlib.util.find_spec("torch")))
+"""
+    assert finish(start(run_copy, STEPS + 1, program=("-c", script)))[0] == "False True\n"
 
 
 def test_an_unreachable_model_is_a_short_error(tmp_path):
