@@ -21,6 +21,7 @@ from mpdl_jax.training.state import state_layout
 from tests.tiny import write_tiny_model
 
 ROOT = Path(__file__).parent.parent
+HANG_SECONDS = 1200  # Only to end a hang. A slow machine must not reach it.
 STEPS, FREEZE_STEPS = 500, 350
 ANSWERS = {"cat": "dog", "dog": "bird", "bird": "fish", "fish": "cat"}
 STYLED = {"I": "thou", "the": "thy", "cat": "sun", "dog": "moon", "bird": "rain", "fish": "tree"}
@@ -97,7 +98,7 @@ def start(*arguments, env=None, program=("-m", "mpdl_jax"), **options):
     return subprocess.Popen([sys.executable, *map(str, (*program, *arguments))], env=environment, **pipes)
 
 
-def finish(process, code=0, timeout=400, stdin=None):
+def finish(process, code=0, timeout=HANG_SECONDS, stdin=None):
     """Returns standard output and standard error."""
     try:
         output, errors = process.communicate(stdin, timeout)
@@ -107,12 +108,13 @@ def finish(process, code=0, timeout=400, stdin=None):
     return output, errors
 
 
-def wait_until(condition, process, timeout=300):
-    deadline = time.monotonic() + timeout
+def wait_until(condition, process):
+    deadline, polled = time.monotonic() + HANG_SECONDS, time.thread_time()
     while not condition():
         assert process.poll() is None, process.communicate()[1][-3000:]
         assert time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(max(0.002, 10 * (time.thread_time() - polled)))  # Leaves the core to the process.
+        polled = time.thread_time()
 
 
 def read_log(run, name="metrics.jsonl"):

@@ -7,7 +7,7 @@ import pytest
 
 from mpdl_jax.training.health import WINDOW_STEPS, Health
 from mpdl_jax.training.pseudo import Pseudo
-from tests.toy import CONTEXTS, config_file, finish, start, wait_until
+from tests.toy import CONTEXTS, HANG_SECONDS, config_file, finish, start, wait_until
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory use from /proc")
 
@@ -33,7 +33,7 @@ def test_memory_stays_flat_over_2000_steps(toy, tmp_path):
         for step in (100, 2100):
             wait_until((tmp_path / f"runs/toy/checkpoints/{step}").exists, process)
             used.append(megabytes(process))
-        process.wait(120)
+        process.wait(HANG_SECONDS)
     finally:
         process.kill()
     assert process.returncode == 0

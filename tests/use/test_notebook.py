@@ -7,7 +7,7 @@ import zipfile
 import nbformat
 from nbclient import NotebookClient
 
-from tests.toy import ROOT, STEPS, losses, transfer_rows, write_rows
+from tests.toy import HANG_SECONDS, ROOT, STEPS, losses, transfer_rows, write_rows
 
 
 def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
@@ -40,7 +40,7 @@ def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
             flags=re.M,
         )
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
+    NotebookClient(notebook, timeout=HANG_SECONDS, resources={"metadata": {"path": tmp_path}}).execute()
 
     shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
     assert "srcdoc" in shown and "everyday: " in shown
