@@ -1,4 +1,4 @@
-# A few minutes on two cores. The formality corpus is model-written, so scores cannot be compared with the paper's.
+# Sized for two cores. The formality corpus is model-written, so scores cannot be compared with the paper's.
 model:
   base: distilbert/distilgpt2
 data:
