@@ -56,7 +56,9 @@ def test_tcfc_and_gyafc_are_read_as_shipped(folder, tokenizer):
 
 
 def test_over_long_rows_are_counted_and_test_text_in_training_is_warned_of(folder, tokenizer):
-    data = prepare(PAPER, tokenizer, folder, 0)
+    data = prepare(PAPER.model_copy(update={"max_tokens": 5}), tokenizer, folder, 0)
+    long = sum(max(map(len, tokenizer.encode(row))) > 5 for row in dialogue_rows())
+    assert data.statistics[0].left_out == ({"over 5 tokens": long} if long else {})
     assert any("also in the dialogue training data" in warning for warning in data.warnings)
     path = write_rows(folder / "long.tsv", [("a", "b"), ("cat " * 50, "dog")])
     assert prepare(PAPER.model_copy(update={"dialogue": (path,)}), tokenizer, folder, 0).statistics[0].left_out == {
