@@ -18,9 +18,9 @@ from data_pipeline.errors import UserError
 from experiments.compiling.programs import Lowering
 from experiments.speed.workload import SIZES
 from mpdl_jax.cli.app import run_script
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import load_config, parse_assignments
 from mpdl_jax.evaluation.tables import Table, print_table
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import load_config, parse_assignments
 from mpdl_jax.training.kernels import training_devices
 from mpdl_jax.training.memory import resident_bytes, scratch_bytes
 

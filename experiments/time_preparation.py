@@ -20,8 +20,8 @@ import numpy as np
 from data_pipeline.corpora import FILES, locate
 from data_pipeline.prepare import prepare
 from experiments.environment import peak_host_bytes
-from mpdl_jax.config_loading import load_config
-from mpdl_jax.model.pretrained import load_tokenizer
+from mpdl_jax.models.pretrained import load_tokenizer
+from mpdl_jax.settings.loading import load_config
 
 DIALOGUE_PAIRS, TRANSFER_PAIRS, STYLE_SENTENCES, TEST_ROWS = 217_222, 104_562, 500_000, 2934
 

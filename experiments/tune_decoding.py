@@ -24,7 +24,7 @@ from mpdl_jax.evaluation.evaluate import rewrite_scores
 from mpdl_jax.evaluation.predictions import Row, cleaned
 from mpdl_jax.evaluation.scorers import scorer_for
 from mpdl_jax.evaluation.tables import print_summary
-from mpdl_jax.run_folder import data_folder
+from mpdl_jax.runs.folder import data_folder
 
 CONTEXTS = Path(__file__).with_name("validation_contexts.tsv")
 VALIDATION_LINES = 1218

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from data_pipeline.errors import UserError
-from mpdl_jax.config import Config, Decoding
-from mpdl_jax.config_loading import load_config
+from mpdl_jax.settings.config import Config, Decoding
+from mpdl_jax.settings.loading import load_config
 
 if TYPE_CHECKING:  # JAX is imported on first use, so that `mpdl --help` is quick.
     from mpdl_jax.inference.model import Model
@@ -18,7 +18,7 @@ __all__ = ["Config", "Decoding", "UserError", "load", "load_config", "train"]
 def load(run: str | Path) -> Model:
     """Opens a run folder. Weights are checked now, and loaded when they are first needed."""
     from mpdl_jax.inference.model import Model
-    from mpdl_jax.run_folder import RunFolder
+    from mpdl_jax.runs.folder import RunFolder
 
     return Model(RunFolder.open(run))
 

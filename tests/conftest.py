@@ -20,10 +20,10 @@ pytest.register_assert_rewrite("tests.toy")
 import mpdl_jax  # noqa: E402
 from mpdl_jax.cli import main  # noqa: E402
 from mpdl_jax.cli.scoring import evaluate_and_report  # noqa: E402
-from mpdl_jax.config_loading import with_overrides  # noqa: E402
-from mpdl_jax.model.pretrained import locate_model  # noqa: E402
-from mpdl_jax.run_folder import RunFolder  # noqa: E402
+from mpdl_jax.models.pretrained import locate_model  # noqa: E402
+from mpdl_jax.runs.folder import RunFolder  # noqa: E402
 from mpdl_jax.runtime.process import use_compilation_cache  # noqa: E402
+from mpdl_jax.settings.loading import with_overrides  # noqa: E402
 from tests.toy import write_toy  # noqa: E402
 
 

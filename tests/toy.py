@@ -11,11 +11,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from mpdl_jax.checkpoints import Checkpoints, named_arrays
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import to_yaml, with_overrides
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.runs.checkpoints import Checkpoints, named_arrays
+from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import to_yaml, with_overrides
 from mpdl_jax.training.start import checkpoint_items
 from mpdl_jax.training.state import state_layout
 from tests.tiny import write_tiny_model

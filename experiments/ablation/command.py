@@ -15,15 +15,15 @@ from experiments.ablation.runs import Run, execute, plan
 from experiments.ablation.studies import Study, System
 from mpdl_jax.cli.app import run_script
 from mpdl_jax.cli.train_options import TrainOptions, choose_config, with_train_options
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import with_overrides
 from mpdl_jax.evaluation.compare import compare, comparison_tables
 from mpdl_jax.evaluation.predictions import read_predictions
 from mpdl_jax.evaluation.published import published_scores
 from mpdl_jax.evaluation.scorers import scorer_for
 from mpdl_jax.evaluation.tables import print_table
-from mpdl_jax.model.pretrained import load_tokenizer
-from mpdl_jax.run_folder import PREDICTIONS, RunFolder, data_folder, notices
+from mpdl_jax.models.pretrained import load_tokenizer
+from mpdl_jax.runs.folder import PREDICTIONS, RunFolder, data_folder, notices
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.terminal import err, out, printable, warn
 from mpdl_jax.training.start import resolve
 

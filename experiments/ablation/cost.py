@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from data_pipeline.prepared import PreparedData
 from experiments.ablation.runs import Run, sharing_the_freeze
 from mpdl_jax.evaluation.tables import Table
-from mpdl_jax.model.pretrained import load_architecture
+from mpdl_jax.models.pretrained import load_architecture
 from mpdl_jax.runtime.platform import choose_platform
 
 SHARE_OF_PEAK = 0.5  # Of the matrix-product rate, decoding included.

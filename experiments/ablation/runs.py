@@ -18,13 +18,13 @@ from data_pipeline.errors import UserError
 from data_pipeline.storage import write_text
 from experiments.ablation.studies import System
 from experiments.environment import child_environment
-from mpdl_jax.checkpoints import Checkpoints
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import flatten, read_settings, to_yaml, with_overrides
-from mpdl_jax.run_folder import CONFIG, SCORES, read_manifest
+from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.folder import CONFIG, SCORES, read_manifest
+from mpdl_jax.runs.lock import LOCK
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import flatten, read_settings, to_yaml, with_overrides
+from mpdl_jax.settings.variants import with_variants
 from mpdl_jax.terminal import err, printable
-from mpdl_jax.training.claim import LOCK
-from mpdl_jax.variants import with_variants
 
 NOT_THE_EXPERIMENT = ("name", "machine.", "generation.", "evaluation.")
 ONLY_AFTER_THE_FREEZE = ("training.steps", "method.use_d", "method.dual", "method.re", "method.discriminator_pretrain")

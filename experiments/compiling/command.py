@@ -14,10 +14,10 @@ from experiments.compiling.cards import CARDS
 from experiments.compiling.programs import Lowering
 from experiments.speed.workload import SIZES
 from mpdl_jax.cli.app import run_script
-from mpdl_jax.config_loading import load_config, parse_assignments
 from mpdl_jax.evaluation.tables import Table, print_table
-from mpdl_jax.model.pretrained import load_architecture
+from mpdl_jax.models.pretrained import load_architecture
 from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.settings.loading import load_config, parse_assignments
 from mpdl_jax.terminal import out, warn
 from mpdl_jax.training.kernels import without_unusable_kernels
 from mpdl_jax.training.start import require_positions

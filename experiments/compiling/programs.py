@@ -7,18 +7,18 @@ import numpy as np
 from jax.stages import Lowered, Traced
 
 from data_pipeline.packing import TAGS, Packer, row_length
-from mpdl_jax.config import Config, Decoding
 from mpdl_jax.decoding.decode import Prompts, as_text
 from mpdl_jax.decoding.decoder import Decoder
 from mpdl_jax.decoding.loop import Text
 from mpdl_jax.inference.generator import batch_rows
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.discriminators import Discriminators
-from mpdl_jax.model.layers import cast_linears
-from mpdl_jax.model.mappings import REPLY, Towers
-from mpdl_jax.model.tower import Tower
+from mpdl_jax.method.mappings import REPLY, Towers
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.discriminators import Discriminators
+from mpdl_jax.models.layers import cast_linears
+from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import Devices, layout
 from mpdl_jax.runtime.flat import flatten_modules
+from mpdl_jax.settings.config import Config, Decoding
 from mpdl_jax.training.discrimination import BATCHES_IN_LESSON, as_lesson
 from mpdl_jax.training.engine import pass_settings, programs_for
 from mpdl_jax.training.memory import decoding_devices, schedule_layout, trace_accumulate, trace_measure

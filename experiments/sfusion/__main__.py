@@ -10,14 +10,14 @@ from data_pipeline.prepare import prepare
 from data_pipeline.storage import write_text
 from experiments.sfusion.training import Baseline
 from mpdl_jax.cli.app import run_script
-from mpdl_jax.config_loading import load_config, to_yaml
 from mpdl_jax.evaluation.evaluate import Evaluated, answer, cases, describe, write_results
 from mpdl_jax.evaluation.predictions import cleaned
 from mpdl_jax.evaluation.scorers import scorer_for
-from mpdl_jax.model.pretrained import load_base_model
-from mpdl_jax.run_folder import CONFIG, data_folder
+from mpdl_jax.models.pretrained import load_base_model
+from mpdl_jax.runs.folder import CONFIG, data_folder
+from mpdl_jax.runs.lock import claimed
 from mpdl_jax.runtime import process
-from mpdl_jax.training.claim import claimed
+from mpdl_jax.settings.loading import load_config, to_yaml
 
 CHECKSUMS = "sfusion.txt"
 

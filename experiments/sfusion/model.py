@@ -8,9 +8,9 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from mpdl_jax.config import Decoding
 from mpdl_jax.decoding.loop import Loop, Text
 from mpdl_jax.decoding.sampling import sample
+from mpdl_jax.settings.config import Decoding
 
 END = 0
 WIDTH = 256

@@ -19,12 +19,12 @@ from data_pipeline.prepared import Corpora
 from data_pipeline.storage import write_text
 from data_pipeline.tokenizer import Tokenizer, Tokens
 from experiments.sfusion.model import END, Losses, SFusion
-from mpdl_jax.checkpoints import Checkpoints
-from mpdl_jax.config import Config
 from mpdl_jax.decoding.decode import as_sentences, as_text
 from mpdl_jax.decoding.loop import Text
 from mpdl_jax.evaluation.scorers import texts_of
-from mpdl_jax.run_folder import METRICS
+from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.folder import METRICS
+from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err, warn
 
 STEPS_FACTOR = 10  # It starts from nothing, and one of its steps costs a small part of a GPT-2's.

@@ -22,11 +22,11 @@ from experiments.speed.host import narrowed, time_host
 from experiments.speed.systems import Ours, run_ours, run_torch
 from experiments.speed.workload import SIZES, Timings, useful_flops, write_random_base
 from mpdl_jax.cli.app import run_script
-from mpdl_jax.config import Config, Generation
-from mpdl_jax.config_loading import load_config, parse_assignments, to_yaml
 from mpdl_jax.evaluation.tables import Table, print_table
-from mpdl_jax.model.pretrained import load_architecture
-from mpdl_jax.run_folder import METRICS
+from mpdl_jax.models.pretrained import load_architecture
+from mpdl_jax.runs.folder import METRICS
+from mpdl_jax.settings.config import Config, Generation
+from mpdl_jax.settings.loading import load_config, parse_assignments, to_yaml
 from mpdl_jax.terminal import err, out, warn
 
 T = TypeVar("T")

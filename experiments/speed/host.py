@@ -17,16 +17,16 @@ from jaxtyping import Array, Float
 
 from data_pipeline.errors import UserError
 from data_pipeline.packing import MicroBatch
-from mpdl_jax.config import Config
 from mpdl_jax.decoding import decoder
 from mpdl_jax.decoding.decode import Prompts
 from mpdl_jax.decoding.decoder import Decoder
 from mpdl_jax.decoding.loop import Text
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.tower import Tower
+from mpdl_jax.method.algorithm import Algorithm
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.platform import Platform
+from mpdl_jax.settings.config import Config
 from mpdl_jax.training import programs
-from mpdl_jax.training.algorithm import Algorithm
 from mpdl_jax.training.programs import Programs
 from mpdl_jax.training.start import build_algorithm, start_new
 

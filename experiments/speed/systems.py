@@ -15,19 +15,19 @@ from safetensors.numpy import load_file, save_file
 from data_pipeline.tokenizer import Tokens
 from experiments.environment import peak_host_bytes
 from experiments.speed.workload import GENERATED_ROWS, Timings, Work
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import with_overrides
 from mpdl_jax.decoding.decoder import Pass, row_keys
 from mpdl_jax.inference.export import gpt2_tensors
-from mpdl_jax.model.discriminators import Discriminators
-from mpdl_jax.model.mappings import REPLY, X_TO_S
-from mpdl_jax.model.pretrained import BaseModel, load_architecture, load_tokenizer
-from mpdl_jax.model.tower import Tower
+from mpdl_jax.method.algorithm import Algorithm
+from mpdl_jax.method.mappings import REPLY, X_TO_S
+from mpdl_jax.method.terms import NLL
+from mpdl_jax.models.discriminators import Discriminators
+from mpdl_jax.models.pretrained import BaseModel, load_architecture, load_tokenizer
+from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime import process
-from mpdl_jax.training.algorithm import Algorithm
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.training.pseudo import DUAL_CHAINS, queue_chains
 from mpdl_jax.training.start import build_algorithm, start_new
-from mpdl_jax.training.terms import NLL
 
 MATRIX_SIZES = {"cpu": (1024, 2048), "gpu": (4096, 8192), "tpu": (4096, 8192)}
 FROZEN = {"training.learning_rate": 1e-30}  # AdamW does all its work, and the weights stay as they are.

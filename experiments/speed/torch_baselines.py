@@ -14,11 +14,11 @@ from torch.nn import functional
 from data_pipeline.packing import TAGS
 from data_pipeline.tokenizer import Tokens
 from experiments.speed import onednn
-from mpdl_jax.config import Config, Decoding
-from mpdl_jax.model.mappings import Mapping
-from mpdl_jax.model.pretrained import BaseModel
-from mpdl_jax.model.pretrained.gpt2_config import describe_architecture
-from mpdl_jax.training.terms import NLL
+from mpdl_jax.method.mappings import Mapping
+from mpdl_jax.method.terms import NLL
+from mpdl_jax.models.pretrained import BaseModel
+from mpdl_jax.models.pretrained.gpt2_config import describe_architecture
+from mpdl_jax.settings.config import Config, Decoding
 
 warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Its successor is not in every version.
 

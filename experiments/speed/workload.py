@@ -7,9 +7,9 @@ import numpy as np
 
 from data_pipeline.corpora import locate
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.pretrained.random_weights import write_random_model
-from mpdl_jax.training.terms import NLL
+from mpdl_jax.method.terms import NLL
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.pretrained.random_weights import write_random_model
 
 SIZES = {
     name: Architecture(layers, width, width // 64, 4 * width, 50257, 1024)

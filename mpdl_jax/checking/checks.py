@@ -14,16 +14,16 @@ from jax.experimental import multihost_utils
 
 from data_pipeline.corpora import locate
 from data_pipeline.storage import cache_folder
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import with_overrides
 from mpdl_jax.inference.model import Model
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.mappings import X_TO_Y, Y_TO_X
-from mpdl_jax.model.pretrained.random_weights import write_random_model
-from mpdl_jax.run_folder import METRICS, RunFolder
+from mpdl_jax.method.mappings import X_TO_Y, Y_TO_X
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.pretrained.random_weights import write_random_model
+from mpdl_jax.runs.folder import METRICS, RunFolder
 from mpdl_jax.runtime.devices import AXIS, BY_ROWS, Devices
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.terminal import silenced
 from mpdl_jax.training.kernels import fused_attention_failure
 from mpdl_jax.training.loop import train

@@ -12,10 +12,10 @@ from typer import Argument, Option
 from data_pipeline.errors import UserError
 from mpdl_jax.cli.train_options import PAIR, Files
 from mpdl_jax.cli.use import open_generator
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import Flat, parse_assignments, with_overrides
 from mpdl_jax.evaluation.predictions import Row, read_predictions
-from mpdl_jax.run_folder import PREDICTIONS, REPLIES, SCORES, RunFolder
+from mpdl_jax.runs.folder import PREDICTIONS, REPLIES, SCORES, RunFolder
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import Flat, parse_assignments, with_overrides
 from mpdl_jax.terminal import err, out, printable
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def report(run: Annotated[Path, Argument(help="A run folder.")], data_dir: DataD
     from mpdl_jax.evaluation.evaluate import Evaluated
     from mpdl_jax.evaluation.report import write_report
     from mpdl_jax.inference.weights import Weights
-    from mpdl_jax.model.pretrained.folder import read_json
+    from mpdl_jax.models.pretrained.folder import read_json
 
     folder = open_run(run, allowed_changes(None, data_dir))
     evaluated = Evaluated(read_json(run / SCORES), read_predictions(run / REPLIES))
@@ -83,7 +83,7 @@ def compare(
     from mpdl_jax.evaluation.compare import comparison_tables
     from mpdl_jax.evaluation.scorers import scorer_for
     from mpdl_jax.evaluation.tables import print_table
-    from mpdl_jax.run_folder import notices
+    from mpdl_jax.runs.folder import notices
 
     if len(systems) < 2:
         raise UserError("Name at least two run folders or prediction files.")
@@ -155,7 +155,7 @@ def _judge_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
 
 def _file_scorer(base_model: str | None, transfer: str | None, changes: Flat) -> Scorer:
     from mpdl_jax.evaluation.scorers import scorer_for_files
-    from mpdl_jax.run_folder import data_folder
+    from mpdl_jax.runs.folder import data_folder
 
     config = with_overrides(Config(), changes)
     return scorer_for_files(

@@ -9,8 +9,8 @@ from typer import Argument, Option
 from data_pipeline.errors import UserError
 from mpdl_jax.cli.scoring import DataDir, Json, Systems, open_run, read_systems
 from mpdl_jax.cli.use import Run, Seed, Style, open_generator
-from mpdl_jax.config import Config
-from mpdl_jax.run_folder import REPLIES, RunFolder
+from mpdl_jax.runs.folder import REPLIES, RunFolder
+from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import out, printable
 
 NewSheet = Annotated[Path, Option("--out", metavar="SHEET.csv", help="A new file.")]

@@ -10,11 +10,11 @@ from data_pipeline.errors import UserError
 from mpdl_jax.cli.cluster_options import Automatic, Coordinator, Processes, ProcessId, require_all_or_none
 from mpdl_jax.cli.scoring import evaluate_and_report
 from mpdl_jax.cli.train_options import TrainOptions, choose_config, with_train_options
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import preset_names, with_overrides
-from mpdl_jax.run_folder import data_folder
+from mpdl_jax.runs.folder import data_folder
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import preset_names, with_overrides
+from mpdl_jax.settings.variants import with_variants
 from mpdl_jax.terminal import err, out, printable, warn
-from mpdl_jax.variants import with_variants
 
 Source = Annotated[
     str | None,
@@ -83,7 +83,7 @@ def prepare(options: TrainOptions, source: Source = None) -> None:
     """Download and tokenise all that a run needs, so that it can train on a node with no network."""
     from data_pipeline.prepare import find_sources
     from data_pipeline.prepare import prepare as prepare_data
-    from mpdl_jax.model.pretrained import load_tokenizer, locate_model
+    from mpdl_jax.models.pretrained import load_tokenizer, locate_model
 
     config = choose_config(source, options)
     find_sources(config.data, data_folder(config))
@@ -99,7 +99,7 @@ def prepare(options: TrainOptions, source: Source = None) -> None:
 
 def fetch_judge(config: Config) -> None:
     """Now, not after hours of training."""
-    from mpdl_jax.model.pretrained import locate_model
+    from mpdl_jax.models.pretrained import locate_model
 
     if config.evaluation.bert:
         try:

@@ -13,9 +13,9 @@ from typer import Option
 
 from data_pipeline.corpora import describe_missing, sources_of, wanted_files
 from data_pipeline.errors import UserError
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import Flat, load_config, parse_assignments, preset_names, with_overrides
-from mpdl_jax.run_folder import CONFIG, RunFolder, data_folder, out_folder
+from mpdl_jax.runs.folder import CONFIG, RunFolder, data_folder, out_folder
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import Flat, load_config, parse_assignments, preset_names, with_overrides
 from mpdl_jax.terminal import err, printable_lines
 
 PAIR = "\0"  # Joins an option's two files; no argument can hold it.

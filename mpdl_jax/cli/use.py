@@ -9,9 +9,9 @@ from typer import Argument, Option
 
 from data_pipeline.errors import UserError
 from mpdl_jax.cli.streams import print_each, read_chunks, typed_lines
-from mpdl_jax.config import Decoding
 from mpdl_jax.inference.settings import generation_with
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.config import Decoding
 from mpdl_jax.terminal import err, out, printable
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def export(
 ) -> None:
     """Write one mapping as a plain GPT-2 folder for transformers."""
     from mpdl_jax.inference.export import export as write
-    from mpdl_jax.model.mappings import BACKWARD, FORWARD, REPLY, REWRITE, Mapping
+    from mpdl_jax.method.mappings import BACKWARD, FORWARD, REPLY, REWRITE, Mapping
 
     opened = RunFolder.open(run)
     index = opened.config.style_index(style)

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mpdl_jax.config import Decoding
 from mpdl_jax.decoding.loop import Advance, Loop, Text, forbid, forbidden
 from mpdl_jax.decoding.sampling import take_rows
 from mpdl_jax.decoding.top_k import top_k
+from mpdl_jax.settings.config import Decoding
 
 
 class Search(NamedTuple):

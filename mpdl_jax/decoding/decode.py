@@ -12,12 +12,12 @@ from jaxtyping import Array, Float, Int
 
 from data_pipeline.packing import Rows, row_length
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.config import Decoding
 from mpdl_jax.decoding.beam import beam_search
 from mpdl_jax.decoding.loop import Logits, Loop, Text
 from mpdl_jax.decoding.sampling import Keys, sample
-from mpdl_jax.model.layers import project
-from mpdl_jax.model.tower import KeysValues, Options, Tower
+from mpdl_jax.models.layers import project
+from mpdl_jax.models.tower import KeysValues, Options, Tower
+from mpdl_jax.settings.config import Decoding
 
 SHED_TO = (16, 8, 4, 1)  # Each is one more loop to compile. Two rows take a CPU no less time than four.
 Tags = Float[Array, "rows 4"]

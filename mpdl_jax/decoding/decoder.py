@@ -10,14 +10,14 @@ from jaxtyping import UInt32
 
 from data_pipeline.batches import randomness
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.config import Decoding
 from mpdl_jax.decoding.decode import Prompts, as_text, decode, decode_stacked
 from mpdl_jax.decoding.loop import Loop, Text
-from mpdl_jax.model.layers import cast_linears
-from mpdl_jax.model.mappings import Mapping
-from mpdl_jax.model.tower import Tower
+from mpdl_jax.method.mappings import Mapping
+from mpdl_jax.models.layers import cast_linears
+from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import BY_ROWS, REPLICATED, Devices
 from mpdl_jax.runtime.flat import flat_jit
+from mpdl_jax.settings.config import Decoding
 
 
 class Pass(NamedTuple):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mpdl_jax.config import Decoding
 from mpdl_jax.runtime.platform import CPU, Platform
+from mpdl_jax.settings.config import Decoding
 
 NO_TOKEN = 2**30  # Beyond any vocabulary.
 Carry = TypeVar("Carry")

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from mpdl_jax.config import Decoding
 from mpdl_jax.decoding.loop import NO_TOKEN, Advance, Logits, Loop, Text, forbid, forbidden
 from mpdl_jax.decoding.top_k import top_k
+from mpdl_jax.settings.config import Decoding
 
 Keys = UInt32[Array, "rows 2"]
 

@@ -11,8 +11,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from data_pipeline.packing import Rows
-from mpdl_jax.model.dropout import Dropout, Rates
-from mpdl_jax.model.layers import LayerNorm, Linear, Tensors, attend
+from mpdl_jax.models.dropout import Dropout, Rates
+from mpdl_jax.models.layers import LayerNorm, Linear, Tensors, attend
 
 States = Float[Array, "rows length width"]
 

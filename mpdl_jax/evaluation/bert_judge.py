@@ -15,12 +15,12 @@ from rich.progress import track
 from data_pipeline.errors import UserError
 from data_pipeline.files import checksum
 from data_pipeline.packing import TAGS, Examples, MicroBatch, Packer
-from mpdl_jax.checkpoints import named_arrays
-from mpdl_jax.config import Evaluation
 from mpdl_jax.evaluation.bert import Bert, standard_names
 from mpdl_jax.evaluation.judges import ByStyle, Judge, JudgeCorpus, at_most, cached, examined
-from mpdl_jax.model.pretrained import locate_model, read_tensors
-from mpdl_jax.model.pretrained.folder import CONFIG, choose_weights, file_names, read_json
+from mpdl_jax.models.pretrained import locate_model, read_tensors
+from mpdl_jax.models.pretrained.folder import CONFIG, choose_weights, file_names, read_json
+from mpdl_jax.runs.checkpoints import named_arrays
+from mpdl_jax.settings.config import Evaluation
 from mpdl_jax.terminal import err, warn
 
 OPTION = "--set evaluation.bert_model"

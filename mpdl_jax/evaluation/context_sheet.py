@@ -8,8 +8,8 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import write_text
-from mpdl_jax.config import Decoding
 from mpdl_jax.evaluation.sheets import read_sheet, require_new, write_sheet
+from mpdl_jax.settings.config import Decoding
 from mpdl_jax.terminal import warn
 
 GUESSES, MAX_ROUNDS = 6, 30

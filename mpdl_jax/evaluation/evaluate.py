@@ -13,7 +13,6 @@ from data_pipeline.errors import UserError
 from data_pipeline.prepared import PreparedData, RewriteCase
 from data_pipeline.storage import write_text
 from data_pipeline.tokenizer import Tokenizer
-from mpdl_jax.config import Config
 from mpdl_jax.evaluation import metrics
 from mpdl_jax.evaluation.predictions import STYLES, Row, cleaned, group, write_predictions
 from mpdl_jax.evaluation.published import published_scores
@@ -21,8 +20,9 @@ from mpdl_jax.evaluation.scorers import scorer_for, texts_of
 from mpdl_jax.evaluation.scoring import Scorer, Scores
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
-from mpdl_jax.model.mappings import FORWARD, REPLY, Mapping
-from mpdl_jax.run_folder import PREDICTIONS, REPLIES, SCORES, notices
+from mpdl_jax.method.mappings import FORWARD, REPLY, Mapping
+from mpdl_jax.runs.folder import PREDICTIONS, REPLIES, SCORES, notices
+from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err
 
 T = TypeVar("T")

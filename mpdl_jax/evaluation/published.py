@@ -1,7 +1,7 @@
 """Figures published for TCFC by Li et al. (NeurIPS 2021). None of them was measured here."""
 
 from data_pipeline.prepared import PreparedData
-from mpdl_jax.config import Config
+from mpdl_jax.settings.config import Config
 
 Figures = dict[str, float]
 TCFC_TEST_POSTS = range(950, 1001)  # The paper counts 978. A small file in TCFC's layout is not TCFC.

@@ -13,7 +13,7 @@ from mpdl_jax.evaluation.predictions import Row
 from mpdl_jax.evaluation.scoring import Scores
 from mpdl_jax.evaluation.sheets import read_sheet, require_new, write_sheet
 from mpdl_jax.evaluation.tables import Table
-from mpdl_jax.model.pretrained.folder import read_json
+from mpdl_jax.models.pretrained.folder import read_json
 
 CRITERIA = ("fluency", "relevance", "style")
 REFERENCE = "reference"

@@ -9,14 +9,14 @@ import jinja2
 from data_pipeline.errors import UserError
 from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import write_text
-from mpdl_jax.config_loading import to_yaml
 from mpdl_jax.evaluation import figures
 from mpdl_jax.evaluation.evaluate import Evaluated
 from mpdl_jax.evaluation.scorers import texts_of
 from mpdl_jax.evaluation.tables import Table, random_rows, remarks, score_tables
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.run_folder import METRICS, PSEUDO, REPORT, RunFolder
+from mpdl_jax.runs.folder import METRICS, PSEUDO, REPORT, RunFolder
+from mpdl_jax.settings.loading import to_yaml
 
 EXAMPLES, PLOTTED_TEXTS = 12, 200
 RECENT_PSEUDO, PSEUDO_PER_BAND = 200, 2

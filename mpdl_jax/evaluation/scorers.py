@@ -10,10 +10,10 @@ from data_pipeline.prepare import prepare_transfer
 from data_pipeline.prepared import Corpora, PreparedData, Sentences
 from data_pipeline.spec import DataSpec
 from data_pipeline.tokenizer import Tokenizer
-from mpdl_jax.config import Evaluation
 from mpdl_jax.evaluation.judges import ByStyle, JudgeCorpus, svm_judge
 from mpdl_jax.evaluation.scoring import Scorer
-from mpdl_jax.model.pretrained import load_base_model, load_tokenizer
+from mpdl_jax.models.pretrained import load_base_model, load_tokenizer
+from mpdl_jax.settings.config import Evaluation
 
 MAX_IMBALANCE = 10  # Without transfer pairs, more S0 replies than this for each styled line add only time.
 MAX_UNPAIRED_LINES = 50_000

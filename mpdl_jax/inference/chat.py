@@ -1,7 +1,7 @@
 """One turn of a conversation."""
 
-from mpdl_jax.config import Generation
 from mpdl_jax.inference.generator import Generator
+from mpdl_jax.settings.config import Generation
 from mpdl_jax.terminal import warn
 
 TRIES = 5

@@ -12,12 +12,12 @@ from safetensors.numpy import save_file
 
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizer import END_OF_TURN
-from mpdl_jax.config import samples
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.model.mappings import REPLY, Mapping
-from mpdl_jax.model.pretrained.gpt2_config import describe_architecture
-from mpdl_jax.model.tower import Tower
-from mpdl_jax.run_folder import RunFolder, notices
+from mpdl_jax.method.mappings import REPLY, Mapping
+from mpdl_jax.models.pretrained.gpt2_config import describe_architecture
+from mpdl_jax.models.tower import Tower
+from mpdl_jax.runs.folder import RunFolder, notices
+from mpdl_jax.settings.config import samples
 
 # Training saw one turn of context, so the template keeps only the last message.
 CHAT_TEMPLATE = "{{ messages[-1]['content'] | trim }}{{ eos_token }}"

@@ -11,13 +11,13 @@ from jaxtyping import Bool
 
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.config import Decoding, Generation
 from mpdl_jax.decoding.decode import as_sentences
 from mpdl_jax.decoding.decoder import Decoder, Pass, row_keys
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.rerank import best_candidates
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.model.mappings import FORWARD, REPLY, REWRITE, S_TO_X, S_TO_Y, X_TO_Y, Mapping
+from mpdl_jax.method.mappings import FORWARD, REPLY, REWRITE, S_TO_X, S_TO_Y, X_TO_Y, Mapping
+from mpdl_jax.settings.config import Decoding, Generation
 from mpdl_jax.terminal import warn
 
 BATCH_ROWS = (4, 16, 64)

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from data_pipeline.errors import UserError
-from mpdl_jax.config import Config, Decoding, Generation
-from mpdl_jax.config_loading import with_overrides
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.config import Config, Decoding, Generation
+from mpdl_jax.settings.loading import with_overrides
 
 
 class Model:

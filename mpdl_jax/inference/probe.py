@@ -13,10 +13,10 @@ from data_pipeline.packing import TAGS, Examples, MicroBatch, Packer, row_length
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.decoding.decode import as_text
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.model.discriminators import Discriminator
-from mpdl_jax.model.mappings import FORWARD, Mapping
-from mpdl_jax.model.tower import Options, Tower
-from mpdl_jax.training.losses import weighted_nll
+from mpdl_jax.method.mappings import FORWARD, Mapping
+from mpdl_jax.models.discriminators import Discriminator
+from mpdl_jax.models.likelihood import weighted_nll
+from mpdl_jax.models.tower import Options, Tower
 
 MICRO_BATCH_ROWS = 4
 PLANNED_AT_ONCE = 1024

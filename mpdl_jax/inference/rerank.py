@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from data_pipeline.text import copied_share
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.inference.probe import Probe
-from mpdl_jax.model.mappings import S_TO_X
+from mpdl_jax.method.mappings import S_TO_X
 
 STYLE_WEIGHT = 4  # Chosen on validation data: see docs/results.md.
 ECHO_SHARE = 0.6

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mpdl_jax.config import Config, Decoding, Generation, samples
-from mpdl_jax.config_loading import flatten, with_overrides
+from mpdl_jax.settings.config import Config, Decoding, Generation, samples
+from mpdl_jax.settings.loading import flatten, with_overrides
 
 
 def generation_with(config: Config, **given: Any) -> Generation:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from data_pipeline.errors import UserError
-from mpdl_jax.config import Generation, samples
 from mpdl_jax.inference.chat import answer
 from mpdl_jax.inference.generator import Generator
+from mpdl_jax.settings.config import Generation, samples
 from mpdl_jax.terminal import out
 
 HOST = "127.0.0.1"

@@ -7,11 +7,11 @@ import jax
 from jaxtyping import Array, Float
 
 from data_pipeline.errors import UserError
-from mpdl_jax.checkpoints import WEIGHTS, Checkpoints
-from mpdl_jax.model.discriminators import Discriminator, Discriminators
-from mpdl_jax.model.layers import cast_linears
-from mpdl_jax.model.tower import Tower
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.models.discriminators import Discriminator, Discriminators
+from mpdl_jax.models.layers import cast_linears
+from mpdl_jax.models.tower import Tower
+from mpdl_jax.runs.checkpoints import WEIGHTS, Checkpoints
+from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.process import use_compilation_cache
 from mpdl_jax.training.state import state_layout

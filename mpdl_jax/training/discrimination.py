@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.decoding.decode import as_text
 from mpdl_jax.decoding.loop import Text
-from mpdl_jax.model.discriminators import Discriminator, Discriminators
+from mpdl_jax.models.discriminators import Discriminator, Discriminators
 from mpdl_jax.training.optimizer import ADAM, choose
 
 Sides = tuple[Sequence[Tokens], Sequence[Tokens]]  # (positives, negatives)

@@ -11,22 +11,22 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from data_pipeline.packing import Examples, MicroBatch, Packer, row_length
-from mpdl_jax.config import Config, Decoding
 from mpdl_jax.decoding.decoder import Decoder, Pass, row_keys
 from mpdl_jax.decoding.loop import Text
-from mpdl_jax.model.discriminators import Discriminators
-from mpdl_jax.model.dropout import Rates
-from mpdl_jax.model.mappings import BACKWARD, FORWARD, REPLY, Mapping, Towers
-from mpdl_jax.model.tower import Options
+from mpdl_jax.method.mappings import BACKWARD, FORWARD, REPLY, Mapping, Towers
+from mpdl_jax.method.terms import LOSSES, Losses, as_examples
+from mpdl_jax.models.discriminators import Discriminators
+from mpdl_jax.models.dropout import Rates
+from mpdl_jax.models.tower import Options
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.flat import flatten_modules, restore_modules
 from mpdl_jax.runtime.process import release_freed_memory
+from mpdl_jax.settings.config import Config, Decoding
 from mpdl_jax.training.discrimination import BATCHES_IN_LESSON, Lesson, Sides, as_lesson
 from mpdl_jax.training.memory import compile_to_fit, decoding_devices
 from mpdl_jax.training.optimizer import learning_rate, loss_weights
 from mpdl_jax.training.programs import Outcome, Programs, Schedule, Totals
 from mpdl_jax.training.state import TrainState
-from mpdl_jax.training.terms import LOSSES, Losses, as_examples
 
 
 class Packed(NamedTuple):

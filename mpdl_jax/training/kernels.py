@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array
 
 from data_pipeline.packing import row_length
-from mpdl_jax.config import Config
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.layers import attend, attend_fused
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.layers import attend, attend_fused
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.platform import Platform
+from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import warn
 
 TOLERANCE = 0.05  # Of the largest value. It leaves room for 16-bit rounding.

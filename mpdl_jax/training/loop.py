@@ -12,15 +12,15 @@ from pathlib import Path
 import jax
 
 from data_pipeline.errors import UserError
-from mpdl_jax.checkpoints import Checkpoints
-from mpdl_jax.config import Config
-from mpdl_jax.run_folder import MANIFEST, PREDICTIONS, REPLIES, REPORT, SCORES, RunFolder, notices, out_folder
+from mpdl_jax.method.algorithm import Step
+from mpdl_jax.runs.backup import back_up, restore
+from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.folder import MANIFEST, PREDICTIONS, REPLIES, REPORT, SCORES, RunFolder, notices, out_folder
+from mpdl_jax.runs.journal import Journal, metrics_row
+from mpdl_jax.runs.lock import check_folder, claimed, require_space
 from mpdl_jax.runtime.process import use_compilation_cache
+from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err, printable
-from mpdl_jax.training.algorithm import Step
-from mpdl_jax.training.backup import back_up, restore
-from mpdl_jax.training.claim import check_folder, claimed, require_space
-from mpdl_jax.training.journal import Journal, metrics_row
 from mpdl_jax.training.memory import advice_when_out_of_memory
 from mpdl_jax.training.programs import Outcome
 from mpdl_jax.training.start import Start, build_algorithm, checkpoint_items, resolve, resume, start_new, write_start

@@ -13,12 +13,12 @@ from jax.stages import Compiled, Traced
 
 from data_pipeline.errors import UserError
 from data_pipeline.packing import Packer
-from mpdl_jax.config import Config
+from mpdl_jax.method.terms import LOSSES
 from mpdl_jax.runtime.devices import Devices, layout
 from mpdl_jax.runtime.flat import flatten_modules
+from mpdl_jax.settings.config import Config
 from mpdl_jax.training.programs import Programs, Schedule
 from mpdl_jax.training.state import TrainState
-from mpdl_jax.training.terms import LOSSES
 
 USABLE_SHARE = 0.85  # The rest is left to fragmentation.
 STACKING_MARGIN = 1.15  # Over the weights and caches, for logits and the like.

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from mpdl_jax.config import Method, Training
-from mpdl_jax.model.mappings import Towers
-from mpdl_jax.model.tower import Tower
+from mpdl_jax.method.mappings import Towers
+from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import Tree
+from mpdl_jax.settings.config import Method, Training
 from mpdl_jax.training.state import Optimizer
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from data_pipeline.packing import MicroBatch
-from mpdl_jax.config import Training
 from mpdl_jax.decoding.loop import Text
-from mpdl_jax.model.discriminators import Discriminator, Discriminators
-from mpdl_jax.model.layers import cast_linears
-from mpdl_jax.model.mappings import Towers
-from mpdl_jax.model.tower import Options, Tower
+from mpdl_jax.method.mappings import Towers
+from mpdl_jax.method.terms import LOSSES
+from mpdl_jax.models.discriminators import Discriminator, Discriminators
+from mpdl_jax.models.layers import cast_linears
+from mpdl_jax.models.likelihood import weighted_nll
+from mpdl_jax.models.tower import Options, Tower
 from mpdl_jax.runtime.devices import BY_ROWS, REPLICATED, Devices, Tree
 from mpdl_jax.runtime.flat import flat_jit
+from mpdl_jax.settings.config import Training
 from mpdl_jax.training.discrimination import Lesson, learn
-from mpdl_jax.training.losses import weighted_nll
 from mpdl_jax.training.optimizer import absorb, descend
 from mpdl_jax.training.state import TrainState
-from mpdl_jax.training.terms import LOSSES
 
 Embeddings = Float[Array, "vocabulary width"]
 

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.config import Method
 from mpdl_jax.decoding.decode import as_sentences
 from mpdl_jax.decoding.loop import Text
-from mpdl_jax.model.discriminators import Discriminators
-from mpdl_jax.model.mappings import S_TO_X, S_TO_Y, X_TO_Y, Y_TO_S, Y_TO_X, Mapping
+from mpdl_jax.method.mappings import S_TO_X, S_TO_Y, X_TO_Y, Y_TO_S, Y_TO_X, Mapping
+from mpdl_jax.models.discriminators import Discriminators
+from mpdl_jax.settings.config import Method
 from mpdl_jax.training.engine import Engine
 
 Chains = dict[str, tuple[Mapping, ...]]  # Name -> passes.

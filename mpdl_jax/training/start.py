@@ -18,20 +18,20 @@ from data_pipeline.prepare import find_sources, prepare
 from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import replacing, write_text
 from data_pipeline.tokenizer import Tokenizer
-from mpdl_jax.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import flatten, to_yaml, with_overrides
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.mappings import Towers
-from mpdl_jax.model.pretrained import BaseModel, load_base_model
-from mpdl_jax.model.pretrained.gpt2_config import describe_architecture
-from mpdl_jax.run_folder import CONFIG, EMBEDDINGS, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
+from mpdl_jax.method.algorithm import Algorithm
+from mpdl_jax.method.mappings import Towers
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.pretrained import BaseModel, load_base_model
+from mpdl_jax.models.pretrained.gpt2_config import describe_architecture
+from mpdl_jax.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints
+from mpdl_jax.runs.folder import CONFIG, EMBEDDINGS, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
+from mpdl_jax.runs.migration import restore_optimizer
 from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import flatten, to_yaml, with_overrides
 from mpdl_jax.terminal import err, warn
-from mpdl_jax.training.algorithm import Algorithm
 from mpdl_jax.training.engine import Engine
 from mpdl_jax.training.kernels import training_devices
-from mpdl_jax.training.migration import restore_optimizer
 from mpdl_jax.training.state import TrainState, initial_state, state_layout
 
 SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.test")

@@ -8,14 +8,14 @@ import optax
 from jaxtyping import ArrayLike, Float, Int
 
 from data_pipeline.batches import randomness
-from mpdl_jax.config import Config
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.discriminators import Discriminator, Discriminators
-from mpdl_jax.model.layers import Tensors
-from mpdl_jax.model.mappings import Towers
-from mpdl_jax.model.pretrained.gpt2_tensors import tensor_shapes
-from mpdl_jax.model.tower import Tower
+from mpdl_jax.method.mappings import Towers
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.discriminators import Discriminator, Discriminators
+from mpdl_jax.models.layers import Tensors
+from mpdl_jax.models.pretrained.gpt2_tensors import tensor_shapes
+from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.settings.config import Config
 
 INITIAL_LOSS_SCALE = 2.0**14
 

@@ -6,10 +6,10 @@ import numpy as np
 from data_pipeline.prepared import Corpora, Sentences
 from data_pipeline.tokenizer import Tokenizer, Tokens
 from mpdl_jax.decoding.decode import as_sentences
-from mpdl_jax.model.mappings import S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S, Y_TO_X
+from mpdl_jax.method.mappings import S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S, Y_TO_X
+from mpdl_jax.method.terms import LOSSES, NLL
 from mpdl_jax.terminal import printable
 from mpdl_jax.training.engine import Engine
-from mpdl_jax.training.terms import LOSSES, NLL
 
 SHOWN_CONTEXTS = 3
 

@@ -13,9 +13,9 @@ import pytest
 from experiments.compiling.hlo import Program
 from experiments.environment import has_compiler
 from experiments.speed.workload import SIZES
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.pretrained.gpt2_tensors import tensor_shapes
-from mpdl_jax.model.pretrained.random_weights import write_random_model
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.pretrained.gpt2_tensors import tensor_shapes
+from mpdl_jax.models.pretrained.random_weights import write_random_model
 from tests.toy import ROOT, finish, start
 
 pytestmark = pytest.mark.skipif(not has_compiler(), reason="needs MPDL_EXTRAS=compiler")

@@ -8,13 +8,13 @@ import pytest
 from flax import nnx
 
 import mpdl_jax
-from mpdl_jax.config_loading import with_overrides
-from mpdl_jax.model.layers import cast_linears
-from mpdl_jax.model.mappings import X_TO_S
-from mpdl_jax.model.tower import Options
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.method.mappings import X_TO_S
+from mpdl_jax.models.layers import cast_linears
+from mpdl_jax.models.tower import Options
+from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.platform import CPU, choose_platform
+from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.training import memory
 from mpdl_jax.training.kernels import training_devices
 from tests.accelerators.cards import described, pretend

@@ -15,7 +15,7 @@ from data_pipeline.prepare import prepare
 from data_pipeline.records import Corpus
 from data_pipeline.spec import DataSpec
 from mpdl_jax.evaluation.scorers import texts_of
-from mpdl_jax.model.pretrained import load_tokenizer
+from mpdl_jax.models.pretrained import load_tokenizer
 from tests.data.layouts import write_data_folder
 from tests.tiny import write_tiny_model
 from tests.toy import dialogue_rows, transfer_rows, write_rows

@@ -4,12 +4,12 @@ import pytest
 
 from data_pipeline.prepare import prepare_transfer
 from data_pipeline.spec import DataSpec
-from mpdl_jax.config import Evaluation
 from mpdl_jax.evaluation import bert_judge
 from mpdl_jax.evaluation.judges import JudgeCorpus, svm_judge
 from mpdl_jax.evaluation.scorers import judge_corpus
-from mpdl_jax.model.pretrained import load_base_model
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.models.pretrained import load_base_model
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.config import Evaluation
 from tests.tiny import WORDS, write_tiny_bert
 from tests.toy import transfer_rows
 

@@ -13,8 +13,8 @@ from mpdl_jax.evaluation.compare import compare
 from mpdl_jax.evaluation.judges import Judge
 from mpdl_jax.evaluation.predictions import Row, clean_up, group, read_predictions, write_predictions
 from mpdl_jax.evaluation.scoring import Scorer
-from mpdl_jax.model.pretrained import load_tokenizer
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.models.pretrained import load_tokenizer
+from mpdl_jax.runs.folder import RunFolder
 from tests.toy import CONTEXTS, everyday_replies, styled
 
 IDS = st.lists(st.integers(0, 4), max_size=7)

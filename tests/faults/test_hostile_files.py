@@ -5,7 +5,7 @@ import random
 import pytest
 
 import mpdl_jax
-from mpdl_jax.run_folder import FORMAT
+from mpdl_jax.runs.folder import FORMAT
 from tests.faults import fuzz
 from tests.toy import STEPS
 

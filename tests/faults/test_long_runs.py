@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mpdl_jax.training.health import WINDOW_STEPS, Health
+from mpdl_jax.runs.health import WINDOW_STEPS, Health
 from mpdl_jax.training.pseudo import Pseudo
 from tests.toy import CONTEXTS, HANG_SECONDS, config_file, finish, start, wait_until
 

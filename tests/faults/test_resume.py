@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import mpdl_jax
-from mpdl_jax.checkpoints import Checkpoints
-from mpdl_jax.config_loading import with_overrides
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.loading import with_overrides
 from tests.faults.kill_and_resume import kill_and_resume
 from tests.toy import (
     FREEZE_STEPS,
@@ -124,7 +124,7 @@ FAILING_SAVES = """
 import pathlib, resource, sys, time
 import jax.numpy as jnp
 from data_pipeline.errors import UserError
-from mpdl_jax.checkpoints import Checkpoints
+from mpdl_jax.runs.checkpoints import Checkpoints
 
 arrays = {str(number): jnp.arange(2000.0 * (1 + number % 8)) for number in range(40)}
 resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))

@@ -11,8 +11,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import mpdl_jax
-from mpdl_jax.checkpoints import named_arrays
-from mpdl_jax.run_folder import FORMAT, read_manifest
+from mpdl_jax.runs.checkpoints import named_arrays
+from mpdl_jax.runs.folder import FORMAT, read_manifest
 from tests.toy import read_log
 from tests.training.steps import trained
 

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpdl_jax.config import Decoding
 from mpdl_jax.decoding.decode import Prompts, as_sentences, as_text, decode, decode_stacked
 from mpdl_jax.decoding.decoder import row_keys
 from mpdl_jax.decoding.loop import Loop
 from mpdl_jax.decoding.sampling import choose, sample
 from mpdl_jax.decoding.top_k import top_k
-from mpdl_jax.model.mappings import S_TO_Y, X_TO_S
+from mpdl_jax.method.mappings import S_TO_Y, X_TO_S
 from mpdl_jax.runtime.platform import CPU, Platform
+from mpdl_jax.settings.config import Decoding
 from tests.model.towers import END, sentences, small_tower
 from tests.plain import REPLY_S1, PlainTower
 

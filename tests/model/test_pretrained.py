@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizer import END_OF_TURN
-from mpdl_jax.model.pretrained import load_base_model, load_tokenizer
-from mpdl_jax.model.tower import Tower
+from mpdl_jax.models.pretrained import load_base_model, load_tokenizer
+from mpdl_jax.models.tower import Tower
 from tests.model.checkpoint_files import take_tensors, write
 from tests.tiny import write_tiny_model
 from tests.toy import finish, start
@@ -59,7 +59,7 @@ def test_every_layout_gives_the_same_weights(folder, request, layout, prefix, he
 
 def test_loading_imports_no_torch(folder, torch):
     write(folder, "legacy", take_tensors(folder))
-    script = "import sys; sys.modules['torch'] = None; from mpdl_jax.model.pretrained import *"
+    script = "import sys; sys.modules['torch'] = None; from mpdl_jax.models.pretrained import *"
     script += "; print(len(load_base_model(sys.argv[1]).tensors))"
     assert finish(start(folder, program=("-c", script)))[0] == "28\n"
 

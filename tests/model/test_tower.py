@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from mpdl_jax.inference.export import gpt2_tensors
-from mpdl_jax.model.dropout import Dropout, Rates
-from mpdl_jax.model.layers import cast_linears
-from mpdl_jax.model.mappings import X_TO_S
-from mpdl_jax.model.pretrained import load_base_model
-from mpdl_jax.model.tower import Options, Tower
+from mpdl_jax.method.mappings import X_TO_S
+from mpdl_jax.models.dropout import Dropout, Rates
+from mpdl_jax.models.layers import cast_linears
+from mpdl_jax.models.pretrained import load_base_model
+from mpdl_jax.models.tower import Options, Tower
 from tests.model.towers import END, Example, assert_close, examples, loss_and_gradients, micro_batches, small_tower
 from tests.plain import REPLY_S1, PlainTower
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from data_pipeline.packing import Examples, Packer
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.mappings import X_TO_S
-from mpdl_jax.model.tower import PLAIN, Tower
-from mpdl_jax.training.losses import weighted_nll
+from mpdl_jax.method.mappings import X_TO_S
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.likelihood import weighted_nll
+from mpdl_jax.models.tower import PLAIN, Tower
 from tests.tiny import tiny_tensors
 
 VOCABULARY, END = 12, 11

@@ -12,8 +12,8 @@ from experiments.ablation.command import main
 from experiments.ablation.studies import System, table
 from experiments.sfusion.model import fusion_loss
 from mpdl_jax import cli
-from mpdl_jax.checkpoints import OPTIMIZER
-from mpdl_jax.config_loading import with_overrides
+from mpdl_jax.runs.checkpoints import OPTIMIZER
+from mpdl_jax.settings.loading import with_overrides
 from tests.tiny import write_tiny_bert
 from tests.toy import ROOT, config_file, finish, losses, read_log, start, stored_arrays, wait_until
 

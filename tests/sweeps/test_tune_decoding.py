@@ -2,7 +2,7 @@ import pytest
 
 import mpdl_jax
 from experiments.tune_decoding import VALIDATION_LINES, main, validation_rows
-from mpdl_jax.config_loading import with_overrides
+from mpdl_jax.settings.loading import with_overrides
 from tests.data.layouts import write_shakespeare
 from tests.toy import write_rows
 

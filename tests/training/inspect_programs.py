@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from experiments.compiling.programs import Lowering
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.process import use_compilation_cache
 from tests.training.steps import trained
 

@@ -2,9 +2,9 @@
 
 import jax
 
-from mpdl_jax.config_loading import with_overrides
-from mpdl_jax.run_folder import RunFolder
-from mpdl_jax.training.journal import metrics_row
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runs.journal import metrics_row
+from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.training.start import build_algorithm, resume
 from tests.toy import STEPS
 

@@ -13,10 +13,10 @@ import pytest
 import mpdl_jax
 from data_pipeline.errors import UserError
 from experiments.compiling.programs import Lowering
-from mpdl_jax.config_loading import with_overrides
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.platform import Platform
+from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.training import memory
 from tests.model.towers import assert_close
 from tests.toy import (

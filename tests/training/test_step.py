@@ -7,12 +7,12 @@ import optax
 import pytest
 
 import mpdl_jax
-from mpdl_jax.config import Method, Training
-from mpdl_jax.config_loading import with_overrides
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.model.mappings import X_TO_S, Towers
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.method.mappings import X_TO_S, Towers
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.config import Method, Training
+from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.training.discrimination import NO_LESSONS
 from mpdl_jax.training.optimizer import learning_rate, loss_weights
 from tests import plain

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from data_pipeline.prepared import Sentences
-from mpdl_jax.config_loading import with_overrides
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.model.discriminators import Discriminator
-from mpdl_jax.model.mappings import FORWARD, REWRITE, S_TO_Y, X_TO_S, Y_TO_S
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.method.mappings import FORWARD, REWRITE, S_TO_Y, X_TO_S, Y_TO_S
+from mpdl_jax.models.discriminators import Discriminator
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.settings.variants import variant_settings, with_variants
 from mpdl_jax.training.start import build_algorithm, start_new
-from mpdl_jax.variants import variant_settings, with_variants
 from tests import plain
 from tests.toy import CONTEXTS, FREEZE_STEPS
 from tests.training.steps import NEXT, snapshot, take_step, trained

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import mpdl_jax
-from mpdl_jax.checkpoints import Checkpoints
 from mpdl_jax.inference.rerank import candidate_scores
+from mpdl_jax.runs.checkpoints import Checkpoints
 from tests.toy import CONTEXTS, STYLED, everyday_replies, finish, start, styled
 
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import flatten, load_config, preset_names
-from mpdl_jax.run_folder import RunFolder
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import flatten, load_config, preset_names
 from tests.data.layouts import write_data_folder, write_gyafc
 from tests.toy import ROOT, STEPS, finish, losses, read_log, start, transfer_rows, write_rows
 
@@ -126,7 +126,7 @@ def test_a_typed_setting_wins_over_a_variant(mpdl, monkeypatch):
 def test_training_leaves_an_installed_pytorch_unimported_and_importable(run_copy, torch):
     script = """
 import importlib.util, sys, mpdl_jax
-from mpdl_jax.config_loading import load_config
+from mpdl_jax.settings.loading import load_config
 mpdl_jax.train(load_config(sys.argv[1] + "/config.yaml", {"machine.out": sys.argv[1], "training.steps": sys.argv[2]}))
 print("torch" in sys.modules, bool(importlib.util.find_spec("torch")))
 """

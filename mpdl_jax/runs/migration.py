@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from optax import ScaleByAdamState
 
-from mpdl_jax.checkpoints import OPTIMIZER, Checkpoints
-from mpdl_jax.config import Method
-from mpdl_jax.model.discriminators import Discriminators
+from mpdl_jax.models.discriminators import Discriminators
+from mpdl_jax.runs.checkpoints import OPTIMIZER, Checkpoints
+from mpdl_jax.settings.config import Method
 from mpdl_jax.training.state import Optimizer
 
 

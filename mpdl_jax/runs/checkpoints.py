@@ -23,7 +23,7 @@ from jax.experimental import multihost_utils
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import write_text
-from mpdl_jax.run_folder import FORMAT
+from mpdl_jax.runs.folder import FORMAT
 from mpdl_jax.terminal import warn
 
 CHECKSUMS = "checksums.json"

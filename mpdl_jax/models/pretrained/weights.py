@@ -10,8 +10,8 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from data_pipeline.errors import UserError
-from mpdl_jax.model.pretrained.folder import INDEX_SUFFIX, choose_weights, file_names, shard_names
-from mpdl_jax.model.pretrained.torch_files import read_torch_file
+from mpdl_jax.models.pretrained.folder import INDEX_SUFFIX, choose_weights, file_names, shard_names
+from mpdl_jax.models.pretrained.torch_files import read_torch_file
 
 _FLAX_ARRAY = 1  # Its msgpack extension code.
 _FLAX_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
-from mpdl_jax.config import Config
+from mpdl_jax.settings.config import Config
 
 PRESETS = Path(__file__).with_name("presets")
 MAX_YAML_BYTES = 2**20

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import replacing
-from mpdl_jax.checkpoints import Checkpoints
-from mpdl_jax.run_folder import EMBEDDINGS, MANIFEST, RunFolder, read_manifest
+from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.folder import EMBEDDINGS, MANIFEST, RunFolder, read_manifest
+from mpdl_jax.runs.lock import check_folder
 from mpdl_jax.terminal import err, printable, warn
-from mpdl_jax.training.claim import check_folder
 
 
 def restore(backup: Path, folder: Path) -> None:

@@ -17,11 +17,11 @@ from data_pipeline.errors import UserError
 from data_pipeline.prepare import prepare
 from data_pipeline.prepared import PreparedData
 from data_pipeline.tokenizer import Tokenizer
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import read_settings, with_overrides
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.pretrained import parse_architecture
-from mpdl_jax.model.pretrained.folder import read_json
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.pretrained import parse_architecture
+from mpdl_jax.models.pretrained.folder import read_json
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import read_settings, with_overrides
 
 FORMAT = 2
 MANIFEST, CONFIG, EMBEDDINGS = "run.json", "config.yaml", "embeddings.safetensors"

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from data_pipeline.batches import add_noise, draw, randomness
 from data_pipeline.prepared import Corpora, Sentences
 from data_pipeline.tokenizer import Tokenizer, Tokens
-from mpdl_jax.model.discriminators import Discriminators
-from mpdl_jax.model.mappings import FORWARD, REWRITE, S_TO_X, S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S, Y_TO_X, Mapping, Towers
+from mpdl_jax.method.mappings import FORWARD, REWRITE, S_TO_X, S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S, Y_TO_X, Mapping, Towers
+from mpdl_jax.method.terms import NLL, Losses
+from mpdl_jax.models.discriminators import Discriminators
 from mpdl_jax.training.discrimination import NO_LESSONS, Sides
 from mpdl_jax.training.engine import Engine
 from mpdl_jax.training.programs import Outcome
 from mpdl_jax.training.pseudo import NO_CHAINS, Pseudo, Queued, queue_chains
-from mpdl_jax.training.terms import NLL, Losses
 
 Y_TO_Y = Mapping(FORWARD, REWRITE, 0)
 PRETRAINING_BATCHES = 16  # Of pseudo text, which the `pred` discriminators see over and over.

@@ -13,13 +13,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from data_pipeline.storage import replacing
 from data_pipeline.tokenizer import Tokenizer
-from mpdl_jax.run_folder import METRICS, PSEUDO, RunFolder
+from mpdl_jax.method.algorithm import Step
+from mpdl_jax.method.terms import LOSSES
+from mpdl_jax.runs.folder import METRICS, PSEUDO, RunFolder
+from mpdl_jax.runs.health import Health
+from mpdl_jax.runs.tensorboard import open_tensorboard
 from mpdl_jax.terminal import err, warn
-from mpdl_jax.training.algorithm import Step
-from mpdl_jax.training.health import Health
 from mpdl_jax.training.pseudo import Pseudo
-from mpdl_jax.training.tensorboard import open_tensorboard
-from mpdl_jax.training.terms import LOSSES
 
 PSEUDO_ROWS = 4  # Kept from each chain at each step.
 SECONDS_BETWEEN_LINES = 20  # Where there is no terminal for a bar.

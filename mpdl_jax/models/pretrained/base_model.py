@@ -7,12 +7,12 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizer import Tokenizer
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.pretrained.folder import CONFIG, read_json
-from mpdl_jax.model.pretrained.gpt2_config import parse_architecture
-from mpdl_jax.model.pretrained.gpt2_tensors import HEAD, check_tensors, standard_tensors
-from mpdl_jax.model.pretrained.locate import locate_model
-from mpdl_jax.model.pretrained.weights import read_tensors
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.pretrained.folder import CONFIG, read_json
+from mpdl_jax.models.pretrained.gpt2_config import parse_architecture
+from mpdl_jax.models.pretrained.gpt2_tensors import HEAD, check_tensors, standard_tensors
+from mpdl_jax.models.pretrained.locate import locate_model
+from mpdl_jax.models.pretrained.weights import read_tensors
 
 
 @dataclass(frozen=True)

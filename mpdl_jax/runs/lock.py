@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from mpdl_jax.run_folder import MANIFEST, read_manifest
+from mpdl_jax.runs.folder import MANIFEST, read_manifest
 from mpdl_jax.terminal import warn
 
 LOCK = ".lock"

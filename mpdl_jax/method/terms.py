@@ -9,7 +9,7 @@ from jaxtyping import Float
 from data_pipeline.batches import randomness
 from data_pipeline.packing import Examples
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.model.mappings import Mapping, Towers
+from mpdl_jax.method.mappings import Mapping, Towers
 
 LOSSES = ("dia", "tra", "dual_1", "dual_2")
 

@@ -8,11 +8,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.dropout import Dropout
-from mpdl_jax.model.layers import LayerNorm, Linear, attend
-from mpdl_jax.model.pretrained.gpt2_tensors import tensor_shapes
-from mpdl_jax.model.tower import Block, mean_attention
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.dropout import Dropout
+from mpdl_jax.models.layers import LayerNorm, Linear, attend
+from mpdl_jax.models.pretrained.gpt2_tensors import tensor_shapes
+from mpdl_jax.models.tower import Block, mean_attention
 
 T = TypeVar("T")
 WIDTH, HEADS = 256, 4

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from data_pipeline.errors import UserError
-from mpdl_jax.model.architecture import Architecture
+from mpdl_jax.models.architecture import Architecture
 
 HEAD = "lm_head.weight"
 

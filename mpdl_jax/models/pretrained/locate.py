@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from mpdl_jax.model.pretrained.folder import (
+from mpdl_jax.models.pretrained.folder import (
     CONFIG,
     INDEX_SUFFIX,
     WEIGHT_FILES,

@@ -11,9 +11,9 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from data_pipeline.packing import TAGS, Rows
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.dropout import Dropout, Rates
-from mpdl_jax.model.layers import LayerNorm, Linear, Tensors, attend, attend_fused, write_slot
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.dropout import Dropout, Rates
+from mpdl_jax.models.layers import LayerNorm, Linear, Tensors, attend, attend_fused, write_slot
 from mpdl_jax.runtime.platform import CPU, Platform
 
 Form = Literal["joint", "routed"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
-from mpdl_jax.model.architecture import Architecture
+from mpdl_jax.models.architecture import Architecture
 
 _ADVICE = "Give --base-model a GPT-2 or DialoGPT model."
 _MAX_LAYERS = 1024

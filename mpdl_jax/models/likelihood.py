@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from data_pipeline.packing import MicroBatch
-from mpdl_jax.model.tower import Options, Tower
+from mpdl_jax.models.tower import Options, Tower
 
 SHARES_OF_SLOTS = (0.75, 0.8, 0.84, 0.88, 0.92, 0.96, 1.0)  # About a tenth of a micro-batch's target slots are unused.
 

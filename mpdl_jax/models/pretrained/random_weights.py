@@ -9,9 +9,9 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from data_pipeline.tokenizer import END_OF_TURN
-from mpdl_jax.model.architecture import Architecture
-from mpdl_jax.model.pretrained.gpt2_config import describe_architecture
-from mpdl_jax.model.pretrained.gpt2_tensors import tensor_shapes
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.pretrained.gpt2_config import describe_architecture
+from mpdl_jax.models.pretrained.gpt2_tensors import tensor_shapes
 
 
 def write_random_model(folder: Path, sizes: Architecture, texts: Iterable[str]) -> None:

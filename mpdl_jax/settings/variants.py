@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from data_pipeline.errors import UserError
-from mpdl_jax.config import Config
-from mpdl_jax.config_loading import Flat, with_overrides
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import Flat, with_overrides
 
 
 def variant_settings(config: Config) -> dict[str, Flat]:

@@ -1,0 +1,1 @@
+"""The paper: its mappings, terms and Algorithm 1."""

@@ -1,0 +1,16 @@
+"""Pretrained models from a folder or the Hugging Face Hub, read without PyTorch, JAX or their own code."""
+
+from mpdl_jax.models.pretrained.base_model import BaseModel, load_architecture, load_base_model, load_tokenizer
+from mpdl_jax.models.pretrained.gpt2_config import parse_architecture
+from mpdl_jax.models.pretrained.locate import locate_model
+from mpdl_jax.models.pretrained.weights import read_tensors
+
+__all__ = [
+    "BaseModel",
+    "load_architecture",
+    "load_base_model",
+    "load_tokenizer",
+    "locate_model",
+    "parse_architecture",
+    "read_tensors",
+]

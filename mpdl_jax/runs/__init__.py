@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, logs, the lock, the backup and migrations."""
