@@ -2,7 +2,7 @@
 # ./run.sh PRESET [train options]   train, evaluate and write the report
 # ./run.sh mpdl ARGUMENTS           any other command
 # ./run.sh python ARGUMENTS         the environment's Python
-# ./run.sh test [pytest options]    lint, types and tests
+# ./run.sh test [pytest options]    lint, layers, types and tests
 # ./run.sh setup                    only build the environment
 #
 # MPDL_ACCELERATOR=cpu|cuda12|cuda13|tpu   which JAX to install; by default CUDA where there is an NVIDIA GPU
@@ -105,6 +105,7 @@ case $1 in
     cd "$root"
     "$python" -m ruff check .
     "$python" -m ruff format --check .
+    "$python" -c 'from importlinter.cli import lint_imports_command as main; main()' --no-logo
     "$python" -m mypy
     exec "$python" -m pytest --numprocesses 2 --dist worksteal "${@:2}"
     ;;

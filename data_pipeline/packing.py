@@ -10,10 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int, UInt32
 
+from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokens
 
 TAGS = 4  # reply, rewrite, S0, S1
 TARGET_SHARE = 0.54  # Every pair is trained in both directions, so about half of all positions are targets.
+PREFIX_SLOTS = 3  # The tags in one micro-batch, where a template has a prefix. The paper's forward tower has three.
+NO_TAG = -1.0
 
 
 class Examples(NamedTuple):
@@ -23,17 +26,17 @@ class Examples(NamedTuple):
     targets: Sequence[Tokens]
     tag: tuple[float, ...]  # How much of each tag vector.
     weights: Float[ArrayLike, "*pairs"]  # Of each target token. A pair of weight 0 is left out.
-    terms: Int[ArrayLike, "*pairs"]  # The sum that its loss is added to.
+    groups: Int[ArrayLike, "*pairs"]  # The caller's number for it, which comes back with each of its targets.
     noise: Int[ArrayLike, "*pairs"] = 0  # Seeds its dropout, wherever it is placed.
 
 
 class Rows(NamedTuple):
-    """Examples side by side, each as `source <end> target`."""
+    """Examples side by side, each as `source suffix target`. The prefix, which all share, is left out."""
 
     tokens: Int[ArrayLike, "rows length"]
     segments: Int[ArrayLike, "rows length"]  # One number for each example; 0 is padding.
     positions: Int[ArrayLike, "rows length"]
-    target_positions: Int[ArrayLike, "rows length"]  # Counted from <end>, so negative in the source.
+    target_positions: Int[ArrayLike, "rows length"]  # From the suffix's last token, so negative in the source.
     tags: Float[ArrayLike, "rows length 4"]
     noise: UInt32[ArrayLike, "rows length"]
 
@@ -42,12 +45,13 @@ class Targets(NamedTuple):
     places: Int[ArrayLike, " targets"]  # In the flattened rows: where each token is predicted.
     tokens: Int[ArrayLike, " targets"]
     weights: Float[ArrayLike, " targets"]  # 0 for padding.
-    terms: Int[ArrayLike, " targets"]
+    groups: Int[ArrayLike, " targets"]
 
 
 class MicroBatch(NamedTuple):
     rows: Rows
     targets: Targets
+    prefix_tags: Float[ArrayLike, "slots 4"] | None  # The prefix is read once under each of these.
 
 
 class Placement(NamedTuple):
@@ -61,18 +65,18 @@ class Placement(NamedTuple):
 class Columns(NamedTuple):
     """Examples as arrays, so that filling a micro-batch loops over none of them."""
 
-    tokens: Int[np.ndarray, " total"]  # Each example as `source <end> target <end>`.
+    tokens: Int[np.ndarray, " total"]  # Each example as `source suffix target end`.
     offsets: Int[np.ndarray, " examples"]
-    source_lengths: Int[np.ndarray, " examples"]
-    target_lengths: Int[np.ndarray, " examples"]  # With the last <end>.
+    source_lengths: Int[np.ndarray, " examples"]  # With all of the suffix but its last token.
+    target_lengths: Int[np.ndarray, " examples"]  # With the end.
     tags: Float[np.ndarray, "examples 4"]
     weights: Float[np.ndarray, " examples"]
-    terms: Int[np.ndarray, " examples"]
+    groups: Int[np.ndarray, " examples"]
     noise: UInt32[np.ndarray, " examples"]
 
 
-def row_length(max_tokens: int) -> int:
-    return -(-(2 * max_tokens + 2) // 32) * 32
+def row_length(max_tokens: int, template: Template) -> int:
+    return -(-(2 * max_tokens + len(template.suffix) + 1) // 32) * 32
 
 
 @dataclass(frozen=True)
@@ -80,28 +84,34 @@ class Packer:
     row_length: int
     sizes: tuple[int, ...]  # The rows that a device may get at once. Each size is one compiled program.
     devices: int
-    end_id: int
+    template: Template
 
     def target_slots(self, rows: int) -> int:
         return -(-int(rows * self.row_length * TARGET_SHARE) // 8) * 8
 
     def pack(self, examples: Sequence[Examples], devices: Sequence[int] | None = None) -> Iterator[MicroBatch]:
         """Each micro-batch has the rows of `devices` (by default all), one after another. All hosts plan alike."""
-        if not any(len(group.sources) and np.any(group.weights) for group in examples):
-            return
-        columns = self._columns(examples)
-        for placements in self._plan(columns.source_lengths + columns.target_lengths, columns.target_lengths):
-            yield self._fill(columns, placements if devices is None else [placements[device] for device in devices])
+        examples = [group for group in examples if len(group.sources) and np.any(group.weights)]
+        tags = list(dict.fromkeys(group.tag for group in examples))
+        together = PREFIX_SLOTS if self.template.prefix else max(len(tags), 1)
+        for some in (tags[start : start + together] for start in range(0, len(tags), together)):
+            columns = self._columns([group for group in examples if group.tag in some])
+            for placements in self._plan(columns.source_lengths + columns.target_lengths, columns.target_lengths):
+                batch = self._fill(columns, placements if devices is None else [placements[n] for n in devices])
+                if batch.prefix_tags is not None:
+                    np.reshape(batch.prefix_tags, (-1, PREFIX_SLOTS, TAGS))[:, : len(some)] = some
+                yield batch
 
     def blank(self, rows: int) -> MicroBatch:
         """Nothing but padding, with `rows` for each device."""
         shape, slots = (self.devices * rows, self.row_length), self.devices * self.target_slots(rows)
         tokens, segments, positions, target_positions = np.zeros((4, *shape), np.int32)
         tags, noise = np.zeros((*shape, TAGS), np.float32), np.zeros(shape, np.uint32)
-        places, next_tokens, terms = np.zeros((3, slots), np.int32)
+        places, next_tokens, groups = np.zeros((3, slots), np.int32)
         return MicroBatch(
             Rows(tokens, segments, positions, target_positions, tags, noise),
-            Targets(places, next_tokens, np.zeros(slots, np.float32), terms),
+            Targets(places, next_tokens, np.zeros(slots, np.float32), groups),
+            np.full((self.devices * PREFIX_SLOTS, TAGS), NO_TAG, np.float32) if self.template.prefix else None,
         )
 
     def _columns(self, examples: Sequence[Examples]) -> Columns:
@@ -111,10 +121,20 @@ class Packer:
 
         sentences = list(chain.from_iterable(chain(*(zip(g.sources, g.targets, strict=True) for g in examples))))
         lengths = np.fromiter(map(len, sentences), int)
-        tokens = np.insert(np.concatenate(sentences, dtype=np.int32), lengths.cumsum(), self.end_id)
+        suffix, pairs = self.template.suffix, len(lengths) // 2
+        added, marks = np.tile([len(suffix), 1], pairs), np.tile([*suffix, self.template.end_id], pairs)
+        tokens = np.insert(np.concatenate(sentences, dtype=np.int32), lengths.cumsum().repeat(added), marks)
         tags = np.repeat(np.array([g.tag for g in examples], np.float32), [len(g.sources) for g in examples], 0)
-        weights, terms, noise = column("weights", np.float32), column("terms", np.int32), column("noise", np.uint32)
-        each = (_starts(lengths + 1)[::2], lengths[::2], lengths[1::2] + 1, tags, weights, terms, noise)
+        weights, groups, noise = column("weights", np.float32), column("groups", np.int32), column("noise", np.uint32)
+        each = (
+            _starts(lengths + added)[::2],
+            lengths[::2] + len(suffix) - 1,
+            lengths[1::2] + 1,
+            tags,
+            weights,
+            groups,
+            noise,
+        )
         return Columns(tokens, *(values[weights != 0] for values in each))
 
     def _plan(
@@ -137,7 +157,7 @@ class Packer:
         chosen = np.array([example for part in placements for example in part.examples], int)
         starts = np.array([start for part in placements for start in part.starts], int)
         device = np.repeat(np.arange(len(placements)), [len(part.examples) for part in placements])
-        offsets, sources, targets, tags, weights, terms, noise = (column[chosen] for column in columns[1:])
+        offsets, sources, targets, tags, weights, groups, noise = (column[chosen] for column in columns[1:])
 
         spread, positions = _spans(sources + targets)
         where = spread(device * size + starts) + positions
@@ -151,7 +171,7 @@ class Packer:
         earlier = _starts(targets)
         where = spread(device * slots + earlier - earlier[np.searchsorted(device, device)]) + positions
         tokens = columns.tokens[spread(offsets + sources + 1) + positions]
-        wanted = Targets(spread(starts + sources) + positions, tokens, spread(weights), spread(terms))
+        wanted = Targets(spread(starts + sources) + positions, tokens, spread(weights), spread(groups))
         for array, values in zip(batch.targets, wanted, strict=True):
             array[where] = values  # type: ignore[index]
         return batch

@@ -17,6 +17,7 @@ class Sentences:
     tokens: Int[np.ndarray, " total"]
     starts: Int[np.ndarray, " count"]
     lengths: Int[np.ndarray, " count"]
+    utf8: "Sentences | None" = None  # The bytes of their texts, which tokens need not give back.
 
     @classmethod
     def of(cls, sentences: Sequence[Tokens]) -> Self:
@@ -31,8 +32,16 @@ class Sentences:
         tokens = np.asarray(self.tokens)  # A plain view is sliced several times faster than a memory map.
         return [tokens[start : start + length].astype(np.int32, copy=False) for start, length in spans]
 
+    def texts(self, most: int | None = None) -> list[str]:
+        """In order. With `most`, a random part of them, which is the same for sides of equal length."""
+        rows = np.sort(np.random.default_rng(0).permutation(len(self))[:most])
+        if not len(rows):
+            return []
+        assert self.utf8 is not None
+        return [text.astype(np.uint8).tobytes().decode() for text in self.utf8.take(rows)]
+
     def subset(self, rows: Int[np.ndarray, " chosen"]) -> "Sentences":
-        return Sentences(self.tokens, self.starts[rows], self.lengths[rows])
+        return Sentences(self.tokens, self.starts[rows], self.lengths[rows], self.utf8 and self.utf8.subset(rows))
 
 
 @dataclass(frozen=True)

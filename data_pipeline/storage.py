@@ -1,10 +1,16 @@
-"""Where caches live, and how a file is replaced without a moment in which it is half written."""
+"""Where caches live, how small files are read, and how a file is replaced without ever being half written."""
 
+import json
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from data_pipeline.errors import UserError
+
+MAX_JSON_BYTES = 16 * 2**20
 
 
 def cache_folder(topic: str) -> Path:
@@ -31,3 +37,15 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES // 2**20} MiB")
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it holds no JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path} ({error}). Copy it again.") from error
+    return content

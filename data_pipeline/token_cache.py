@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt64
+from jaxtyping import Bool, Int, UInt8, UInt64
 
 from data_pipeline.corpora import Source, is_path
 from data_pipeline.errors import UserError
@@ -21,19 +21,24 @@ from data_pipeline.storage import cache_folder, replacing, write_text
 from data_pipeline.tokenizer import Tokenizer
 
 CHUNK_ROWS = 20_000
-_ARRAYS = ("tokens", "lengths", "held_out", "fingerprints")
+_ARRAYS = ("tokens", "lengths", "utf8", "utf8_lengths", "held_out", "fingerprints")
 
 
 class Tokenized(NamedTuple):
     tokens: Int[np.ndarray, " total"]
     lengths: Int[np.ndarray, "rows sides"]
+    utf8: UInt8[np.ndarray, " bytes"]
+    utf8_lengths: Int[np.ndarray, "rows sides"]
     held_out: Bool[np.ndarray, " rows"]
     fingerprints: UInt64[np.ndarray, "rows sides"]
     about: dict[str, Any]  # checksum, mean_words, left_out
 
     def side(self, side: int) -> Sentences:
-        starts = (np.cumsum(self.lengths, dtype=np.int64) - self.lengths.ravel()).reshape(self.lengths.shape)
-        return Sentences(self.tokens, starts[:, side], self.lengths[:, side])
+        def spans(lengths: Int[np.ndarray, "rows sides"]) -> tuple[np.ndarray, np.ndarray]:
+            starts = (np.cumsum(lengths, dtype=np.int64) - lengths.ravel()).reshape(lengths.shape)
+            return starts[:, side], lengths[:, side]
+
+        return Sentences(self.tokens, *spans(self.lengths), Sentences(self.utf8, *spans(self.utf8_lengths)))
 
 
 def fingerprint(text: str) -> int:
@@ -126,7 +131,10 @@ def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized
     mean_words = sum(text.count(" ") + 1 for text in texts) / len(texts)
     about = {"checksum": records_checksum(corpus), "mean_words": mean_words, "left_out": dict(left_out)}
     fingerprints = np.fromiter(map(fingerprint, texts), np.uint64, len(texts)).reshape(-1, sides)
-    return Tokenized(np.concatenate(token_parts), np.concatenate(length_parts), held_out[kept], fingerprints, about)
+    utf8 = np.frombuffer("".join(texts).encode(), np.uint8)
+    sizes = np.fromiter((len(text.encode()) for text in texts), np.int32, len(texts)).reshape(-1, sides)
+    tokens, lengths = np.concatenate(token_parts), np.concatenate(length_parts)
+    return Tokenized(tokens, lengths, utf8, sizes, held_out[kept], fingerprints, about)
 
 
 def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:

@@ -15,6 +15,7 @@ import jax
 from typer import Option
 
 from data_pipeline.errors import UserError
+from data_pipeline.template import Template
 from experiments.compiling.programs import Lowering
 from experiments.speed.workload import SIZES
 from mpdl_jax.cli.app import run_script
@@ -22,7 +23,7 @@ from mpdl_jax.evaluation.tables import Table, print_table
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import load_config, parse_assignments
 from mpdl_jax.training.kernels import training_devices
-from mpdl_jax.training.memory import resident_bytes, scratch_bytes
+from mpdl_jax.training.memory import scratch_bytes
 
 
 def device_memory(
@@ -42,11 +43,12 @@ def device_memory(
 def _bytes(config: Config, name: str, tokens: int) -> tuple[int, int, int, int]:
     if name not in SIZES:
         raise UserError(f"--size takes one of {', '.join(SIZES)}.")
-    run = Lowering(config, SIZES[name], training_devices(config, SIZES[name]))
+    template = Template.plain(0)
+    run = Lowering(config, SIZES[name], template, training_devices(config, SIZES[name], template))
     gradient = scratch_bytes(run.gradient(max(tokens // run.packer.row_length, 1)).compile())
     loops = dict(run.token_loops()).values() or [(config.method.reply_pass,)]
     decoding = max(scratch_bytes(run.decoding(settings).compile()) for settings in loops)
-    resident = resident_bytes(run.programs, run.state)
+    resident = run.planner.resident_bytes()
     return resident, gradient, decoding, resident + max(gradient, decoding)
 
 

@@ -18,13 +18,13 @@ from data_pipeline.corpora import locate
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text, split_lines
 from mpdl_jax.cli.app import run_script
-from mpdl_jax.cli.scoring import Assignments, DataDir, allowed_changes, open_run
+from mpdl_jax.cli.scoring import Assignments, DataDir, allowed_changes
 from mpdl_jax.cli.use import Run, open_generator
 from mpdl_jax.evaluation.evaluate import rewrite_scores
 from mpdl_jax.evaluation.predictions import Row, cleaned
-from mpdl_jax.evaluation.scorers import scorer_for
+from mpdl_jax.evaluation.scorers import scorer_for_run
 from mpdl_jax.evaluation.tables import print_summary
-from mpdl_jax.runs.folder import data_folder
+from mpdl_jax.runs.folder import RunFolder, data_folder
 
 CONTEXTS = Path(__file__).with_name("validation_contexts.tsv")
 VALIDATION_LINES = 1218
@@ -38,7 +38,7 @@ def tune_decoding(
     assignments: Assignments = None,
 ) -> None:
     """Score a run's Shakespeare on validation data. Try a decoding with --set."""
-    opened = open_run(folder, allowed_changes(assignments, data_dir) | {"evaluation.split": "validation"})
+    opened = RunFolder.open(folder, allowed_changes(assignments, data_dir) | {"evaluation.split": "validation"})
     config = opened.config
     if config.data.transfer != ("shakespeare",):
         raise UserError(
@@ -46,7 +46,7 @@ def tune_decoding(
             "Use `mpdl evaluate RUN --set evaluation.split=validation`."
         )
     generator, data = open_generator(opened), opened.data()
-    scorer = scorer_for(data, opened.tokenizer, opened.embeddings(), config.evaluation)
+    scorer = scorer_for_run(opened, data)
     if rewrite:
         scores = scorer.scores([]) | {"rewrite": rewrite_scores(generator, scorer, data, [SHAKESPEARE])}
     else:

@@ -1,30 +1,51 @@
-"""Multi-Pass Dual Learning for stylized dialogue, in pure JAX. These names are the whole public API."""
+"""Multi-Pass Dual Learning for stylized dialogue, in pure JAX. These names, with `method`'s, are the public API."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from data_pipeline.errors import UserError
+from mpdl_jax import method
 from mpdl_jax.settings.config import Config, Decoding
 from mpdl_jax.settings.loading import load_config
 
 if TYPE_CHECKING:  # JAX is imported on first use, so that `mpdl --help` is quick.
     from mpdl_jax.inference.model import Model
 
-__all__ = ["Config", "Decoding", "UserError", "load", "load_config", "train"]
+__all__ = ["Config", "Decoding", "UserError", "evaluate", "load", "load_config", "method", "train"]
 
 
-def load(run: str | Path) -> Model:
-    """Opens a run folder. Weights are checked now, and loaded when they are first needed."""
+def load(run: str | Path, step: int | str | None = None) -> Model:
+    """Opens a run folder, at its newest checkpoint, at a kept `step`, or at its "best"."""
     from mpdl_jax.inference.model import Model
     from mpdl_jax.runs.folder import RunFolder
 
-    return Model(RunFolder.open(run))
+    return Model(RunFolder.open(run), step)
 
 
-def train(config: Config | str | Path) -> Path:
-    """Trains or resumes a config, a preset or a YAML file, and returns the run folder."""
+def train(
+    config: Config | str | Path,
+    *,
+    algorithm: method.Algorithm | None = None,
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
+) -> Path:
+    """Trains or resumes a config, a preset or a YAML file, and returns the run folder.
+
+    `algorithm` replaces `method.paper_algorithm(config)`. Each callback gets every step's row of metrics.jsonl.
+    """
     from mpdl_jax.training import loop
 
-    return loop.train(config if isinstance(config, Config) else load_config(config))
+    return loop.train(config if isinstance(config, Config) else load_config(config), algorithm, callbacks)
+
+
+def evaluate(
+    run: str | Path, overrides: Mapping[str, Any] | None = None, *, step: int | str | None = None
+) -> dict[str, Any]:
+    """Does what `mpdl evaluate RUN --json` does, and returns what it prints. `overrides` are as for its `--set`."""
+    from mpdl_jax.evaluation.report import evaluate_and_report
+    from mpdl_jax.inference.settings import scoring_changes
+    from mpdl_jax.runs.folder import RunFolder
+
+    return evaluate_and_report(RunFolder.open(run, scoring_changes(overrides or {})), step).scores

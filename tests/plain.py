@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
-from mpdl_jax.runs.checkpoints import named_arrays
+from mpdl_jax.runtime.flat import named_arrays
 
 REPLY_S0, REPLY_S1, REWRITE_S0, REWRITE_S1 = (0, 2), (0, 3), (1, 2), (1, 3)
 

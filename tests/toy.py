@@ -11,7 +11,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from mpdl_jax.runs.checkpoints import Checkpoints, named_arrays
+from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.settings.config import Config

@@ -14,16 +14,16 @@ from experiments.ablation.cost import cost_table
 from experiments.ablation.runs import Run, execute, plan
 from experiments.ablation.studies import Study, System
 from mpdl_jax.cli.app import run_script
-from mpdl_jax.cli.train_options import TrainOptions, choose_config, with_train_options
+from mpdl_jax.cli.train_options import TrainOptions, choose_source, with_train_options
 from mpdl_jax.evaluation.compare import compare, comparison_tables
 from mpdl_jax.evaluation.predictions import read_predictions
 from mpdl_jax.evaluation.published import published_scores
-from mpdl_jax.evaluation.scorers import scorer_for
+from mpdl_jax.evaluation.scorers import scorer_for_run
 from mpdl_jax.evaluation.tables import print_table
 from mpdl_jax.models.pretrained import load_tokenizer
 from mpdl_jax.runs.folder import PREDICTIONS, RunFolder, data_folder, notices
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.settings.loading import load_config
 from mpdl_jax.terminal import err, out, printable, warn
 from mpdl_jax.training.start import resolve
 
@@ -83,9 +83,10 @@ def ablate(
     if len(asked) == 1 and not (table or figure or seeds > 1):
         raise UserError("Name a variant such as --no-dx, a baseline such as --srjt, or --table 8. See --help.")
 
-    config = resolve(choose_config(preset, options))
+    source, typed = choose_source(preset, options)
     if 10 in (table or ()):  # J needs both judges.
-        config = with_overrides(config, {"evaluation.bert": True})
+        typed |= {"evaluation.bert": True}
+    config = resolve(load_config(source, typed))
     find_sources(config.data, data_folder(config))
     data = prepare(config.data, load_tokenizer(config.model.base), data_folder(config), config.seed)
     sizes = {"dialogue": len(data.train.contexts), "transfer": len(data.train.transfer_s0)}
@@ -102,7 +103,7 @@ def ablate(
         )
 
     root, scored = Path(config.machine.out or "runs"), not options.no_eval
-    runs = plan(config, list(dict.fromkeys(system for study in chosen for system in study.systems)), seeds, root)
+    runs = plan(source, typed, list(dict.fromkeys(system for study in chosen for system in study.systems)), seeds, root)
     if dry_run:
         return print_table(cost_table(runs, data, scored))
     failed = [run for run in _share(runs, task) if not _complete(run, runs, scored)]
@@ -154,7 +155,7 @@ def _show(
         if s not in missing
     }
     full = RunFolder.open(runs[0].folder)
-    comparison = compare(scorer_for(data, full.tokenizer, full.embeddings(), config.evaluation), systems)
+    comparison = compare(scorer_for_run(full, data, config.evaluation), systems)
     seeds = len(systems["mpdl"])
     notes = [
         f"{config.name}, {config.training.steps} steps of {config.training.batch_size}, "

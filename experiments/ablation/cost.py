@@ -10,6 +10,7 @@ from data_pipeline.prepared import PreparedData
 from experiments.ablation.runs import Run, sharing_the_freeze
 from mpdl_jax.evaluation.tables import Table
 from mpdl_jax.models.pretrained import load_architecture
+from mpdl_jax.models.tensors import block_weights
 from mpdl_jax.runtime.platform import choose_platform
 
 SHARE_OF_PEAK = 0.5  # Of the matrix-product rate, decoding included.
@@ -19,9 +20,7 @@ DECODING = 0.25  # A decoding pass, against training on its texts in both direct
 def cost_table(runs: Sequence[Run], data: PreparedData, scored: bool) -> Table:
     sizes, rate = load_architecture(runs[0].config.model.base), _matrix_rate() * SHARE_OF_PEAK
     side = 1 + float(data.train.replies.lengths.mean() + data.train.style_text.lengths.mean()) / 2
-    example = (
-        6 * side * sizes.width * (2 * sizes.layers * (4 * sizes.width + 2 * sizes.inner_width) + sizes.vocabulary_size)
-    )
+    example = 6 * side * sizes.width * (2 * sizes.layers * block_weights(sizes) / sizes.width + sizes.vocabulary_size)
     followers = [run for group in sharing_the_freeze(runs) for run in group[1:]]
     rows, total = [], 0.0
     for run in runs:

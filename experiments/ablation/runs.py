@@ -1,6 +1,5 @@
 """The runs of a sweep: where each lives, what is left of it, and the work that several share."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -14,20 +13,34 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from data_pipeline.errors import UserError
 from data_pipeline.storage import write_text
 from experiments.ablation.studies import System
 from experiments.environment import child_environment
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import CONFIG, SCORES, read_manifest
+from mpdl_jax.runs.folder import SCORES, format_1_config, read_manifest
 from mpdl_jax.runs.lock import LOCK
-from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import flatten, read_settings, to_yaml, with_overrides
-from mpdl_jax.settings.variants import with_variants
-from mpdl_jax.terminal import err, printable
+from mpdl_jax.settings.config import Config, Evaluation
+from mpdl_jax.settings.loading import (
+    CONFIG,
+    Flat,
+    flatten,
+    load_config,
+    read_config,
+    read_settings,
+    to_yaml,
+    with_overrides,
+)
+from mpdl_jax.settings.variants import variant_settings
+from mpdl_jax.terminal import err, printable, silenced, warn
+from mpdl_jax.training.start import resolve
 
 NOT_THE_EXPERIMENT = ("name", "machine.", "generation.", "evaluation.")
 ONLY_AFTER_THE_FREEZE = ("training.steps", "method.use_d", "method.dual", "method.re", "method.discriminator_pretrain")
+# Left out of a folder's name while they are at their defaults, so that a sweep of format 1 finds its folders.
+SINCE_FORMAT_1 = ("model.init_from", "model.adapter_rank", "model.system_prompt", "training.adapter_rate_factor")
 SFUSION = "sfusion"
 
 
@@ -59,19 +72,28 @@ class Run:
         wanted = self.config.model_dump(include={"seed", "generation", "evaluation"})
         if not self.is_sfusion:  # `mpdl evaluate` may since have scored another test file.
             wanted["test_checksum"] = read_manifest(self.folder).checksums.get("test")
+        scores["evaluation"] = Evaluation().model_dump() | scores.get("evaluation", {})  # Older scores lack newer keys.
         return all(scores.get(key) == value for key, value in wanted.items())
 
 
-def plan(base: Config, systems: Sequence[System], seeds: int, root: Path) -> list[Run]:
-    runs = []
+def plan(source: str | Path, typed: Flat, systems: Sequence[System], seeds: int, root: Path) -> list[Run]:
+    base, runs = load_config(source, typed), []
     for seed in range(base.seed, base.seed + seeds):
         for system in systems:
             name = "-".join([base.name, *[system.name] * (system != System()), *[f"seed{seed}"] * (seed > 0)])
             sizes = {"data.transfer_size": system.transfer_size, "data.dialogue_size": system.dialogue_size}
-            config = with_variants(base, [variant for variant in system.variants if variant != SFUSION])
-            config = with_overrides(
-                config, {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size}
-            )
+            own = {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size}
+            variants = [variant for variant in system.variants if variant != SFUSION]
+            with silenced():  # The sweep has said all that once.
+                config = with_overrides(resolve(load_config(source, typed, variants)), own)
+            wanted = {key: value for variant in variants for key, value in variant_settings(variant, base).items()}
+            if beaten := [key for key, value in wanted.items() if typed.get(key, value) != value]:
+                earlier = with_overrides(config, wanted)
+                if format_1_config(_folder_for(earlier, root)):
+                    warn(f"{name} began when a variant beat a typed {beaten[0]}, so it keeps the variant's.")
+                    config = earlier
+                else:
+                    warn(f"{name} has the typed {', '.join(beaten)}, not the variant's.")
             runs.append(Run(system, config, _folder_for(config, root)))
     return runs
 
@@ -106,8 +128,7 @@ def _share_freeze(run: Run, everything: Sequence[Run]) -> bool:
         return True
     trunk = run.folder.with_name(f"freeze-{_identity(run.config, ONLY_AFTER_THE_FREEZE)}")
     trunk.parent.mkdir(parents=True, exist_ok=True)
-    with trunk.with_name(f".{trunk.name}.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Another task of a job array may be doing this.
+    with FileLock(trunk.with_name(f".{trunk.name}.lock")):  # Another task of a job array may be doing this.
         if run.folder.exists():
             return True
         err.print(
@@ -166,16 +187,17 @@ def _folder_for(config: Config, root: Path) -> Path:
     plain, identity = root / config.name, _identity(config)
     other = root / f"{config.name}-{identity}"
     try:
-        same = not plain.exists() or _identity(with_overrides(Config(), read_settings(plain / CONFIG))) == identity
+        same = not plain.exists() or _identity(read_config(plain / CONFIG)) == identity
     except UserError:
         same = False
     return plain if same and not other.exists() else other
 
 
 def _identity(config: Config, ignored: tuple[str, ...] = ()) -> str:
+    defaults = flatten(Config().model_dump())
     settings = {
         key: value
         for key, value in flatten(config.model_dump()).items()
-        if not key.startswith(NOT_THE_EXPERIMENT + ignored)
+        if not key.startswith(NOT_THE_EXPERIMENT + ignored) and not (key in SINCE_FORMAT_1 and value == defaults[key])
     }
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]

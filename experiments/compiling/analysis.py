@@ -11,8 +11,9 @@ from jax.stages import Compiled, Lowered
 from experiments.compiling.cards import Card
 from experiments.compiling.hlo import Program
 from experiments.compiling.programs import Lowering
+from mpdl_jax.models.tensors import block_weights
 from mpdl_jax.terminal import err
-from mpdl_jax.training.memory import USABLE_SHARE, DoesNotFit, Fit, fit_rows, resident_bytes, scratch_bytes
+from mpdl_jax.training.memory import USABLE_SHARE, DoesNotFit, Fit, scratch_bytes
 
 GIB = 2**30
 KERNEL_SECONDS = 3e-6  # An assumption: about the least that one small kernel after another takes.
@@ -27,13 +28,13 @@ class Analysis(NamedTuple):
 def analyse(run: Lowering, card: Card, pair_tokens: float) -> Analysis:
     err.print("Fitting the micro-batch.")
     try:
-        fit, room = fit_rows(run.programs, run.state, run.packer, run.config, pair_tokens, card.memory_limit), True
+        fit, room = run.planner.fit_rows(pair_tokens), True
     except DoesNotFit:
         fit, room = Fit(1, "memory", None), False
     compiled = _compile_all(run, fit)
     texts = {name: program.as_text() or "" for name, program in compiled.items()}
     scratch = {name: scratch_bytes(program) for name, program in compiled.items()}
-    resident, largest = resident_bytes(run.programs, run.state), max(scratch, key=lambda name: scratch[name])
+    resident, largest = run.planner.resident_bytes(), max(scratch, key=lambda name: scratch[name])
 
     usable = USABLE_SHARE * card.memory_limit
     loops = [_token_loop(run, name, texts[name], len(settings)) for name, settings in run.token_loops()]
@@ -92,20 +93,32 @@ def _estimated_seconds(run: Lowering, card: Card, loops: list[dict[str, Any]], p
     """Of a dual step on one device, if every loop runs to its end. Communication is left out."""
     sizes, rows = run.architecture, run.rows / run.devices.count
     blocks, head = (
-        sizes.layers * sizes.width * (4 * sizes.width + 2 * sizes.inner_width),
+        sizes.layers * block_weights(sizes),
         sizes.width * sizes.vocabulary_size,
     )
-    cache = 2 * sizes.layers * sizes.width * rows * (run.decoder.max_tokens + run.decoder.loop.steps)
+    around, adapters = len(run.template.prefix + run.template.suffix) - 1, bool(run.config.model.adapter_rank)
+    cache = (
+        2
+        * sizes.layers
+        * sizes.key_value_heads
+        * sizes.head_size
+        * rows
+        * (around + run.decoder.max_tokens + run.decoder.loop.steps)
+    )
     number_bytes = jax.numpy.dtype(run.devices.platform.compute_type).itemsize
     tower_steps = sum(loop["towers"] * loop["most_steps"] for loop in loops)
+    weight_reads = sum(loop["most_steps"] for loop in loops) if adapters else tower_steps
     examples = {"multi_pass": 8, "inverse": 5, "none": 4}[run.config.method.dual] * rows
     weights = sum(math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(run.state.towers))
     return {
         "launching the token loops' kernels": sum(loop["kernels"] for loop in loops) * KERNEL_SECONDS,
-        "reading weights and caches in the token loops": tower_steps
-        * (blocks + head + cache)
+        "reading weights and caches in the token loops": (weight_reads * (blocks + head) + tower_steps * cache)
         * number_bytes
         / card.bytes_per_second,
-        "the gradients' arithmetic": 6 * examples * pair_tokens * (blocks + head / 2) / (SHARE_OF_PEAK * card.flops),
+        "the gradients' arithmetic": (4 if adapters else 6)
+        * examples
+        * pair_tokens
+        * (blocks + head / 2)
+        / (SHARE_OF_PEAK * card.flops),
         "the optimizer's reads and writes": 11 * 4 * weights / card.bytes_per_second,  # It makes 11 passes.
     }

@@ -9,24 +9,25 @@ from typer import Argument, Option
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import write_text
+from data_pipeline.template import Template
 from experiments.compiling.analysis import analyse
 from experiments.compiling.cards import CARDS
 from experiments.compiling.programs import Lowering
 from experiments.speed.workload import SIZES
 from mpdl_jax.cli.app import run_script
 from mpdl_jax.evaluation.tables import Table, print_table
-from mpdl_jax.models.pretrained import load_architecture
+from mpdl_jax.models.pretrained import load_architecture, load_tokenizer
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.settings.loading import load_config, parse_assignments
 from mpdl_jax.terminal import out, warn
 from mpdl_jax.training.kernels import without_unusable_kernels
-from mpdl_jax.training.start import require_positions
+from mpdl_jax.training.start import require_fitting
 
 ADVICE = (
     "Use more cards with --set machine.shard_state=true, or a smaller model.base. If the gradient needs the most, try "
     "--set machine.rematerialize=true, and leave machine.micro_batch_tokens unset. If decoding does, lower the batch."
 )
-# These need no network. Any other model's config.json is read.
+# These need no network. Any other model's config and tokenizer are read.
 KNOWN_SIZES = {f"microsoft/DialoGPT-{size}": SIZES[size] for size in ("small", "medium", "large")} | {
     "distilbert/distilgpt2": SIZES["distilgpt2"]
 }
@@ -38,7 +39,8 @@ def compile_for(
     preset: Annotated[str, Option(metavar="NAME", help="A preset or a config file.")] = "tcfc_formal",
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
     pair_tokens: Annotated[
-        int | None, Option(min=2, help="In an average pair. By default three quarters of data.max_tokens.")
+        int | None,
+        Option(min=2, help="In an average pair. By default three quarters of data.max_tokens, and the template's."),
     ] = None,
     hlo: Annotated[Path | None, Option(metavar="DIR", help="Write each program's scheduled text here.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
@@ -48,7 +50,9 @@ def compile_for(
         raise UserError(f"There is no card called {card!r}. Choose one of {', '.join(CARDS)}.")
     config = load_config(preset, parse_assignments(assignments or ()))
     architecture = KNOWN_SIZES.get(config.model.base) or load_architecture(config.model.base)
-    require_positions(config, architecture)
+    known = config.model.base in KNOWN_SIZES
+    template = Template.plain(0) if known else load_tokenizer(config.model.base, config.model.system_prompt).template
+    require_fitting(config, architecture, template)
     if hlo:
         hlo.mkdir(parents=True, exist_ok=True)
     mesh = without_unusable_kernels(Devices.of(CARDS[card].devices(devices), config.machine.compute_type), config)
@@ -58,8 +62,10 @@ def compile_for(
             "plain attention. Install it with MPDL_ACCELERATOR=cuda12 ./run.sh setup"
         )
         mesh = mesh.with_plain_attention()
-    run = Lowering(config, architecture, mesh, CARDS[card].memory_limit)
-    figures, texts = analyse(run, CARDS[card], pair_tokens or round(0.75 * config.data.max_tokens))
+    run = Lowering(config, architecture, template, mesh, CARDS[card].memory_limit)
+    figures, texts = analyse(
+        run, CARDS[card], pair_tokens or round(0.75 * config.data.max_tokens) + len(template.suffix) - 1
+    )
     if hlo:
         for name, text in texts.items():
             write_text(hlo / f"{name}.txt", text)

@@ -6,25 +6,23 @@ import jax
 import numpy as np
 from jax.stages import Lowered, Traced
 
-from data_pipeline.packing import TAGS, Packer, row_length
-from mpdl_jax.decoding.decode import Prompts, as_text
+from data_pipeline.packing import TAGS
+from data_pipeline.template import Template
 from mpdl_jax.decoding.decoder import Decoder
-from mpdl_jax.decoding.loop import Text
+from mpdl_jax.decoding.text import Text, as_text
 from mpdl_jax.inference.generator import batch_rows
 from mpdl_jax.method.mappings import REPLY, Towers
+from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.discriminators import Discriminators
-from mpdl_jax.models.layers import cast_linears
-from mpdl_jax.models.tower import Tower
+from mpdl_jax.models.incremental import Decodable
 from mpdl_jax.runtime.devices import Devices, layout
 from mpdl_jax.runtime.flat import flatten_modules
 from mpdl_jax.settings.config import Config, Decoding
-from mpdl_jax.training.discrimination import BATCHES_IN_LESSON, as_lesson
-from mpdl_jax.training.engine import pass_settings, programs_for
-from mpdl_jax.training.memory import decoding_devices, schedule_layout, trace_accumulate, trace_measure
+from mpdl_jax.training.chains import pass_settings, rounds
+from mpdl_jax.training.discrimination import as_labelled
+from mpdl_jax.training.memory import Planner
 from mpdl_jax.training.programs import Programs
-from mpdl_jax.training.pseudo import rounds
-from mpdl_jax.training.state import state_layout
+from mpdl_jax.training.state import frozen_layout, state_layout
 
 
 class Lowering:
@@ -32,77 +30,78 @@ class Lowering:
         self,
         config: Config,
         architecture: Architecture,
+        template: Template,
         devices: Devices,
         limit: int | None = None,
         backend: str | None = None,
     ) -> None:
         """`limit` is one device's bytes. With `backend`, such as tpu, programs are lowered that cannot be compiled."""
         self.backends = (backend,) if backend else None
-        self.config, self.architecture, self.devices = config, architecture, devices
-        self.programs, self.state = programs_for(config, devices), state_layout(config, architecture, devices)
-        self.packer = Packer(row_length(config.data.max_tokens), (), devices.count, 0)
-        self.decoder = Decoder(decoding_devices(self.programs, self.state, config, limit), 0, config.data.max_tokens)
+        self.config, self.architecture, self.template, self.devices = config, architecture, template, devices
+        self.algorithm = paper_algorithm(config)
+        self.programs = Programs.of(config, self.algorithm, devices)
+        self.state = state_layout(config, architecture, template, devices)
+        self.frozen = frozen_layout(config, architecture, devices)
+        self.planner = Planner(config, self.programs, template, self.state, self.frozen, limit)
+        self.packer, self.decoder = self.planner.packer, self.planner.decoder()
         self.rows = devices.round_up(config.training.batch_size)
 
     def gradient(self, rows: int) -> Lowered:
-        return self._lower(trace_accumulate(self.programs, self.state, self.packer, rows))
+        return self._lower(self.planner.trace_accumulate(rows))
 
     def validation(self, rows: int) -> Lowered:
-        return self._lower(trace_measure(self.programs, self.state, self.packer, rows))
+        return self._lower(self.planner.trace_measure(rows))
 
     def update(self) -> Iterator[tuple[str, Lowered]]:
-        devices, state, schedule = self.devices, flatten_modules(self.state), schedule_layout(self.devices)
-        totals = flatten_modules(Towers(*map(self.programs.totals_layout, self.state.towers)))
-        shape = (self.architecture.vocabulary_size, self.architecture.width)
-        embeddings = jax.ShapeDtypeStruct(shape, np.float32, sharding=devices.replicated)
-        lessons = (as_lesson(((), ()), self.rows * n, self.decoder.max_tokens, 0) for n in BATCHES_IN_LESSON)
-        lessons_layout, requests = layout(
-            (Discriminators(*lessons), np.zeros(devices.count, np.int32)), devices.by_rows
-        )
-        reduce = self._lower(
-            Programs.reduce.trace(self.programs, state, totals, embeddings, lessons_layout, schedule, requests)
-        )
+        devices, programs, schedule = self.devices, self.programs, self.planner.schedule()
+        towers, networks, optimizer = flatten_modules(self.state)
+        totals = flatten_modules(Towers(*map(programs.totals_layout, self.state.towers)))
+        of_towers = optimizer._replace(discriminators={})
+        reduce = self._lower(Programs.reduce.trace(programs, of_towers, totals, schedule))
         yield "reduce", reduce
         outcome = layout(reduce.out_info[1], devices.replicated)
-        yield "update", self._lower(Programs.update.trace(self.programs, state, totals, schedule, outcome))
+        yield "update", self._lower(Programs.update.trace(programs, towers, of_towers, totals, schedule, outcome))
+        network, moments, embeddings = networks["style"], optimizer.discriminators["style"], self.frozen.embeddings
+        rows = self.rows * self.algorithm.discriminators["style"].batches
+        labelled, text = layout(
+            (as_labelled(((), ()), rows, self.decoder.max_tokens, 0), self._text(self.rows)), devices.by_rows
+        )
+        yield (
+            "discriminator",
+            self._lower(Programs.train_discriminator.trace(programs, network, moments, embeddings, labelled)),
+        )
         if self.config.method.dual == "multi_pass":
-            text = layout(self._text(self.rows), devices.by_rows)
-            yield (
-                "weigh",
-                self._lower(
-                    Programs.weigh.trace(self.programs, state.discriminators, embeddings, Discriminators(text, text))
-                ),
-            )
+            yield "weigh", self._lower(Programs.weigh.trace(programs, network, embeddings, text))
 
     def token_loops(self) -> Iterator[tuple[str, tuple[Decoding, ...]]]:
         """Each loop of a dual step, in order: its program's name, and the settings of the passes in it."""
-        for _, by_chain in rounds(self.config.method):
+        for _, by_chain in rounds(self.algorithm.chains):
             mappings = list(by_chain.values())
-            settings = [pass_settings(self.config, mapping) for mapping in mappings]
+            settings = [pass_settings(self.config.method, mapping) for mapping in mappings]
             for group in self.decoder.groups(settings):
                 kinds = sorted("reply" if mappings[number].operation == REPLY else "rewrite" for number in group)
                 yield "_".join(["decode", *kinds]), tuple(settings[number] for number in group)
 
     def decoding(self, settings: tuple[Decoding, ...]) -> Lowered:
-        return self._decoding(self.decoder, self.state.towers.forward, self.rows, settings)
+        weights = Decodable([self.state.towers.forward] * len(settings), self.frozen.base)
+        return self._decoding(self.decoder, weights, self.rows, settings)
 
     def generation(self, settings: Decoding) -> Lowered:
         """Of a loaded model, which uses one device."""
         device, most = Devices.of([self.devices.mesh.devices[0]]).with_plain_attention(), self.decoder.max_tokens
-        tower = layout(self.state.towers.forward, device.replicated)
-        tower = layout(
-            jax.eval_shape(lambda tower: cast_linears(tower, device.platform.compute_type), tower), device.replicated
+        stored = layout(Decodable([self.state.towers.forward], self.frozen.base), device.replicated)
+        weights = layout(
+            jax.eval_shape(lambda tree: tree.cast(device.platform.compute_type), stored), device.replicated
         )
-        return self._decoding(Decoder(device, 0, most), tower, batch_rows(most, most, settings.beams), (settings,))
+        return self._decoding(
+            Decoder(device, self.template, most), weights, batch_rows(most, most, settings.beams), (settings,)
+        )
 
-    def _decoding(self, decoder: Decoder, tower: Tower, rows: int, settings: Sequence[Decoding]) -> Lowered:
-        tags, keys = np.zeros((rows, TAGS), np.float32), np.zeros((rows, 2), np.uint32)
-        prompts = layout(Prompts(self._text(rows), tags, keys), decoder.devices.by_rows)  # type: ignore[arg-type]
-        return self._lower(
-            Decoder.program.trace(
-                decoder, [flatten_modules(tower)] * len(settings), [prompts] * len(settings), settings
-            )
-        )
+    def _decoding(self, decoder: Decoder, weights: Decodable, rows: int, settings: Sequence[Decoding]) -> Lowered:
+        count, devices = len(settings), decoder.devices
+        tags = layout(np.zeros((count, TAGS), np.float32), devices.replicated)
+        sources, keys = layout(([self._text(rows)] * count, [np.zeros((rows, 2), np.uint32)] * count), devices.by_rows)
+        return self._lower(Decoder.program.trace(decoder, flatten_modules(weights), tags, sources, keys, settings))
 
     def _lower(self, traced: Traced) -> Lowered:
         return traced.lower(lowering_platforms=self.backends)

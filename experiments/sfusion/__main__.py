@@ -12,12 +12,12 @@ from experiments.sfusion.training import Baseline
 from mpdl_jax.cli.app import run_script
 from mpdl_jax.evaluation.evaluate import Evaluated, answer, cases, describe, write_results
 from mpdl_jax.evaluation.predictions import cleaned
-from mpdl_jax.evaluation.scorers import scorer_for
+from mpdl_jax.evaluation.scorers import scorer_for, scores_with_own_tokens
 from mpdl_jax.models.pretrained import load_base_model
-from mpdl_jax.runs.folder import CONFIG, data_folder
+from mpdl_jax.runs.folder import data_folder
 from mpdl_jax.runs.lock import claimed
 from mpdl_jax.runtime import process
-from mpdl_jax.settings.loading import load_config, to_yaml
+from mpdl_jax.settings.loading import CONFIG, load_config, to_yaml
 
 CHECKSUMS = "sfusion.txt"
 
@@ -34,8 +34,9 @@ def sfusion(config_file: Path, out: Annotated[Path, Option()]) -> None:
         write_text(out / CONFIG, to_yaml(config))
         baseline = Baseline(config, data.train, base.tokenizer)
         baseline.train(out)
-        rows = answer(cases(data, base.tokenizer, config), baseline.reply)
-        scores = scorer_for(data, base.tokenizer, base.tensors["wte.weight"], config.evaluation).scores(cleaned(rows))
+        rows = answer(cases(data, config), baseline.reply)
+        gpt2 = base if scores_with_own_tokens(base.architecture) else load_base_model(config.evaluation.gpt2)
+        scores = scorer_for(data, gpt2.tokenizer, gpt2.embeddings, config.evaluation).scores(cleaned(rows))
         write_results(out, Evaluated(scores | describe(config, data, baseline.steps), rows))
 
 

@@ -8,8 +8,9 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from mpdl_jax.decoding.loop import Loop, Text
+from mpdl_jax.decoding.loop import TokenLoop
 from mpdl_jax.decoding.sampling import sample
+from mpdl_jax.decoding.text import Text
 from mpdl_jax.settings.config import Decoding
 
 END = 0
@@ -74,7 +75,7 @@ class SFusion(nnx.Module):
             return self.head(output), state
 
         keys, greedy = jnp.zeros((len(points), 2), jnp.uint32), Decoding(min_tokens=1, no_repeat_ngram=2)
-        texts = sample(advance, points, keys, contexts.lengths > 0, [greedy], Loop(END, contexts.tokens.shape[1]))
+        texts = sample(advance, points, keys, contexts.lengths > 0, [greedy], TokenLoop(END, contexts.tokens.shape[1]))
         return texts, self.nll(centres, texts)
 
 

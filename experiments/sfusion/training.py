@@ -19,11 +19,10 @@ from data_pipeline.prepared import Corpora
 from data_pipeline.storage import write_text
 from data_pipeline.tokenizer import Tokenizer, Tokens
 from experiments.sfusion.model import END, Losses, SFusion
-from mpdl_jax.decoding.decode import as_sentences, as_text
-from mpdl_jax.decoding.loop import Text
-from mpdl_jax.evaluation.scorers import texts_of
+from mpdl_jax.decoding.text import Text, as_sentences, as_text
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import METRICS
+from mpdl_jax.runs.saving import Saver
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err, warn
 
@@ -63,14 +62,14 @@ class Baseline:
             log.append(json.dumps({"step": step, "loss": sum(parts.values())} | parts) + "\n")
             if step % config.machine.save_every == 0 or step == self.steps:
                 write_text(folder / METRICS, "".join(log))
-                checkpoints.save(step, {"state": state}, keep=1)
+                saver = Saver(checkpoints.folder, keep=1)
+                saver.save(step, {"state": state})
+                saver.wait()
         self.model = state[0]
 
     def reply(self, contexts: Sequence[str], style: int) -> list[str]:
         """The best of several nearby points, by likelihood and by a style classifier that is not a judge."""
-        sides = [
-            texts_of(side, self.tokenizer, CLASSIFIER_LINES) for side in (self.corpora.replies, self.corpora.style_text)
-        ]
+        sides = [side.texts(CLASSIFIER_LINES) for side in (self.corpora.replies, self.corpora.style_text)]
         words = TfidfVectorizer(ngram_range=(1, 2), lowercase=False, token_pattern=r"\w+|\S")
         classifier = make_pipeline(words, LogisticRegression(class_weight="balanced"))
         classifier.fit(sides[0] + sides[1], [0] * len(sides[0]) + [1] * len(sides[1]))

@@ -47,7 +47,7 @@ LIKE_AMOUNTS = 0.25
 
 
 def benchmark(
-    base_model: Annotated[str, Option(metavar="NAME_OR_DIR", help="Any GPT-2.")] = "distilbert/distilgpt2",
+    base_model: Annotated[str, Option(metavar="NAME_OR_DIR", help="Any supported model.")] = "distilbert/distilgpt2",
     random_weights: Annotated[
         str | None, Option(metavar="|".join(SIZES), help="Offline, on a model of this size.")
     ] = None,
@@ -140,7 +140,12 @@ def _alone(name: str, function: Callable[..., T], *arguments: Any) -> T:
 def _results(config: Config, ours: Ours, systems: dict[str, Timings]) -> dict[str, Any]:
     check_same_work(systems, ours.compute_type)
     sizes = load_architecture(config.model.base)
-    flops = np.mean([useful_flops(work.supervised + work.dual, sizes) for work in ours.work[1:]])
+    flops = np.mean(
+        [
+            useful_flops(work.supervised + work.dual, sizes, ours.template, bool(config.model.adapter_rank))
+            for work in ours.work[1:]
+        ]
+    )
     peak = max(system.matrix_flops for system in systems.values())
     means = {name: {task: float(np.mean(system.seconds[task])) for task in TASKS} for name, system in systems.items()}
     results: dict[str, Any] = {

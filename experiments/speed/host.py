@@ -17,25 +17,26 @@ from jaxtyping import Array, Float
 
 from data_pipeline.errors import UserError
 from data_pipeline.packing import MicroBatch
-from mpdl_jax.decoding import decoder
-from mpdl_jax.decoding.decode import Prompts
 from mpdl_jax.decoding.decoder import Decoder
-from mpdl_jax.decoding.loop import Text
-from mpdl_jax.method.algorithm import Algorithm
+from mpdl_jax.decoding.text import Text
 from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.incremental import Decodable
 from mpdl_jax.models.tower import Tower
+from mpdl_jax.runtime.flat import flat_jit
 from mpdl_jax.runtime.platform import Platform
 from mpdl_jax.settings.config import Config
 from mpdl_jax.training import programs
 from mpdl_jax.training.programs import Programs
-from mpdl_jax.training.start import build_algorithm, start_new
+from mpdl_jax.training.start import start_new
+from mpdl_jax.training.trainer import Trainer
 
-OTHER_PROGRAMS = ("weigh", "gather", "reduce", "update")
+OTHER_PROGRAMS = ("weigh", "gather", "reduce", "update", "train_discriminator")
 
 
 def narrowed(sizes: Architecture) -> Architecture:
     """The host's work depends on how many arrays a model has, and not on their sizes."""
-    return Architecture(sizes.layers, 8, 1, 32, 4000, sizes.positions)
+    narrow = {"width": 8, "heads": 1, "inner_width": 32, "vocabulary_size": 4000}
+    return type(sizes)(model_type=sizes.model_type, layers=sizes.layers, positions=sizes.positions, **narrow)  # type: ignore[arg-type, call-arg]
 
 
 class Stopwatch:
@@ -65,17 +66,17 @@ def time_host(config: Config, folder: Path, repeats: int) -> dict[str, Any]:
     method = config.method
     if method.dual != "multi_pass" or max(method.reply_pass.beams, method.rewrite_pass.beams) > 1:
         raise UserError("--host times the paper's dual step. Leave method.dual and the passes' beams as they are.")
-    with patch.object(programs, "weighted_nll", _no_loss), patch.object(decoder, "decode_stacked", _echo):
+    with patch.object(programs, "token_losses", _no_loss):
         start = start_new(config, folder)
         if start.devices.platform.kind == "cpu":
             start = start._replace(devices=replace(start.devices, platform=Platform("cpu", "float32")))
-        algorithm, watch, first = build_algorithm(start), Stopwatch(), config.method.freeze_steps + 1
-        gradients: dict[int, Any] = algorithm.engine.compiled.accumulate
+        trainer, watch, first = Trainer.of(start), Stopwatch(), config.method.freeze_steps + 1
+        gradients: dict[int, Any] = trainer.engine.compiled.accumulate
         gradients |= {rows: watch.around("gradient", program) for rows, program in gradients.items()}
         others: Any = {name: watch.around(name, getattr(Programs, name)) for name in OTHER_PROGRAMS}
-        decode = watch.around("decode", Decoder.program)
+        decode = watch.around("decode", flat_jit(static_argnums=(0, 5))(_echo))
         with patch.multiple(Programs, **others), patch.object(Decoder, "program", decode):
-            steps = [_time_step(algorithm, watch, number) for number in range(first, first + repeats + 1)]
+            steps = [_time_step(trainer, watch, number) for number in range(first, first + repeats + 1)]
     medians = {key: round(1000 * float(np.median([step[key] for step in steps[1:]])), 1) for key in steps[0]}
     return medians | {"devices": start.devices.count}
 
@@ -84,11 +85,11 @@ def _no_loss(tower: Tower, batch: MicroBatch, *_: object) -> Float[Array, " targ
     return _reading((tower, batch)) * jnp.asarray(batch.targets.weights)
 
 
-def _echo(towers: list[Tower], prompts: list[Prompts], *_: object) -> list[Text]:
+def _echo(decoder: Decoder, weights: Decodable, tags: Array, sources: list[Text], keys: Any, _: object) -> list[Text]:
     """The sources stand in for the pseudo text, so it has real lengths and all of it is usable."""
+    read = jnp.isfinite(_reading((weights, tags)))
     return [
-        one.sources._replace(finished=one.sources.finished & jnp.isfinite(_reading((towers, prompts))))
-        for one in prompts
+        one._replace(finished=one.finished & read & (own[:, 1] >= 0)) for one, own in zip(sources, keys, strict=True)
     ]
 
 
@@ -97,11 +98,11 @@ def _reading(tree: Any) -> Float[Array, ""]:
     return jnp.tanh(jnp.stack([array.ravel()[0].astype(jnp.float32) for array in jax.tree.leaves(tree)]).mean())
 
 
-def _time_step(algorithm: Algorithm, watch: Stopwatch, number: int) -> dict[str, float]:
+def _time_step(trainer: Trainer, watch: Stopwatch, number: int) -> dict[str, float]:
     """Until the first token loop, the devices still have the last update to do. That loop leaves their queue empty."""
     watch.launched.clear()
     began = watch.now()
-    algorithm.step(number)
+    trainer.step(number)
     emptied, gradients = watch.launched["decode"][0], watch.launched["gradient"]
     return {
         "host_ms": watch.now() - began,

@@ -24,8 +24,14 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(saved: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight = saved.saved_tensors
-        to_weight = _linear(errors.T, inputs.T) if weight.is_contiguous() else _linear(inputs.T, errors.T).T
-        return _linear(errors, weight.T), to_weight, errors.sum(0) if saved.needs_input_grad[2] else None
+        to_inputs, to_weight, to_bias = saved.needs_input_grad
+        if to_weight:
+            found = _linear(errors.T, inputs.T) if weight.is_contiguous() else _linear(inputs.T, errors.T).T
+        return (
+            _linear(errors, weight.T) if to_inputs else None,
+            found if to_weight else None,
+            errors.sum(0) if to_bias else None,
+        )
 
 
 def use_where_faster(model: torch.nn.Module) -> None:
@@ -35,7 +41,7 @@ def use_where_faster(model: torch.nn.Module) -> None:
     ):
         return
     for layer in model.modules():
-        if isinstance(layer, Conv1D | torch.nn.Linear):
+        if isinstance(layer, Conv1D | torch.nn.Linear) and min(layer.weight.shape) > 64:  # Not an adapter's.
             layer.forward = partial(_forward, layer)
 
 

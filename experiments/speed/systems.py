@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,29 +12,33 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokens
 from experiments.environment import peak_host_bytes
 from experiments.speed.workload import GENERATED_ROWS, Timings, Work
 from mpdl_jax.decoding.decoder import Pass, row_keys
-from mpdl_jax.inference.export import gpt2_tensors
-from mpdl_jax.method.algorithm import Algorithm
-from mpdl_jax.method.mappings import REPLY, X_TO_S
-from mpdl_jax.method.terms import NLL
-from mpdl_jax.models.discriminators import Discriminators
-from mpdl_jax.models.pretrained import BaseModel, load_architecture, load_tokenizer
+from mpdl_jax.method.algorithm import pseudo_losses, pseudo_pairs, supervised_losses
+from mpdl_jax.method.mappings import X_TO_S
+from mpdl_jax.method.paper import paper_algorithm
+from mpdl_jax.method.pieces import PAPER_DISCRIMINATORS, Pairs
+from mpdl_jax.models.incremental import Decodable
+from mpdl_jax.models.pretrained import load_base_model
+from mpdl_jax.models.tensors import to_tensors
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime import process
+from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import with_overrides
-from mpdl_jax.training.pseudo import DUAL_CHAINS, queue_chains
-from mpdl_jax.training.start import build_algorithm, start_new
+from mpdl_jax.training.chains import pass_settings
+from mpdl_jax.training.start import start_new
+from mpdl_jax.training.trainer import Trainer
 
 MATRIX_SIZES = {"cpu": (1024, 2048), "gpu": (4096, 8192), "tpu": (4096, 8192)}
 FROZEN = {"training.learning_rate": 1e-30}  # AdamW does all its work, and the weights stay as they are.
 
 
 class System(NamedTuple):
-    update: Callable[[list[NLL], Any], object]
+    update: Callable[[list[Pairs], Any], object]
     decode: Callable[[Work, int], int]  # Both chains; returns the tokens made.
     generate: Callable[[Work], object]
 
@@ -46,6 +50,7 @@ class Ours(NamedTuple):
     compute_type: str
     device: str
     late_compiles: int
+    template: Template
 
 
 def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
@@ -58,30 +63,38 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
             compiles.append(duration_secs)
 
     jax.monitoring.register_event_duration_secs_listener(note_compile)
-    algorithm = build_algorithm(start_new(config, folder))
-    engine, first = algorithm.engine, config.method.freeze_steps + 1
+    trainer = Trainer.of(start_new(config, folder))
+    engine, first = trainer.engine, config.method.freeze_steps + 1
     for step in range(1, first):
-        jax.block_until_ready(algorithm.step(step).outcome)
-    engine.config = with_overrides(config, FROZEN)
+        jax.block_until_ready(trainer.step(step).outcome)
     for side, tower in enumerate(engine.state.towers):
         _save(tower, folder / f"{side}.safetensors")
     process.release_freed_memory()  # Those copies are no part of training.
-    work = [_work(algorithm, first + number) for number in range(repeats + 1)]
+    work = [_work(trainer, first + number) for number in range(repeats + 1)]
 
     def decode(work: Work, number: int) -> int:
-        made = queue_chains(engine, {"x": work.style_sentences, "y": work.contexts}, first + number).read().values()
+        made = pseudo_pairs(engine.algorithm, engine, trainer.batch(first + number)).values()
         return sum(len(text) for pseudo in made for text in (*pseudo.middles, *pseudo.texts))
 
     def generate(work: Work) -> object:
         sources = engine.decoder.put(work.prompts, GENERATED_ROWS)
         keys, forward = row_keys(0, "benchmark", 0, len(sources.lengths)), engine.state.towers.forward
-        return jax.device_get(engine.decoder(Pass(forward, X_TO_S, sources, keys, config.generation.reply)))
+        return jax.device_get(
+            engine.decoder(
+                partial(Decodable, base=engine.frozen.base),
+                Pass(forward, X_TO_S.tag, sources, keys, config.generation.reply),
+            )
+        )
 
-    def update(terms: list[NLL], lessons: Any) -> object:
-        return jax.block_until_ready(engine.update({"dia": terms}, Discriminators(*lessons), first))
+    def update(terms: list[Pairs], examples: Any) -> object:
+        engine.add_losses({"dia": terms})
+        outcome = engine.apply_gradients(0)  # The rate is 0 there, so AdamW does all its work and no weight moves.
+        return jax.block_until_ready(
+            (outcome, engine.train_discriminators(dict(zip(PAPER_DISCRIMINATORS, examples, strict=True))))
+        )
 
     platform, compute_type = engine.devices.platform.kind, engine.devices.platform.compute_type
-    loss = float(engine.measure({"dia": work[0].supervised + work[0].dual}).sum())
+    loss = engine.measure({"dia": work[0].supervised + work[0].dual})["dia"]
     system, multiply = System(update, decode, generate), jax.jit(jnp.matmul)
     _time(system, work[:1])
     warm = len(compiles)
@@ -93,7 +106,15 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
         platform, lambda n: jnp.ones((n, n), compute_type), lambda a: multiply(a, a).block_until_ready()
     )
     timings = Timings(seconds, tokens, loss, compile_seconds, rate * engine.devices.count, peak)
-    return Ours(timings, work, platform, compute_type, f"{engine.devices.count} × {jax.devices()[0].device_kind}", late)
+    return Ours(
+        timings,
+        work,
+        platform,
+        compute_type,
+        f"{engine.devices.count} × {jax.devices()[0].device_kind}",
+        late,
+        trainer.tokenizer.template,
+    )
 
 
 def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] | None) -> Timings:
@@ -105,17 +126,17 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
         process.use_one_arena()
         process.keep_freed_memory()  # It helps PyTorch as it helps us.
     torch.manual_seed(0)
-    base = BaseModel(load_architecture(config.model.base), load_tokenizer(config.model.base), {})
-    bases = [replace(base, tensors=load_file(folder / f"{side}.safetensors")) for side in range(2)]
-    arguments = (bases, with_overrides(config, FROZEN), ours.platform, ours.compute_type)
-    rival = Tuned(*arguments, **tuning) if tuning else Plain(*arguments)
-    bases.clear()
+    base = load_base_model(config.model.base, config.model.system_prompt)
+    trained = [load_file(folder / f"{side}.safetensors") for side in range(2)]
+    arguments: Any = (base, trained, with_overrides(config, FROZEN), ours.platform, ours.compute_type)
+    rival, chains = Tuned(*arguments, **tuning) if tuning else Plain(*arguments), paper_algorithm(config).chains
+    del base, trained, arguments
 
     def decode(work: Work, _: int) -> int:
         made = 0
         for side, (chain, texts) in enumerate((("x", work.style_sentences), ("y", work.contexts))):
-            for mapping in DUAL_CHAINS["multi_pass"][chain]:
-                settings = config.method.reply_pass if mapping.operation == REPLY else config.method.rewrite_pass
+            for mapping in chains[chain].passes:
+                settings = pass_settings(config.method, mapping)
                 texts = rival.decode(mapping, texts, settings) if texts else []
                 made += sum(min(len(text), config.data.max_tokens) for text in texts)
                 texts = [text for text in texts if 0 < len(text) <= config.data.max_tokens]
@@ -141,16 +162,15 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
 
 
 def _save(tower: Tower, path: Path) -> None:
-    tensors = {name.removeprefix("transformer."): t for name, t in gpt2_tensors(tower, (0, 0, 0, 0)).items()}
-    save_file(tensors | {"tags": np.asarray(tower.tags[...])}, path)
+    arrays = named_arrays(tower) if tower.adapters else to_tensors(tower.backbone) | {"tags": tower.tags[...]}
+    save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
 
 
-def _work(algorithm: Algorithm, step: int) -> Work:
-    batch = algorithm.sample(step)
-    losses = algorithm.losses(batch, algorithm.queue_chains(batch, step).read(), step)
-    prompts = algorithm.corpora.contexts.take(
-        np.random.default_rng(step).integers(len(algorithm.corpora.contexts), size=GENERATED_ROWS)
-    )
+def _work(trainer: Trainer, step: int) -> Work:
+    algorithm, batch, contexts = trainer.engine.algorithm, trainer.batch(step), trainer.corpora.contexts
+    made = pseudo_pairs(algorithm, trainer.engine, batch)
+    losses = supervised_losses(algorithm, batch, True) | pseudo_losses(algorithm, batch, made)
+    prompts = contexts.take(np.random.default_rng(step).integers(len(contexts), size=GENERATED_ROWS))
     return Work(
         losses["dia"] + losses["tra"], losses["dual_1"] + losses["dual_2"], batch.s_sty, batch.x_fresh, batch.y, prompts
     )
@@ -167,11 +187,14 @@ def _time(system: System, steps: Sequence[Work], first_number: int = 0) -> tuple
 
     tokens = 0
     for number, work in enumerate(steps, first_number):
-        style_lesson: tuple[Sequence[Tokens], ...] = (work.style_sentences, work.replies)
-        timed("supervised_step", system.update, work.supervised, (((), ()), style_lesson))
+        style_examples: tuple[Sequence[Tokens], ...] = (work.style_sentences, work.replies)
+        timed("supervised_step", system.update, work.supervised, (((), ()), style_examples))
         tokens += timed("decode", system.decode, work, number)
         timed(
-            "update", system.update, work.supervised + work.dual, ((work.contexts, work.dual[0].sources), style_lesson)
+            "update",
+            system.update,
+            work.supervised + work.dual,
+            ((work.contexts, work.dual[0].sources), style_examples),
         )
         seconds["dual_step"].append(seconds["decode"][-1] + seconds["update"][-1])
         timed("generation", system.generate, work)

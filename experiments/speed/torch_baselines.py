@@ -11,13 +11,12 @@ import torch
 import transformers
 from torch.nn import functional
 
-from data_pipeline.packing import TAGS
 from data_pipeline.tokenizer import Tokens
 from experiments.speed import onednn
+from experiments.speed.torch_towers import Arrays, Tower, torch_towers
 from mpdl_jax.method.mappings import Mapping
-from mpdl_jax.method.terms import NLL
+from mpdl_jax.method.pieces import Pairs
 from mpdl_jax.models.pretrained import BaseModel
-from mpdl_jax.models.pretrained.gpt2_config import describe_architecture
 from mpdl_jax.settings.config import Config, Decoding
 
 warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Its successor is not in every version.
@@ -25,57 +24,34 @@ warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Its succ
 Pair = tuple[Tokens, Tokens, tuple[float, float, float, float], Any]  # source, target, tag, weight of each target token
 
 
-class Tower(torch.nn.Module):
-    """transformers' GPT-2, with the tag added after attention in every block."""
-
-    def __init__(self, base: BaseModel, config: Config) -> None:
-        super().__init__()
-        rates = {
-            "resid_pdrop": config.model.dropout,
-            "embd_pdrop": config.model.dropout,
-            "attn_pdrop": config.model.attention_dropout,
-        }
-        ids = {"bos_token_id": base.tokenizer.end_id, "eos_token_id": base.tokenizer.end_id}
-        self.gpt2 = transformers.GPT2LMHeadModel(
-            transformers.GPT2Config(**describe_architecture(base.architecture), **rates, **ids)
-        )
-        with torch.no_grad():
-            for name, weight in self.gpt2.named_parameters():
-                weight.copy_(torch.tensor(base.tensors[name.removeprefix("transformer.")]))
-        self.tags = torch.nn.Parameter(torch.tensor(base.tensors["tags"]))
-        self.chosen = torch.zeros(1, TAGS)
-        for block in self.gpt2.transformer.h:
-            block.attn.c_proj.register_forward_hook(self._add_tag)
-
-    def _add_tag(self, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        return output + (self.chosen @ self.tags)[:, None]
-
-
 class Plain:
     """Each term is one batch, padded to its longest row. Decoding is `generate`, with its KV cache."""
 
     fused = False
 
-    def __init__(self, bases: Sequence[BaseModel], config: Config, platform: str, compute_type: str) -> None:
-        base = bases[0]
+    def __init__(
+        self, base: BaseModel, trained: list[Arrays], config: Config, platform: str, compute_type: str
+    ) -> None:
+        self.template = base.tokenizer.template
         self.config, self.end_id, self.smoothing = config, base.tokenizer.end_id, config.training.label_smoothing
         self.device = torch.device("cuda" if platform == "gpu" else "cpu")
         self.autocast = torch.autocast(
             self.device.type, getattr(torch, compute_type), enabled=compute_type != "float32"
         )
-        self.towers = [Tower(base, config).to(self.device) for base in bases]
-        self.embeddings = self.towers[0].gpt2.transformer.wte.weight.detach().clone()
+        self.towers = [tower.to(self.device) for tower in torch_towers(base, config, trained)]
+        self.embeddings = self.towers[0].model.get_input_embeddings().weight.detach().clone()
         sizes = (base.architecture.width, 256, 256, 1)
         layers = [part for pair in pairwise(sizes) for part in (torch.nn.Linear(*pair), torch.nn.ReLU())]
         self.discriminators = [copy.deepcopy(torch.nn.Sequential(*layers[:-1])).to(self.device) for _ in range(2)]
-        self.weights = [weight for tower in self.towers for weight in tower.parameters()]
+        trainable = (w for tower in self.towers for w in tower.activate(True).parameters() if w.requires_grad)
+        self.weights = list(dict.fromkeys(trainable))
         everything = self.weights + [weight for network in self.discriminators for weight in network.parameters()]
         self.optimizer = torch.optim.AdamW(everything, config.training.learning_rate, fused=self.fused or None)
 
-    def loss(self, terms: Sequence[NLL], backward: bool = False) -> float:
+    def loss(self, terms: Sequence[Pairs], backward: bool = False) -> float:
         total = torch.zeros((), device=self.device)
         for side, pairs in self._micro_batches(terms):
-            tower = self.towers[side].train(backward)
+            tower = self.towers[side].activate(backward)
             with self.autocast, torch.set_grad_enabled(backward):
                 loss = self._loss(tower, pairs)
             if backward:
@@ -83,7 +59,7 @@ class Plain:
             total += loss.detach()
         return float(total)
 
-    def update(self, terms: Sequence[NLL], lessons: Sequence[tuple[Sequence[Tokens], Sequence[Tokens]]]) -> None:
+    def update(self, terms: Sequence[Pairs], lessons: Sequence[tuple[Sequence[Tokens], Sequence[Tokens]]]) -> None:
         self.loss(terms, backward=True)
         for side, sides in enumerate(lessons):
             for sign, texts in zip((1, -1), sides, strict=True):
@@ -100,12 +76,15 @@ class Plain:
     @torch.no_grad()
     def decode(self, mapping: Mapping, sources: Sequence[Tokens], settings: Decoding) -> list[Tokens]:
         """Unfinished texts come back with more than `max_tokens` tokens."""
-        tower = self.towers[mapping.tower].eval()
+        tower = self.towers[mapping.tower].activate(False)
         tower.chosen = self._tensor([mapping.tag]).float()
-        tokens, mask = self._padded([np.append(source, self.end_id) for source in sources], left=True)
+        tokens, mask = self._padded([self._prompt(source) for source in sources], left=True)
         with self.autocast:
             made = self._generate(tower, tokens, mask, settings).cpu().numpy()
         return [row[: np.cumprod(row != self.end_id).sum()].astype(np.int32) for row in made]
+
+    def _prompt(self, source: Tokens) -> Tokens:
+        return np.array([*self.template.prefix, *source, *self.template.suffix])
 
     def _generate(self, tower: Tower, tokens: torch.Tensor, mask: torch.Tensor, settings: Decoding) -> torch.Tensor:
         sampling = (
@@ -113,7 +92,7 @@ class Plain:
             if settings.top_k != 1
             else {}
         )
-        made = tower.gpt2.generate(
+        made = tower.model.generate(
             tokens,
             attention_mask=mask,
             max_new_tokens=self.config.data.max_tokens + 1,
@@ -128,7 +107,7 @@ class Plain:
         torch.nn.utils.clip_grad_norm_(self.weights, self.config.training.clip_norm)
         self.optimizer.step()
 
-    def _micro_batches(self, terms: Sequence[NLL]) -> Iterator[tuple[int, list[Pair]]]:
+    def _micro_batches(self, terms: Sequence[Pairs]) -> Iterator[tuple[int, list[Pair]]]:
         for mapping, sources, targets, weights in terms:
             each = np.broadcast_to(weights, len(targets)) / sum(len(target) + 1 for target in targets)
             if pairs := [(s, t, mapping.tag, w) for s, t, w in zip(sources, targets, each, strict=True) if w]:
@@ -136,7 +115,7 @@ class Plain:
 
     def _loss(self, tower: Tower, pairs: list[Pair]) -> torch.Tensor:
         tokens, mask, labels, weights = self._inputs(tower, pairs)
-        logits = tower.gpt2(tokens, attention_mask=mask, use_cache=False).logits
+        logits = tower.model(tokens, attention_mask=mask, use_cache=False).logits
         return self._weighted_nll(logits.flatten(0, 1), labels.flatten(), weights.flatten())
 
     def _weighted_nll(self, logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -145,10 +124,11 @@ class Plain:
         ).sum()
 
     def _inputs(self, tower: Tower, pairs: list[Pair]) -> tuple[torch.Tensor, ...]:
-        whole, mask = self._padded([np.concatenate([s, [self.end_id], t, [self.end_id]]) for s, t, _, _ in pairs])
+        whole, mask = self._padded([np.concatenate([self._prompt(s), t, [self.end_id]]) for s, t, _, _ in pairs])
         weights = np.zeros((len(pairs), whole.shape[1] - 1), np.float32)
         for row, (source, target, _, weight) in enumerate(pairs):
-            weights[row, len(source) : len(source) + len(target) + 1] = weight
+            start = len(self._prompt(source)) - 1
+            weights[row, start : start + len(target) + 1] = weight
         tower.chosen = self._tensor([tag for _, _, tag, _ in pairs]).float()
         return whole[:, :-1], mask[:, :-1], whole[:, 1:], self._tensor(weights)
 
@@ -171,27 +151,28 @@ class Tuned(Plain):
 
     def __init__(
         self,
-        bases: Sequence[BaseModel],
+        base: BaseModel,
+        trained: list[Arrays],
         config: Config,
         platform: str,
         compute_type: str,
         micro_batch_tokens: int,
         compiled: bool,
     ) -> None:
-        super().__init__(bases, config, platform, compute_type)
+        super().__init__(base, trained, config, platform, compute_type)
         self.micro_batch_tokens = micro_batch_tokens
         if self.device.type == "cpu" and compute_type == "float32":
             for tower in self.towers:
                 onednn.use_where_faster(tower)
         if compiled:
             self._weighted_nll = torch.compile(self._weighted_nll, dynamic=True)  # type: ignore[method-assign]
-            for block in (block for tower in self.towers for block in tower.gpt2.transformer.h):
-                block.mlp.act = torch.compile(block.mlp.act, dynamic=True)
-        else:
-            for block in (block for tower in self.towers for block in tower.gpt2.transformer.h):
-                block.mlp.act = torch.nn.GELU("tanh")  # The same function in one kernel.
+        for module in {module for tower in self.towers for module in tower.modules()}:
+            if type(module).__name__ == "GPT2MLP":  # Either way, the same function in one kernel.
+                module.act = torch.compile(module.act, dynamic=True) if compiled else torch.nn.GELU("tanh")
+            if type(module).__name__.endswith("RMSNorm") and compiled:
+                module.forward = torch.compile(module.forward, dynamic=True)
 
-    def _micro_batches(self, terms: Sequence[NLL]) -> Iterator[tuple[int, list[Pair]]]:
+    def _micro_batches(self, terms: Sequence[Pairs]) -> Iterator[tuple[int, list[Pair]]]:
         by_term = list(super()._micro_batches(terms))
         for side in range(2):
             pairs = sorted(
@@ -199,14 +180,14 @@ class Tuned(Plain):
                 key=lambda p: -len(p[0]) - len(p[1]),
             )
             while pairs:
-                rows = max(self.micro_batch_tokens // (len(pairs[0][0]) + len(pairs[0][1]) + 1), 1)
+                rows = max(self.micro_batch_tokens // (len(self._prompt(pairs[0][0])) + len(pairs[0][1])), 1)
                 yield side, pairs[:rows]
                 pairs = pairs[rows:]
 
     def _loss(self, tower: Tower, pairs: list[Pair]) -> torch.Tensor:
         tokens, _, labels, weights = self._inputs(tower, pairs)  # Padding is on the right, so it needs no mask.
-        states, wanted = tower.gpt2.transformer(tokens, use_cache=False).last_hidden_state, weights > 0
-        return self._weighted_nll(tower.gpt2.lm_head(states[wanted]), labels[wanted], weights[wanted])
+        states, wanted = tower.model.base_model(tokens, use_cache=False).last_hidden_state, weights > 0
+        return self._weighted_nll(tower.model.lm_head(states[wanted]), labels[wanted], weights[wanted])
 
     def _clip_and_step(self) -> None:
         """The fused kernel divides by `grad_scale`, which saves a pass over the gradients."""
@@ -222,7 +203,7 @@ class Tuned(Plain):
         )
         for step in range(made.shape[1]):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-            result = tower.gpt2(
+            result = tower.model(
                 tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1
             )
             logits, cache = result.logits[:, -1].float(), result.past_key_values

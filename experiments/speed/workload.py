@@ -6,13 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from data_pipeline.corpora import locate
+from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.method.terms import NLL
+from mpdl_jax.method.pieces import Pairs
 from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.families.gpt2 import GPT2Architecture
 from mpdl_jax.models.pretrained.random_weights import write_random_model
+from mpdl_jax.models.tensors import block_weights
 
 SIZES = {
-    name: Architecture(layers, width, width // 64, 4 * width, 50257, 1024)
+    name: GPT2Architecture(n_layer=layers, n_embd=width, n_head=width // 64)
     for name, (layers, width) in {
         "distilgpt2": (6, 768),
         "small": (12, 768),
@@ -20,15 +23,15 @@ SIZES = {
         "large": (36, 1280),
     }.items()
 }
-SIZES["tiny"] = Architecture(1, 64, 1, 256, 4000, 128)
+SIZES["tiny"] = GPT2Architecture(n_layer=1, n_embd=64, n_head=1, vocab_size=4000, n_positions=128)
 GENERATED_ROWS = 64
 
 
 class Work(NamedTuple):
     """One step. Each system decodes for itself, but all update on these terms, so their work is the same."""
 
-    supervised: list[NLL]
-    dual: list[NLL]
+    supervised: list[Pairs]
+    dual: list[Pairs]
     style_sentences: list[Tokens]
     contexts: list[Tokens]
     replies: list[Tokens]
@@ -44,19 +47,19 @@ class Timings(NamedTuple):
     peak_bytes: int
 
 
-def useful_flops(terms: list[NLL], sizes: Architecture) -> float:
-    """6 × (block weights × real tokens + head weights × target tokens). Padding and attention scores do not count."""
+def useful_flops(terms: list[Pairs], sizes: Architecture, template: Template, frozen: bool) -> float:
+    """6 × (block weights × real tokens + head weights × target tokens), or 4 × for a frozen base."""
     pairs = [
-        (len(source), len(target) + 1)
+        (len(source) + len(template.suffix) - 1, len(target) + 1)
         for _, sources, targets, weights in terms
         for source, target, weight in zip(sources, targets, np.broadcast_to(weights, len(targets)), strict=True)
         if weight
     ]
     source_tokens, target_tokens = np.sum(pairs, 0)
-    block = sizes.width * (4 * sizes.width + 2 * sizes.inner_width)
+    block = block_weights(sizes)
     # In the last block, a source token is needed only for its key and value.
-    source_weights = (sizes.layers - 1) * block + 2 * sizes.width**2
-    return 6.0 * (
+    source_weights = (sizes.layers - 1) * block + 2 * sizes.width * sizes.key_value_heads * sizes.head_size
+    return (4.0 if frozen else 6.0) * (
         source_tokens * source_weights + target_tokens * (sizes.layers * block + sizes.width * sizes.vocabulary_size)
     )
 

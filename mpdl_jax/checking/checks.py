@@ -14,11 +14,12 @@ from jax.experimental import multihost_utils
 
 from data_pipeline.corpora import locate
 from data_pipeline.storage import cache_folder
+from data_pipeline.template import Template
 from mpdl_jax.inference.model import Model
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import X_TO_Y, Y_TO_X
-from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.families.gpt2 import GPT2Architecture
 from mpdl_jax.models.pretrained.random_weights import write_random_model
 from mpdl_jax.runs.folder import METRICS, RunFolder
 from mpdl_jax.runtime.devices import AXIS, BY_ROWS, Devices
@@ -29,7 +30,7 @@ from mpdl_jax.training.kernels import fused_attention_failure
 from mpdl_jax.training.loop import train
 
 # GPT-2's head size, and a vocabulary that needs padding and is large enough for the top-k in blocks.
-SIZES = Architecture(layers=2, width=128, heads=2, inner_width=512, vocabulary_size=6001, positions=64)
+SIZES = GPT2Architecture(n_layer=2, n_embd=128, n_head=2, vocab_size=6001, n_positions=64)
 FREEZE_STEPS, FIRST_STEPS, STEPS = 24, 30, 36
 SETTINGS = {
     "name": "check",
@@ -62,7 +63,7 @@ class Checks:
 
     def devices(self) -> str:
         self.mesh = Devices.of(jax.devices())
-        if failure := fused_attention_failure(self.mesh.platform, self.config, SIZES):
+        if failure := fused_attention_failure(self.mesh.platform, self.config, SIZES, Template.plain(0)):
             self.mesh, attention = self.mesh.with_plain_attention(), f"plain attention, since cuDNN's fails ({failure})"
         elif self.mesh.platform.fused_attention:
             attention = "cuDNN's attention in runs with model.attention_dropout=0, and plain attention in others"

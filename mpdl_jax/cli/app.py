@@ -30,9 +30,8 @@ def run_script(command: Callable[..., None], name: str) -> None:
 def run(app: typer.Typer, name: str) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
-    join_file_pairs()
     try:
-        app(prog_name=name)
+        app(join_file_pairs(sys.argv[1:]), prog_name=name)
     except (UserError, OSError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.strerror:

@@ -10,15 +10,18 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from data_pipeline.errors import UserError
+from data_pipeline.storage import read_json
 from mpdl_jax.cli.train_options import PAIR, Files
-from mpdl_jax.cli.use import open_generator
+from mpdl_jax.cli.use import Step
 from mpdl_jax.evaluation.predictions import Row, read_predictions
+from mpdl_jax.inference.settings import scoring_changes
 from mpdl_jax.runs.folder import PREDICTIONS, REPLIES, SCORES, RunFolder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import Flat, parse_assignments, with_overrides
 from mpdl_jax.terminal import err, out, printable
 
 if TYPE_CHECKING:
+    from mpdl_jax.evaluation.evaluate import Evaluated
     from mpdl_jax.evaluation.scoring import Scorer
 
 TOKENIZER = "distilbert/distilgpt2"  # Every GPT-2 and DialoGPT has this vocabulary.
@@ -43,11 +46,12 @@ def evaluate(
     data_dir: DataDir = None,
     assignments: Assignments = None,
     as_json: Json = False,
+    step: Step = None,
 ) -> None:
     """Score a run on its test set, or score anyone's predictions."""
     if run is not None and not (predictions or transfer or base_model):
-        return evaluate_and_report(run, allowed_changes(assignments, data_dir), as_json)
-    if run is not None or predictions is None:
+        return score_run(run, allowed_changes(assignments, data_dir), as_json, step)
+    if run is not None or step or predictions is None:
         raise UserError("Name a run folder, or else --predictions FILE with --transfer and --base-model if wanted.")
     from mpdl_jax.evaluation.tables import print_summary
 
@@ -59,15 +63,17 @@ def evaluate(
 def report(run: Annotated[Path, Argument(help="A run folder.")], data_dir: DataDir = None) -> None:
     """Write report.html again, from the run's scores if it has them."""
     if not ((run / SCORES).is_file() and (run / REPLIES).is_file()):
-        return evaluate_and_report(run, allowed_changes(None, data_dir))
+        return score_run(run, allowed_changes(None, data_dir))
     from mpdl_jax.evaluation.evaluate import Evaluated
     from mpdl_jax.evaluation.report import write_report
     from mpdl_jax.inference.weights import Weights
-    from mpdl_jax.models.pretrained.folder import read_json
+    from mpdl_jax.runs.checkpoints import Checkpoints
 
-    folder = open_run(run, allowed_changes(None, data_dir))
+    folder = RunFolder.open(run, allowed_changes(None, data_dir))
     evaluated = Evaluated(read_json(run / SCORES), read_predictions(run / REPLIES))
-    return out.print(printable(str(write_report(Weights(folder), folder.data(), evaluated))))
+    scored = evaluated.scores.get("step")
+    weights = Weights(folder, step=scored if scored in Checkpoints(run / "checkpoints").steps() else None)
+    return out.print(printable(str(write_report(weights, folder.data(), evaluated))))
 
 
 def compare(
@@ -81,16 +87,16 @@ def compare(
     """Put systems side by side, each with a paired bootstrap test against the first."""
     from mpdl_jax.evaluation.compare import compare as compare_systems
     from mpdl_jax.evaluation.compare import comparison_tables
-    from mpdl_jax.evaluation.scorers import scorer_for
+    from mpdl_jax.evaluation.scorers import scorer_for_run
     from mpdl_jax.evaluation.tables import print_table
     from mpdl_jax.runs.folder import notices
 
     if len(systems) < 2:
         raise UserError("Name at least two run folders or prediction files.")
     rows, changes = read_systems(systems, PREDICTIONS), _judge_changes(assignments, data_dir)
-    runs = [open_run(path, changes) for path in systems if path.is_dir()]
+    runs = [RunFolder.open(path, changes) for path in systems if path.is_dir()]
     if runs and not (transfer or base_model):  # The first run's judges judge all.
-        scorer = scorer_for(runs[0].data(), runs[0].tokenizer, runs[0].embeddings(), runs[0].config.evaluation)
+        scorer = scorer_for_run(runs[0], runs[0].data())
     else:
         scorer = _file_scorer(base_model, transfer, changes)
     comparison = compare_systems(scorer, {name: [found] for name, found in rows.items()})
@@ -103,26 +109,17 @@ def compare(
         err.print(notice, style="yellow")
 
 
-def evaluate_and_report(path: Path, changes: Flat | None = None, as_json: bool = False) -> None:
-    run = open_run(path, changes or {})
-    from mpdl_jax.evaluation.evaluate import evaluate_run, write_results
-    from mpdl_jax.evaluation.report import write_report
+def score_run(path: Path, changes: Flat | None = None, as_json: bool = False, step: str | None = None) -> None:
+    run = RunFolder.open(path, changes)
+    from mpdl_jax.evaluation.report import evaluate_and_report
     from mpdl_jax.evaluation.tables import print_summary
+    from mpdl_jax.runtime import process
 
-    generator, data = open_generator(run), run.data()
-    evaluated = evaluate_run(generator, data)
-    write_results(run.path, evaluated)
-    try:
-        err.print(printable(f"Report: {write_report(generator.weights, data, evaluated)}"))
-    finally:
-        out.print(json.dumps(evaluated.scores, indent=1)) if as_json else print_summary(
-            evaluated.scores, evaluated.rows
-        )
+    def show(found: Evaluated) -> None:
+        out.print(json.dumps(found.scores, indent=1)) if as_json else print_summary(found.scores, found.rows)
 
-
-def open_run(path: Path, changes: Flat) -> RunFolder:
-    run = RunFolder.open(path)
-    return RunFolder(run.path, run.manifest, with_overrides(run.config, changes))
+    process.start()
+    evaluate_and_report(run, step, show)
 
 
 def read_systems(paths: Sequence[Path], file_in_run: str) -> dict[str, list[Row]]:
@@ -138,17 +135,15 @@ def read_systems(paths: Sequence[Path], file_in_run: str) -> dict[str, list[Row]
 
 
 def allowed_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
-    changes = parse_assignments(assignments or ())
-    with_overrides(Config(), changes)
-    if fixed := [key for key in changes if not key.startswith(("evaluation.", "generation.", "data.test", "seed"))]:
-        raise UserError(
-            f"{fixed[0]} is fixed by training. Here --set takes evaluation.*, generation.*, data.test and seed."
-        )
-    return changes | ({"machine.data_dir": data_dir} if data_dir else {})
+    return scoring_changes(parse_assignments(assignments or ()) | ({"machine.data_dir": data_dir} if data_dir else {}))
 
 
 def _judge_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
-    if idle := [key for key in parse_assignments(assignments or ()) if not key.startswith("evaluation.bert")]:
+    if idle := [
+        key
+        for key in parse_assignments(assignments or ())
+        if not key.startswith(("evaluation.bert", "evaluation.gpt2"))
+    ]:
         raise UserError(f"{idle[0]} cannot change replies that are already written. Here --set takes evaluation.bert*.")
     return allowed_changes(assignments, data_dir)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from data_pipeline.errors import UserError
-from mpdl_jax.cli.scoring import DataDir, Json, Systems, open_run, read_systems
+from mpdl_jax.cli.scoring import DataDir, Json, Systems, read_systems
 from mpdl_jax.cli.use import Run, Seed, Style, open_generator
 from mpdl_jax.runs.folder import REPLIES, RunFolder
 from mpdl_jax.settings.config import Config
@@ -58,14 +58,11 @@ def context_sheet(
 ) -> None:
     """Start a test set: six guessed contexts for each held-out reply, for people to rewrite."""
     from mpdl_jax.evaluation.context_sheet import write_context_sheet
-    from mpdl_jax.evaluation.scorers import texts_of
 
-    folder = open_run(run, {"machine.data_dir": data_dir} if data_dir else {})
+    folder = RunFolder.open(run, {"machine.data_dir": data_dir} if data_dir else {})
     held_out = folder.data().validation
-    s0, s1 = (texts_of(side, folder.tokenizer, replies) for side in (held_out.transfer_s0, held_out.transfer_s1))
-    pairs = list(zip(s0, s1, strict=True)) or [
-        ("", text) for text in texts_of(held_out.style_text, folder.tokenizer, replies)
-    ]
+    s0, s1 = (side.texts(replies) for side in (held_out.transfer_s0, held_out.transfer_s1))
+    pairs = list(zip(s0, s1, strict=True)) or [("", text) for text in held_out.style_text.texts(replies)]
     if not pairs:
         raise UserError(f"{run} held out no styled text. Train with more of it, and data.validation_size above 0.")
     write_context_sheet(sheet, pairs, open_generator(folder).guess_contexts, seed)

@@ -2,8 +2,7 @@
 
 import inspect
 import re
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
@@ -13,10 +12,10 @@ from typer import Option
 
 from data_pipeline.corpora import describe_missing, sources_of, wanted_files
 from data_pipeline.errors import UserError
-from mpdl_jax.runs.folder import CONFIG, RunFolder, data_folder, out_folder
+from mpdl_jax.runs.folder import RunFolder, data_folder, format_1_config, out_folder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import Flat, load_config, parse_assignments, preset_names, with_overrides
-from mpdl_jax.terminal import err, printable_lines
+from mpdl_jax.settings.loading import CONFIG, Flat, load_config, parse_assignments, preset_names, with_overrides
+from mpdl_jax.terminal import err, printable_lines, warn
 
 PAIR = "\0"  # Joins an option's two files; no argument can hold it.
 Files = Annotated[str | None, Option(metavar="FILE [FILE2]", help="Pairs of one text in both styles, S0 first.")]
@@ -24,6 +23,7 @@ KEYS = {
     "out": "machine.out",
     "data_dir": "machine.data_dir",
     "base_model": "model.base",
+    "init_from": "model.init_from",
     "steps": "training.steps",
     "freeze_steps": "method.freeze_steps",
     "batch_size": "training.batch_size",
@@ -42,8 +42,9 @@ class TrainOptions:
     data_dir: Annotated[str | None, Option(metavar="DIR", envvar="MPDL_DATA_DIR", help="Holds the named corpora.")] = (
         None
     )
-    base_model: Annotated[str | None, Option(metavar="NAME_OR_DIR", help="Any GPT-2 or DialoGPT.")] = None
-    steps: Annotated[int | None, Option(min=1, help="Updates in all. May be raised on resume.")] = None
+    base_model: Annotated[str | None, Option(metavar="NAME_OR_DIR", help="A GPT-2, Llama, SmolLM2 or Qwen.")] = None
+    init_from: Annotated[str | None, Option(metavar="RUN", help="Start from this run's weights.")] = None
+    steps: Annotated[int | None, Option(min=0, help="Updates in all. May be raised on resume.")] = None
     freeze_steps: Annotated[int | None, Option(min=0, help="Updates before the dual stage.")] = None
     batch_size: Annotated[int | None, Option(min=1, help="The paper's b, over all devices.")] = None
     save_every: Annotated[int | None, Option(min=1, help="Steps between checkpoints.")] = None
@@ -81,10 +82,10 @@ def with_train_options(command: Callable[..., None]) -> Callable[..., None]:
     return spread
 
 
-def join_file_pairs() -> None:
+def join_file_pairs(given: Sequence[str]) -> list[str]:
     """Lets --transfer and --dialogue take one file or two, which the option parser cannot express."""
-    arguments = sys.argv
-    for place in reversed(range(1, len(arguments) - 2)):
+    arguments = list(given)
+    for place in reversed(range(len(arguments) - 2)):
         if arguments[place] in ("--transfer", "--dialogue"):
             second = arguments[place + 2]
             if not (
@@ -94,54 +95,62 @@ def join_file_pairs() -> None:
                 or Path(second).is_dir()
             ):
                 arguments[place + 1 : place + 3] = [PAIR.join(arguments[place + 1 : place + 3])]
+    return arguments
 
 
-def choose_config(source: str | None, options: TrainOptions) -> Config:
+def choose_config(source: str | None, options: TrainOptions, variants: Sequence[str] = ()) -> Config:
+    source, typed = choose_source(source, options)
+    config = load_config(source, typed, variants)
+    if variants and "model.form" in typed and (stored := format_1_config(out_folder(config))):
+        untyped = load_config(source, {key: value for key, value in typed.items() if key != "model.form"}, variants)
+        if stored.model.form == untyped.model.form != config.model.form:
+            warn(f"This run began when a variant beat a typed model.form, so it stays {stored.model.form}.")
+            return untyped
+    return config
+
+
+def choose_source(source: str | None, options: TrainOptions) -> tuple[str, Flat]:
+    """The preset or file to load, and the settings that go over it."""
     overrides = options.overrides
     if source is None:
-        return _own_text_config(overrides)
+        return _without_a_preset(overrides)
     config = load_config(source, overrides)
     folder, missing = data_folder(config), describe_missing(config.data, data_folder(config))
     named = config.machine.data_dir or sources_of(config.data) != sources_of(load_config(source).data)
     some_present = any(path.exists() for _, path in wanted_files(config.data, folder))
     if not missing or named or some_present or source not in preset_names():
-        return config
+        return source, overrides
     if (out_folder(config) / CONFIG).is_file() and RunFolder.open(out_folder(config)).config.name == config.name:
-        return config  # The real run, whose data folder is stored with it.
+        return source, overrides  # The real run, whose data folder is stored with it.
     err.print(
         printable_lines(f"{missing}\nNone of them is here, so this runs the built-in sample instead of {source}."),
         style="yellow",
     )
-    return load_config("sample", overrides)
+    return "sample", overrides
 
 
-def _own_text_config(overrides: Flat) -> Config:
+def _without_a_preset(overrides: Flat) -> tuple[str, Flat]:
     import jax
 
     from mpdl_jax.runtime.platform import choose_platform
 
     data = with_overrides(Config(), overrides).data
+    if "model.base" in overrides and sources_of(data) == sources_of(Config().data):
+        err.print("No preset or text was named, so this tries the base on the built-in sample.", style="yellow")
+        return "sample", overrides
     if not (files := data.style_text or data.transfer):
         raise UserError(
             f"Name a preset ({', '.join(preset_names())}), a config file, or your own text with --style-text FILE."
         )
     name = re.sub(r"[^\w+-]+", "_", Path(files[-1]).name.split(".")[0]).strip("_+-")[:50] or "mine"
     style = "styled" if name in ("s0", "everyday") else name
-    on_cpu, device = (
-        load_config(preset, {"name": name, "data.styles": ["everyday", style]} | overrides)
-        for preset in ("_own_cpu", "_own")
-    )
-    config = on_cpu if choose_platform(jax.local_devices()[0]).kind == "cpu" else device
+    overrides = {"name": name, "data.styles": ["everyday", style]} | overrides
+    presets = ["_own_cpu", "_own"] if choose_platform(jax.local_devices()[0]).kind == "cpu" else ["_own", "_own_cpu"]
+    config = load_config(presets[0], overrides)
     if (out_folder(config) / CONFIG).is_file():  # A run that moves to another kind of device keeps its settings.
-        stored = RunFolder.open(out_folder(config)).config
-        config = next(
-            (
-                other
-                for other in (config, on_cpu, device)
-                if other.training.learning_rate == stored.training.learning_rate
-            ),
-            config,
-        )
+        rate = RunFolder.open(out_folder(config)).config.training.learning_rate
+        presets.sort(key=lambda preset: load_config(preset, overrides).training.learning_rate != rate)
+        config = load_config(presets[0], overrides)
     training = config.training
     err.print(
         printable_lines(
@@ -151,4 +160,4 @@ def _own_text_config(overrides: Flat) -> Config:
             f"The styles are called {' and '.join(config.data.styles)}."
         )
     )
-    return config
+    return presets[0], overrides

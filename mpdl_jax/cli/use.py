@@ -27,6 +27,7 @@ Beam = Annotated[int | None, Option(min=1, help="Beam search with N beams.")]
 Temperature = Annotated[float | None, Option(help="Of sampling.")]
 Strength = Annotated[float | None, Option(help="For the target style: 0 is S0, 1 is S1, and more is stronger.")]
 Rerank = Annotated[int | None, Option(min=1, help="Sample N replies and keep the best.")]
+Step = Annotated[str | None, Option(metavar="N|best", help="A kept checkpoint; by default the newest.")]
 Seed = Annotated[int, Option(min=0, help="Of sampling.")]
 
 
@@ -42,6 +43,7 @@ def generate(
     strength: Strength = None,
     rerank: Rerank = None,
     seed: Seed = 0,
+    step: Step = None,
 ) -> None:
     """Reply to each line."""
     folder = RunFolder.open(run)
@@ -50,7 +52,7 @@ def generate(
     index, chunks, generator = (
         folder.config.style_index(style),
         read_chunks(input_file),
-        open_generator(folder),
+        open_generator(folder, step),
     )
     print_each(chunks, lambda lines, first: generator.reply(lines, index, settings, seed, first))
 
@@ -66,6 +68,7 @@ def rewrite(
     temperature: Temperature = None,
     strength: Strength = None,
     seed: Seed = 0,
+    step: Step = None,
 ) -> None:
     """Say each line in a style."""
     folder = RunFolder.open(run)
@@ -74,12 +77,14 @@ def rewrite(
     index, chunks, generator = (
         folder.config.style_index(style),
         read_chunks(input_file),
-        open_generator(folder),
+        open_generator(folder, step),
     )
     print_each(chunks, lambda lines, first: generator.rewrite(lines, index, settings, seed, first))
 
 
-def chat(run: Run, style: Style = "s1", strength: Strength = None, rerank: Rerank = None, seed: Seed = 0) -> None:
+def chat(
+    run: Run, style: Style = "s1", strength: Strength = None, rerank: Rerank = None, seed: Seed = 0, step: Step = None
+) -> None:
     """Chat in the terminal, switching styles as you go."""
     folder = RunFolder.open(run)
     names, index, settings = (
@@ -87,7 +92,7 @@ def chat(run: Run, style: Style = "s1", strength: Strength = None, rerank: Reran
         folder.config.style_index(style),
         generation_with(folder.config, strength=strength, rerank=rerank),
     )
-    generator, usage = open_generator(folder), f"Commands: /style {'|'.join(names)}, /strength NUMBER, /quit"
+    generator, usage = open_generator(folder, step), f"Commands: /style {'|'.join(names)}, /strength NUMBER, /quit"
     from mpdl_jax.inference.chat import answer
 
     err.print(printable(usage))
@@ -108,12 +113,14 @@ def chat(run: Run, style: Style = "s1", strength: Strength = None, rerank: Reran
             err.print(printable(str(error)))
 
 
-def serve(run: Run, port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 7860) -> None:
+def serve(
+    run: Run, port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 7860, step: Step = None
+) -> None:
     """Open a web page with replies in both styles, and rewriting."""
     folder = RunFolder.open(run)
     from mpdl_jax.inference.web import serve_page
 
-    serve_page(open_generator(folder), port)
+    serve_page(open_generator(folder, step), port)
 
 
 def export(
@@ -122,29 +129,31 @@ def export(
     style: Style = "s1",
     rewrites: Annotated[bool, Option("--rewrite", help="The mapping that rewrites, not the one that replies.")] = False,
     strength: Strength = None,
+    step: Step = None,
 ) -> None:
-    """Write one mapping as a plain GPT-2 folder for transformers."""
+    """Write one mapping as a plain model folder for transformers."""
     from mpdl_jax.inference.export import export as write
     from mpdl_jax.method.mappings import BACKWARD, FORWARD, REPLY, REWRITE, Mapping
 
     opened = RunFolder.open(run)
     index = opened.config.style_index(style)
-    dial = index * generation_with(opened.config, strength=strength).strength
+    mix = index * generation_with(opened.config, strength=strength).strength
     write(
         opened,
         folder,
-        Mapping(BACKWARD if rewrites and not index else FORWARD, REWRITE if rewrites else REPLY, dial),
+        Mapping(BACKWARD if rewrites and not index else FORWARD, REWRITE if rewrites else REPLY, mix),
+        step,
     )
     out.print(printable(str(folder)))
 
 
-def open_generator(run: RunFolder) -> Generator:
+def open_generator(run: RunFolder, step: str | None = None) -> Generator:
     from mpdl_jax.inference.generator import Generator
     from mpdl_jax.inference.weights import Weights
     from mpdl_jax.runtime import process
 
     process.start()
-    return Generator(Weights(run))
+    return Generator(Weights(run, step=step))
 
 
 def _decoding(

@@ -1,1 +1,1 @@
-"""Compiled decoding with a KV cache. Knows nothing of text."""
+"""The compiled token loop. It knows no model."""

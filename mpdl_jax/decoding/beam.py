@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mpdl_jax.decoding.loop import Advance, Loop, Text, forbid, forbidden
+from mpdl_jax.decoding.loop import Advance, Text, TokenLoop, forbid, forbidden
 from mpdl_jax.decoding.sampling import take_rows
 from mpdl_jax.decoding.top_k import top_k
 from mpdl_jax.settings.config import Decoding
@@ -21,13 +21,15 @@ class Search(NamedTuple):
     cache: Any
 
 
-def beam_search(advance: Advance, cache: Any, wanted: Bool[Array, " rows"], settings: Decoding, loop: Loop) -> Text:
+def beam_search(
+    advance: Advance, cache: Any, wanted: Bool[Array, " rows"], settings: Decoding, loop: TokenLoop
+) -> Text:
     """The finished text with the highest log-probability / length^length_penalty, the end token counted.
 
     At every step each beam may end there, and the likeliest continuations that do not end go on.
     """
     rows, beams = len(wanted), settings.beams
-    first_beams = jnp.arange(rows) * beams
+    first_beams, ends = jnp.arange(rows) * beams, jnp.array(loop.ends)
 
     def normalized(log_probs: Array, length: Array | int) -> Array:
         return log_probs / jnp.float32(length) ** settings.length_penalty
@@ -41,16 +43,16 @@ def beam_search(advance: Advance, cache: Any, wanted: Bool[Array, " rows"], sett
         step = search.step
         last = jnp.where(step == 0, loop.end_id, search.tokens[:, step - 1])
         logits, cache = advance(last, search.cache, step)
-        log_probs = forbid(jax.nn.log_softmax(logits), forbidden(search.tokens, step, settings, loop.end_id))
+        log_probs = forbid(jax.nn.log_softmax(logits), forbidden(search.tokens, step, settings, loop.ends))
         totals = search.log_probs[..., None] + log_probs.reshape(rows, beams, -1)
 
-        endings = normalized(totals[..., loop.end_id], step + 1)
+        endings = normalized(totals[..., ends].max(-1), step + 1)
         better = (endings.max(1) > search.best_scores) & (step <= loop.max_tokens)
         ended = search.tokens[first_beams + endings.argmax(1)]
         best_tokens = jnp.where(better[:, None], ended, search.best_tokens)
         best_scores = jnp.where(better, endings.max(1), search.best_scores)
 
-        going_on = totals.at[..., loop.end_id].set(-jnp.inf).reshape(rows, -1)
+        going_on = totals.at[..., ends].set(-jnp.inf).reshape(rows, -1)
         kept, choices = top_k(going_on, beams, loop.platform.top_k_blocks)
         parents, chosen = jnp.divmod(choices, logits.shape[1])
         tokens, cache = take_rows((search.tokens, cache), (first_beams[:, None] + parents).ravel())

@@ -1,30 +1,55 @@
-"""Decoding over a mesh. Each device runs its own token loop on its own rows."""
+"""Sources in, texts out: one program, with a key-value cache and no host callback.
+
+Each device runs its own token loop on its own rows.
+"""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from data_pipeline.batches import randomness
+from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.decoding.decode import Prompts, as_text, decode, decode_stacked
-from mpdl_jax.decoding.loop import Loop, Text
-from mpdl_jax.method.mappings import Mapping
-from mpdl_jax.models.layers import cast_linears
-from mpdl_jax.models.tower import Tower
+from mpdl_jax.decoding.beam import beam_search
+from mpdl_jax.decoding.loop import Logits, TokenLoop
+from mpdl_jax.decoding.sampling import Keys, sample
+from mpdl_jax.decoding.text import Text, as_text
 from mpdl_jax.runtime.devices import BY_ROWS, REPLICATED, Devices
 from mpdl_jax.runtime.flat import flat_jit
+from mpdl_jax.runtime.platform import Platform
 from mpdl_jax.settings.config import Decoding
+
+Tags = Float[Array, "passes tags"]
+
+
+class LanguageModel(Protocol):
+    @property
+    def shed_to(self) -> tuple[int, ...]: ...
+
+    def prefill(self, sources: Int[Array, "rows width"], lengths: Int[Array, " rows"]) -> Any: ...
+
+    def advance(self, tokens: Int[Array, " rows"], cache: Any, step: Int[Array, ""]) -> tuple[Logits, Any]: ...
+
+
+class Weights(Protocol):
+    """A pytree with the weights of one token loop's passes."""
+
+    def cast(self, compute_type: str) -> "Weights": ...
+
+    def incremental(self, tags: Tags, template: Template, platform: Platform, steps: int) -> LanguageModel: ...
 
 
 class Pass(NamedTuple):
     """One tower's decoding of one batch."""
 
-    tower: Tower
-    mapping: Mapping
+    tower: Any
+    tag: tuple[float, ...]
     sources: Text
     keys: UInt32[np.ndarray, "rows 2"]
     settings: Decoding
@@ -39,24 +64,34 @@ def row_keys(seed: int, stream: str, step: int, rows: int, first_row: int = 0) -
 @dataclass(frozen=True)
 class Decoder:
     devices: Devices
-    end_id: int
+    template: Template
     max_tokens: int
+    together: bool = False  # Whether the passes of one call share a loop.
 
     @property
-    def loop(self) -> Loop:
-        return Loop(self.end_id, self.max_tokens, self.devices.platform)
+    def loop(self) -> TokenLoop:
+        return TokenLoop(self.template.end_id, self.max_tokens, self.devices.platform, self.template.other_ends)
 
     def put(self, sentences: Sequence[Tokens], rows: int, width: int | None = None) -> Text:
-        text = as_text(sentences, self.devices.round_up(rows), width or self.max_tokens, self.end_id)
+        text = as_text(sentences, self.devices.round_up(rows), width or self.max_tokens, self.template.end_id)
         return self.devices.put(text, self.devices.by_rows)
 
-    def __call__(self, *passes: Pass) -> list[Text]:
-        """For passes of one shape that do not depend on each other. Each text stays on the devices."""
+    def __call__(self, weights_of: Callable[[list[Any]], Weights], *passes: Pass) -> list[Text]:
+        """For passes of one shape that do not depend on each other. Each text stays on the devices.
+
+        An empty or unfinished source gives an empty text at no cost, so empty rows can pad a batch.
+        """
 
         def run(group: list[int]) -> dict[int, Text]:
-            chosen = [passes[number] for number in group]
-            towers, settings = [one.tower for one in chosen], tuple(one.settings for one in chosen)
-            return dict(zip(group, self.program(towers, list(map(self._prompts, chosen)), settings), strict=True))
+            towers, tags, sources, keys, settings = zip(*(passes[number] for number in group), strict=True)
+            texts = self.program(
+                weights_of(list(towers)),
+                self.devices.put(np.array(tags, np.float32), self.devices.replicated),
+                list(sources),
+                self.devices.put(list(keys), self.devices.by_rows),
+                settings,
+            )
+            return dict(zip(group, texts, strict=True))
 
         texts = ChainMap(*self.devices.side_by_side(run, self.groups([one.settings for one in passes])))
         return [texts[number] for number in range(len(passes))]
@@ -64,20 +99,27 @@ class Decoder:
     def groups(self, settings: Sequence[Decoding]) -> list[list[int]]:
         """Which passes share a loop. They are ordered by their settings, so that any order needs the same program."""
         numbers = range(len(settings))
-        if self.devices.platform.stack_towers and all(one.beams == 1 for one in settings):
+        if self.together and all(one.beams == 1 for one in settings):
             return [sorted(numbers, key=lambda number: tuple(vars(settings[number]).values()))]
         return [[number] for number in numbers]
 
-    @flat_jit(static_argnums=(0, 3))
-    def program(self, towers: list[Tower], prompts: list[Prompts], settings: tuple[Decoding, ...]) -> list[Text]:
-        def local(towers: list[Tower], prompts: list[Prompts]) -> list[Text]:
-            if len(towers) > 1:
-                return decode_stacked(towers, prompts, settings, self.loop)
-            return [decode(towers[0], prompts[0], settings[0], self.loop)]
+    @flat_jit(static_argnums=(0, 5))
+    def program(
+        self, weights: Weights, tags: Tags, sources: list[Text], keys: list[Keys], settings: tuple[Decoding, ...]
+    ) -> list[Text]:
+        def local(weights: Weights, tags: Tags, sources: list[Text], keys: list[Keys]) -> list[Text]:
+            model = weights.incremental(tags, self.template, self.devices.platform, self.loop.steps)
+            loop, joined = self.loop._replace(shed_to=model.shed_to), jax.tree.map(_joined, *sources)
+            lengths = joined.lengths * joined.finished
+            cache = model.prefill(joined.tokens, lengths)
+            if settings[0].beams > 1:
+                return [beam_search(model.advance, cache, lengths > 0, settings[0], loop)]
+            text = sample(model.advance, cache, _joined(*keys), lengths > 0, settings, loop)
+            return [Text(*parts) for parts in zip(*(jnp.split(array, len(sources)) for array in text), strict=True)]
 
-        cast = cast_linears(towers, self.devices.platform.compute_type)
-        return self.devices.shard_map(local, REPLICATED, BY_ROWS)(cast, prompts)
+        cast = weights.cast(self.devices.platform.compute_type)
+        return self.devices.shard_map(local, REPLICATED, REPLICATED, BY_ROWS, BY_ROWS)(cast, tags, sources, keys)
 
-    def _prompts(self, one: Pass) -> Prompts:
-        tags = np.tile(np.array(one.mapping.tag, np.float32), (len(one.keys), 1))
-        return Prompts(one.sources, *self.devices.put((tags, one.keys), self.devices.by_rows))  # type: ignore[arg-type]
+
+def _joined(*parts: Array) -> Array:
+    return jnp.concatenate(parts)

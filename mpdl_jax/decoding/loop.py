@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from mpdl_jax.decoding.text import Text
 from mpdl_jax.runtime.platform import CPU, Platform
 from mpdl_jax.settings.config import Decoding
 
@@ -17,17 +18,16 @@ Logits = Float[Array, "rows vocabulary"]
 Advance = Callable[[Int[Array, " rows"], Any, Int[Array, ""]], tuple[Logits, Any]]
 
 
-class Text(NamedTuple):
-    tokens: Int[Array, "rows max_tokens"]  # Past its length, a row holds the end token.
-    lengths: Int[Array, " rows"]
-    finished: Bool[Array, " rows"]  # False where the model had not stopped by `max_tokens`.
-
-
-class Loop(NamedTuple):
+class TokenLoop(NamedTuple):
     end_id: int
     max_tokens: int
     platform: Platform = CPU
+    other_ends: tuple[int, ...] = ()  # A text that ends with one of these gets `end_id` in its place.
     shed_to: tuple[int, ...] = ()  # The batch shrinks to each of these sizes as its rows finish.
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        return (self.end_id, *self.other_ends)
 
     @property
     def steps(self) -> int:
@@ -46,10 +46,10 @@ class Loop(NamedTuple):
 
 
 def forbidden(
-    tokens: Int[Array, "rows steps"], step: Int[Array, ""], settings: Decoding, end_id: int
+    tokens: Int[Array, "rows steps"], step: Int[Array, ""], settings: Decoding, ends: tuple[int, ...]
 ) -> Int[Array, "rows places"]:
     """An early end, and every token that would repeat an n-gram of the first `step` tokens. The rest is NO_TOKEN."""
-    banned = [jnp.full((len(tokens), 1), jnp.where(step < settings.min_tokens, end_id, NO_TOKEN))]
+    banned = [jnp.tile(jnp.where(step < settings.min_tokens, jnp.array(ends), NO_TOKEN), (len(tokens), 1))]
     if size := settings.no_repeat_ngram:
         places = jnp.arange(tokens.shape[1])
         repeats = jnp.broadcast_to((places >= size - 1) & (places < step), tokens.shape)

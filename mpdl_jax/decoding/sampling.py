@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from mpdl_jax.decoding.loop import NO_TOKEN, Advance, Logits, Loop, Text, forbid, forbidden
+from mpdl_jax.decoding.loop import NO_TOKEN, Advance, Logits, Text, TokenLoop, forbid, forbidden
 from mpdl_jax.decoding.top_k import top_k
 from mpdl_jax.settings.config import Decoding
 
 Keys = UInt32[Array, "rows 2"]
 
 
-class Live(NamedTuple):
+class Carry(NamedTuple):
     """The rows that are being decoded."""
 
     origins: Int[Array, " rows"]
@@ -24,32 +24,35 @@ class Live(NamedTuple):
     cache: Any
 
 
-Carry = tuple[Int[Array, ""], Live]
-
-
 def sample(
-    advance: Advance, cache: Any, keys: Keys, wanted: Bool[Array, " rows"], settings: Sequence[Decoding], loop: Loop
+    advance: Advance,
+    cache: Any,
+    keys: Keys,
+    wanted: Bool[Array, " rows"],
+    settings: Sequence[Decoding],
+    loop: TokenLoop,
 ) -> Text:
     """A row's text depends on its own key alone. Rows that are not `wanted` stay empty.
 
-    The rows fall into equal groups, one for each of `settings`. With several, the loop must shed no rows.
+    The rows fall into equal groups, one for each of `settings`.
     """
 
-    def decode_token(carry: Carry) -> Carry:
-        step, live = carry
+    def decode_token(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        step, live = state
         last = jnp.where(step == 0, loop.end_id, live.tokens[:, step - 1])
         logits, cache = advance(last, live.cache, step)
-        logits = forbid(logits, _forbidden_by_group(live.tokens, step, settings, loop.end_id))
-        keys = jax.vmap(jax.random.fold_in, (0, None))(live.keys, step)
-        chosen = choose(logits, keys, settings, loop.platform.top_k_blocks)
-        chosen = jnp.where(live.done, loop.end_id, chosen)
+        own = live.origins // (len(keys) // len(settings))
+        logits = forbid(logits, _forbidden_by_group(live.tokens, step, own, settings, loop.ends))
+        step_keys = jax.vmap(jax.random.fold_in, (0, None))(live.keys, step)
+        chosen = choose(logits, step_keys, own, settings, loop.platform.top_k_blocks)
+        chosen = jnp.where(live.done | jnp.isin(chosen, jnp.array(loop.ends)), loop.end_id, chosen)
         done = (chosen == loop.end_id) | (step >= loop.max_tokens)
         return step + 1, live._replace(tokens=live.tokens.at[:, step].set(chosen), done=done, cache=cache)
 
     tokens = jnp.full((len(keys), loop.steps), loop.end_id)
-    step, live = jnp.int32(0), Live(jnp.arange(len(keys)), tokens, ~wanted, keys, cache)
+    step, live = jnp.int32(0), Carry(jnp.arange(len(keys)), tokens, ~wanted, keys, cache)
     for kept in (*(size for size in loop.shed_to if size < len(keys)), 0):
-        step, live = loop.run(lambda carry, kept=kept: (~carry[1].done).sum() > kept, decode_token, (step, live))  # type: ignore[misc]
+        step, live = loop.run(lambda state, kept=kept: (~state[1].done).sum() > kept, decode_token, (step, live))  # type: ignore[misc]
         tokens = tokens.at[live.origins].set(live.tokens)
         if kept:
             live = take_rows(live, jnp.argsort(live.done)[:kept])
@@ -61,22 +64,20 @@ def take_rows(tree: Any, rows: Int[Array, " chosen"]) -> Any:
 
 
 def choose(
-    logits: Logits, keys: Keys, settings: Sequence[Decoding], blocks: tuple[int, ...] = ()
+    logits: Logits, keys: Keys, groups: Int[Array, " rows"], settings: Sequence[Decoding], blocks: tuple[int, ...] = ()
 ) -> Int[Array, " rows"]:
-    """One search for the likeliest tokens serves all groups."""
+    """Row n follows `settings[groups[n]]`. One search for the likeliest tokens serves all."""
     vocabulary, chosen = logits.shape[1], []
     counts = [min(group.top_k or vocabulary, vocabulary) if group.top_k or group.top_p < 1 else 0 for group in settings]
     best, candidates = top_k(logits, max(*counts, 1), blocks)
-    size = len(logits) // len(settings)
-    for number, (group, count) in enumerate(zip(settings, counts, strict=True)):
-        rows = slice(number * size, (number + 1) * size)
+    for group, count in zip(settings, counts, strict=True):
         if count == 0:
-            chosen.append(_draw(logits[rows], keys[rows], group))
+            chosen.append(_draw(logits, keys, group))
         elif count == 1:
-            chosen.append(candidates[rows, 0])
+            chosen.append(candidates[:, 0])
         else:
-            chosen.append(candidates[rows][jnp.arange(size), _draw(best[rows, :count], keys[rows], group)])
-    return jnp.concatenate(chosen)
+            chosen.append(candidates[jnp.arange(len(logits)), _draw(best[:, :count], keys, group)])
+    return jax.lax.select_n(groups, *chosen)
 
 
 def _draw(logits: Float[Array, "rows choices"], keys: Keys, settings: Decoding) -> Int[Array, " rows"]:
@@ -89,9 +90,11 @@ def _draw(logits: Float[Array, "rows choices"], keys: Keys, settings: Decoding) 
 
 
 def _forbidden_by_group(
-    tokens: Int[Array, "rows steps"], step: Int[Array, ""], settings: Sequence[Decoding], end_id: int
+    tokens: Int[Array, "rows steps"],
+    step: Int[Array, ""],
+    groups: Int[Array, " rows"],
+    settings: Sequence[Decoding],
+    ends: tuple[int, ...],
 ) -> Int[Array, "rows places"]:
-    groups = zip(jnp.split(tokens, len(settings)), settings, strict=True)
-    banned = [forbidden(part, step, group, end_id) for part, group in groups]
-    most = max(part.shape[1] for part in banned)
-    return jnp.concatenate([jnp.pad(b, ((0, 0), (0, most - b.shape[1])), constant_values=NO_TOKEN) for b in banned])
+    each = enumerate(forbidden(tokens, step, group, ends) for group in settings)
+    return jnp.concatenate([jnp.where(groups[:, None] == number, banned, NO_TOKEN) for number, banned in each], 1)

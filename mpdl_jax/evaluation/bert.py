@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from data_pipeline.packing import Rows
 from mpdl_jax.models.dropout import Dropout, Rates
-from mpdl_jax.models.layers import LayerNorm, Linear, Tensors, attend
+from mpdl_jax.models.layers import LayerNorm, Linear, attend
 
+Tensors = Mapping[str, Any]
 States = Float[Array, "rows length width"]
 
 
@@ -27,6 +28,12 @@ def _linear(tensors: Tensors, name: str) -> Linear:
     return Linear(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
 
 
+def _norm(tensors: Tensors, name: str, epsilon: float) -> LayerNorm:
+    norm = LayerNorm(0, epsilon)
+    norm.weight, norm.bias = nnx.Param(tensors[f"{name}.weight"]), nnx.Param(tensors[f"{name}.bias"])
+    return norm
+
+
 class BertLayer(nnx.Module):
     def __init__(self, tensors: Tensors, name: str, heads: int, epsilon: float) -> None:
         self.heads = heads
@@ -34,12 +41,12 @@ class BertLayer(nnx.Module):
             _linear(tensors, f"{name}.attention.self.{part}") for part in ("query", "key", "value")
         )
         self.attention_out = _linear(tensors, f"{name}.attention.output.dense")
-        self.attention_norm = LayerNorm(tensors, f"{name}.attention.output.LayerNorm", epsilon)
+        self.attention_norm = _norm(tensors, f"{name}.attention.output.LayerNorm", epsilon)
         self.mlp_in, self.mlp_out = (
             _linear(tensors, f"{name}.intermediate.dense"),
             _linear(tensors, f"{name}.output.dense"),
         )
-        self.mlp_norm = LayerNorm(tensors, f"{name}.output.LayerNorm", epsilon)
+        self.mlp_norm = _norm(tensors, f"{name}.output.LayerNorm", epsilon)
 
     def __call__(self, states: States, mask: Bool[Array, "rows length length"], rows: Rows, dropout: Dropout) -> States:
         queries, keys, values = (
@@ -60,7 +67,7 @@ class Bert(nnx.Module):
         self.words = nnx.Param(tensors["embeddings.word_embeddings.weight"])
         self.positions = nnx.Param(tensors["embeddings.position_embeddings.weight"])
         self.types = nnx.Param(tensors["embeddings.token_type_embeddings.weight"])
-        self.norm = LayerNorm(tensors, "embeddings.LayerNorm", epsilon)
+        self.norm = _norm(tensors, "embeddings.LayerNorm", epsilon)
         self.layers = nnx.data(
             [BertLayer(tensors, f"encoder.layer.{n}", heads, epsilon) for n in range(config["num_hidden_layers"])]
         )

@@ -9,17 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import tokenizers
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 from rich.progress import track
 
 from data_pipeline.errors import UserError
 from data_pipeline.files import checksum
 from data_pipeline.packing import TAGS, Examples, MicroBatch, Packer
+from data_pipeline.storage import read_json
+from data_pipeline.template import Template
 from mpdl_jax.evaluation.bert import Bert, standard_names
 from mpdl_jax.evaluation.judges import ByStyle, Judge, JudgeCorpus, at_most, cached, examined
 from mpdl_jax.models.pretrained import locate_model, read_tensors
-from mpdl_jax.models.pretrained.folder import CONFIG, choose_weights, file_names, read_json
-from mpdl_jax.runs.checkpoints import named_arrays
+from mpdl_jax.models.pretrained.folder import CONFIG, choose_weights, file_names
+from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.settings.config import Evaluation
 from mpdl_jax.terminal import err, warn
 
@@ -44,18 +46,17 @@ class Encoder:
                 str(folder / "vocab.txt"), lowercase=settings.get("do_lower_case", True)
             )
         self._pieces.no_padding()
-        self._packer = Packer(ROW_LENGTH, (ROWS,), 1, self._pieces.encode("").ids[-1])
+        self._packer = Packer(ROW_LENGTH, (ROWS,), 1, Template.plain(self._pieces.encode("").ids[-1]))
 
-    def batches(
-        self, texts: Sequence[str], weights: Sequence[float], terms: Sequence[int], noise: int = 0
-    ) -> Iterator[MicroBatch]:
+    def batches(self, texts: Sequence[str], weights: Sequence[float], noise: int = 0) -> Iterator[MicroBatch]:
+        """Each text has one target, whose group is the text's number."""
         pieces = [np.array(encoding.ids[:-1], np.int32) for encoding in self._pieces.encode_batch(list(texts))]
         if long := sum(len(ids) >= ROW_LENGTH for ids in pieces):
             warn(f"The BERT judge reads only the first {ROW_LENGTH} word pieces of {long} long texts.")
         numbers = np.arange(len(pieces))
         for chunk in np.split(numbers, range(PLANNED_AT_ONCE, len(pieces), PLANNED_AT_ONCE)):
             sources, empty = [pieces[n][: ROW_LENGTH - 1] for n in chunk], [np.empty(0, np.int32)] * len(chunk)
-            values = np.take(weights, chunk), np.take(terms, chunk), noise + chunk
+            values = np.take(weights, chunk), chunk, noise + chunk
             yield from self._packer.pack([Examples(sources, empty, (0.0,) * TAGS, *values)])
 
 
@@ -99,9 +100,9 @@ def bert_judge(corpus: JudgeCorpus, settings: Evaluation) -> Judge:
 
 def text_logits(bert: Bert, encoder: Encoder, texts: Sequence[str]) -> Float[np.ndarray, "texts 2"]:
     found = np.zeros((len(texts), 2))
-    for batch in encoder.batches(texts, [1.0] * len(texts), range(len(texts))):
+    for batch in encoder.batches(texts, [1.0] * len(texts)):
         real = np.asarray(batch.targets.weights) > 0
-        found[np.asarray(batch.targets.terms)[real]] = np.asarray(_logits(bert, batch))[real]
+        found[np.asarray(batch.targets.groups)[real]] = np.asarray(_logits(bert, batch))[real]
     return found
 
 
@@ -113,16 +114,13 @@ def _fine_tune(bert: Bert, encoder: Encoder, sides: ByStyle, epochs: int) -> Ber
     moments = OPTIMIZER.init(bert)
     for epoch in range(epochs):
         order = rng.permutation(len(texts))
-        batches = list(
-            encoder.batches(
-                [texts[row] for row in order], weights[order].tolist(), labels[order].tolist(), epoch * len(texts)
-            )
-        )
+        batches = list(encoder.batches([texts[row] for row in order], weights[order].tolist(), epoch * len(texts)))
         shuffled = rng.permutation(len(batches))
         for done, number in enumerate(track(shuffled, f"epoch {epoch + 1}", console=err, disable=not err.is_terminal)):
             progress = (epoch + (done + 0.5) / len(batches)) / epochs
             rate = LEARNING_RATE * min(progress / 0.1, (1 - progress) / 0.9)
-            bert, moments = jax.block_until_ready(_update(bert, moments, batches[number], rate))
+            wanted = labels[order[batches[number].targets.groups]]
+            bert, moments = jax.block_until_ready(_update(bert, moments, batches[number], wanted, rate))
     return jax.device_get(bert)
 
 
@@ -133,9 +131,11 @@ def _logits(bert: Bert, batch: MicroBatch, dropout_rate: float = 0.0) -> Float[A
 
 
 @partial(jax.jit, donate_argnums=(0, 1))
-def _update(bert: Bert, moments: optax.OptState, batch: MicroBatch, rate: float) -> tuple[Bert, optax.OptState]:
+def _update(
+    bert: Bert, moments: optax.OptState, batch: MicroBatch, labels: Int[Array, " slots"], rate: float
+) -> tuple[Bert, optax.OptState]:
     def loss(bert: Bert) -> Array:
-        losses = optax.softmax_cross_entropy_with_integer_labels(_logits(bert, batch, DROPOUT), batch.targets.terms)
+        losses = optax.softmax_cross_entropy_with_integer_labels(_logits(bert, batch, DROPOUT), labels)
         return (losses * batch.targets.weights).sum() / 32
 
     directions, moments = OPTIMIZER.update(jax.grad(loss)(bert), moments, bert)

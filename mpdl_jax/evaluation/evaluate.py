@@ -12,11 +12,10 @@ import numpy as np
 from data_pipeline.errors import UserError
 from data_pipeline.prepared import PreparedData, RewriteCase
 from data_pipeline.storage import write_text
-from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.evaluation import metrics
 from mpdl_jax.evaluation.predictions import STYLES, Row, cleaned, group, write_predictions
 from mpdl_jax.evaluation.published import published_scores
-from mpdl_jax.evaluation.scorers import scorer_for, texts_of
+from mpdl_jax.evaluation.scorers import scorer_for_run
 from mpdl_jax.evaluation.scoring import Scorer, Scores
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
@@ -37,9 +36,9 @@ class Evaluated:
 
 def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
     run, config = generator.weights.run, generator.weights.run.config
-    scorer = scorer_for(data, run.tokenizer, run.embeddings(), config.evaluation)
+    scorer = scorer_for_run(run, data)
     rows = answer(
-        cases(data, run.tokenizer, config),
+        cases(data, config),
         lambda contexts, style: generator.reply(contexts, style, config.generation, config.seed),
     )
     scores = scorer.scores(cleaned(rows))
@@ -73,14 +72,14 @@ def describe(config: Config, data: PreparedData, step: int) -> Scores:
     }
 
 
-def cases(data: PreparedData, tokenizer: Tokenizer, config: Config) -> list[Row]:
+def cases(data: PreparedData, config: Config) -> list[Row]:
     """The contexts to answer, with their references. Held-out contexts have none in the style, so none are used."""
     if config.evaluation.split == "test" and data.test:
         rows = group(
             Row(context, ([reply] * (1 - style), [reply] * style), ([], [])) for style, context, reply in data.test
         )
     else:
-        rows = group(Row(context, ([], []), ([], [])) for context in texts_of(data.validation.contexts, tokenizer))
+        rows = group(Row(context, ([], []), ([], [])) for context in data.validation.contexts.texts())
     if not rows:
         raise UserError(
             "There is no test file, and too little dialogue to hold any out. "
@@ -111,7 +110,7 @@ def _perplexity(generator: Generator, rows: list[Row], style: int) -> float | No
 
 def rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData, styles: Sequence[int]) -> Scores:
     run, scores = generator.weights.run, {}
-    held_out = [texts_of(side, run.tokenizer) for side in (data.validation.transfer_s0, data.validation.transfer_s1)]
+    held_out = [side.texts() for side in (data.validation.transfer_s0, data.validation.transfer_s1)]
     for style in styles:
         tested = run.config.evaluation.split == "test" and data.rewrite_test[style]
         pairs = tested or [

@@ -30,6 +30,7 @@ LOSSES = {
     "dual_1": "dual, backward chain",
     "dual_2": "dual, forward chain",
 }
+WEIGHTS = {"x": "pseudo contexts", "y": "pseudo styled replies"}
 
 
 @contextmanager
@@ -51,7 +52,8 @@ def plot(path: Path, x_label: str, y_label: str) -> Iterator[Axes]:
 
 def plot_losses(path: Path, log: Log) -> None:
     with plot(path, "step", "loss, both directions") as axes:
-        for color, (name, label) in enumerate(LOSSES.items()):
+        own = {name: name for name in logged_names(log, "loss_") if name not in (*LOSSES, "discriminator")}
+        for color, (name, label) in enumerate((LOSSES | own).items()):
             _curve(axes, log, f"loss_{name}", label, f"C{color}")
             if points := _points(log, f"validation_{name}"):
                 axes.plot(
@@ -65,9 +67,15 @@ def plot_losses(path: Path, log: Log) -> None:
 
 def plot_weights(path: Path, log: Log) -> None:
     with plot(path, "step", "mean weight") as axes:
-        _curve(axes, log, "weight_x", "pseudo contexts", "C2")
-        _curve(axes, log, "weight_y", "pseudo styled replies", "C3")
-        axes.set_ylim(0, 1.03)
+        own = {name: name for name in logged_names(log, "weight_") if name not in WEIGHTS}
+        for color, (name, label) in enumerate((WEIGHTS | own).items(), 2):
+            _curve(axes, log, f"weight_{name}", label, f"C{color}")
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, 0), max(high, 1.03))
+
+
+def logged_names(log: Log, prefix: str) -> list[str]:
+    return list(dict.fromkeys(key.removeprefix(prefix) for row in log for key in row if key.startswith(prefix)))
 
 
 def plot_states(path: Path, groups: Sequence[tuple[str, Float[np.ndarray, "texts width"]]]) -> None:

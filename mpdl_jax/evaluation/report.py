@@ -1,7 +1,7 @@
 """report.html: one page that needs no other file."""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jinja2
@@ -10,16 +10,32 @@ from data_pipeline.errors import UserError
 from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import write_text
 from mpdl_jax.evaluation import figures
-from mpdl_jax.evaluation.evaluate import Evaluated
-from mpdl_jax.evaluation.scorers import texts_of
+from mpdl_jax.evaluation.evaluate import Evaluated, evaluate_run, write_results
 from mpdl_jax.evaluation.tables import Table, random_rows, remarks, score_tables
+from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.runs.folder import METRICS, PSEUDO, REPORT, RunFolder
 from mpdl_jax.settings.loading import to_yaml
+from mpdl_jax.terminal import err, printable
 
 EXAMPLES, PLOTTED_TEXTS = 12, 200
 RECENT_PSEUDO, PSEUDO_PER_BAND = 200, 2
+BACK_TRANSLATIONS = ("into_s0", "into_s1")  # They all weigh the same.
+
+
+def evaluate_and_report(
+    run: RunFolder, step: int | str | None = None, show: Callable[[Evaluated], object] = lambda _: None
+) -> Evaluated:
+    """The scores are written and shown even if the report then fails."""
+    generator, data = Generator(Weights(run, step=step)), run.data()
+    evaluated = evaluate_run(generator, data)
+    write_results(run.path, evaluated)
+    try:
+        err.print(printable(f"Report: {write_report(generator.weights, data, evaluated)}"))
+    finally:
+        show(evaluated)
+    return evaluated
 
 
 def write_report(weights: Weights, data: PreparedData, evaluated: Evaluated) -> Path:
@@ -34,7 +50,7 @@ def write_report(weights: Weights, data: PreparedData, evaluated: Evaluated) -> 
         remarks=remarks(evaluated.scores),
         examples=random_rows(evaluated.rows, EXAMPLES),
         figures=[(caption, base64.b64encode(path.read_bytes()).decode()) for caption, path in _draw(weights, data)],
-        pseudo_tables=list(_pseudo_tables(run)),
+        pseudo_tables=list(_pseudo_tables(run, weights.step)),
         corpora=_corpus_table(data),
         warnings=data.warnings,
         config=to_yaml(run.config),
@@ -50,7 +66,7 @@ def _draw(weights: Weights, data: PreparedData) -> Iterator[tuple[str, Path]]:
     if log := [row for row in run.log(METRICS) if row["step"] <= weights.step]:
         figures.plot_losses(folder / "losses.png", log)
         yield "Losses. The dual losses are weighted by the discriminators.", folder / "losses.png"
-    if any("weight_x" in row for row in log):
+    if figures.logged_names(log, "weight_"):
         figures.plot_weights(folder / "weights.png", log)
         yield "The weight that the discriminators give to pseudo text.", folder / "weights.png"
 
@@ -58,8 +74,7 @@ def _draw(weights: Weights, data: PreparedData) -> Iterator[tuple[str, Path]]:
     everyday = corpora.transfer_s0 if len(corpora.transfer_s0) else corpora.replies
     groups = zip(("contexts", *run.config.data.styles), (corpora.contexts, everyday, corpora.style_text), strict=True)
     states = [
-        (label, Probe(weights).states(run.tokenizer.encode(texts_of(texts, run.tokenizer, PLOTTED_TEXTS))))
-        for label, texts in groups
+        (label, Probe(weights).states(run.tokenizer.encode(texts.texts(PLOTTED_TEXTS)))) for label, texts in groups
     ]
     figures.plot_states(folder / "states.png", states)
     yield (
@@ -68,13 +83,14 @@ def _draw(weights: Weights, data: PreparedData) -> Iterator[tuple[str, Path]]:
     )
 
 
-def _pseudo_tables(run: RunFolder) -> Iterator[Table]:
+def _pseudo_tables(run: RunFolder, step: int) -> Iterator[Table]:
     titles = {
         "x": "Pseudo contexts: styled text → everyday text → context",
         "y": "Pseudo styled replies: context → everyday reply → styled reply",
     }
-    log = list(run.log(PSEUDO))
-    for chain, title in titles.items():
+    log = [row for row in run.log(PSEUDO) if row["step"] <= step]
+    for chain in dict.fromkeys(row.get("chain") for row in log if row.get("chain") not in BACK_TRANSLATIONS):
+        title = titles.get(str(chain), f"The chain {chain}")
         rows = sorted(
             [row for row in log if row.get("chain") == chain][-RECENT_PSEUDO:], key=lambda row: -row["weight"]
         )

@@ -1,33 +1,34 @@
-"""One mapping as a plain GPT-2 folder, which transformers loads with none of our code."""
+"""One mapping as a plain model folder, which transformers loads with none of our code."""
 
 import json
 import re
 import shutil
 import uuid
 from pathlib import Path
+from typing import Any
 
-import jax
 import numpy as np
 from safetensors.numpy import save_file
 
 from data_pipeline.errors import UserError
-from data_pipeline.tokenizer import END_OF_TURN
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import REPLY, Mapping
-from mpdl_jax.models.pretrained.gpt2_config import describe_architecture
-from mpdl_jax.models.tower import Tower
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.backbone import Backbone
+from mpdl_jax.models.pretrained.checkpoint_names import HEAD
+from mpdl_jax.models.tensors import to_tensors
 from mpdl_jax.runs.folder import RunFolder, notices
 from mpdl_jax.settings.config import samples
 
-# Training saw one turn of context, so the template keeps only the last message.
-CHAT_TEMPLATE = "{{ messages[-1]['content'] | trim }}{{ eos_token }}"
+# For a base without a template. Training saw one turn of context, so it keeps only the last message.
+LAST_MESSAGE = "{{ messages[-1]['content'] | trim }}{{ eos_token }}"
 CARD = """---
 library_name: transformers
 pipeline_tag: text-generation
 tags: [conversational, style-transfer, mpdl]
 ---
 
-# A GPT-2 that {does} in the style `{style}`
+# A model that {does} in the style `{style}`
 
 Trained for {step} steps with mpdl-jax, an implementation of Multi-Pass Dual Learning (Li et al., NeurIPS 2021).
 
@@ -40,82 +41,75 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(".")
 model = AutoModelForCausalLM.from_pretrained(".")
-inputs = tokenizer.apply_chat_template([{{"role": "user", "content": "How are you?"}}], return_tensors="pt")
+messages = [{{"role": "user", "content": "How are you?"}}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs)[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```
 
 ## Limits
 
-It learned from single turns of at most {max_tokens} tokens, so the chat template keeps only the last message.
-It has no safety training, and may repeat its training text or say false or offensive things.
+It learned from single turns of at most {max_tokens} tokens{history}.
+It had no safety training from us, and may repeat its training text or say false or offensive things.
 The terms of the base model and of the corpora apply to it. {notices}
 """
 
 
-def export(run: RunFolder, folder: Path, mapping: Mapping) -> None:
+def export(run: RunFolder, folder: Path, mapping: Mapping, step: int | str | None = None) -> None:
     _require_exportable(run, folder, mapping)
-    weights, config, end_id = Weights(run, "float32"), run.config, run.tokenizer.end_id
-    decoding = config.generation.reply if mapping.operation == REPLY else config.generation.rewrite
-    ids = {"bos_token_id": end_id, "eos_token_id": end_id, "pad_token_id": end_id}
-    generation = {"max_new_tokens": config.data.max_tokens, "do_sample": samples(decoding)}
-    if samples(decoding):
-        generation |= {"top_k": decoding.top_k, "top_p": decoding.top_p, "temperature": decoding.temperature}  # type: ignore[dict-item]
-    documents = {
-        "config.json": describe_architecture(run.architecture) | ids | {"architectures": ["GPT2LMHeadModel"]},
-        "generation_config.json": ids | generation,
-        "tokenizer_config.json": {f"{role}_token": END_OF_TURN for role in ("bos", "eos", "unk", "pad")}
-        | {
-            "tokenizer_class": "GPT2Tokenizer",
-            "padding_side": "left",
-            "model_max_length": run.architecture.positions,
-            "clean_up_tokenization_spaces": False,
-        },
-    }
+    weights = Weights(run, "float32", step)
+    backbone = weights.tower(mapping.tower).on(weights.base).merged(mapping.tag)
     scratch = folder.absolute().with_name(f".{folder.name}.{uuid.uuid4().hex}")
     try:
         scratch.mkdir(parents=True)
-        save_file(
-            gpt2_tensors(weights.tower(mapping.tower), mapping.tag),
-            scratch / "model.safetensors",
-            metadata={"format": "pt"},
-        )
+        save_weights(backbone, scratch)
         run.tokenizer.save(scratch)
-        for name, document in documents.items():
+        for name, document in _documents(run, backbone.sizes, mapping).items():
             (scratch / name).write_text(json.dumps(document, indent=1))
-        (scratch / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+        template = run.tokenizer.template
+        jinja = template.jinja or "{{ bos_token }}" * bool(template.prefix) + LAST_MESSAGE
+        (scratch / "chat_template.jinja").write_text(jinja, encoding="utf-8")
         (scratch / "README.md").write_text(_card(run, mapping, weights.step), encoding="utf-8")
         scratch.rename(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def gpt2_tensors(tower: Tower, shares: tuple[float, ...]) -> dict[str, np.ndarray]:
-    """The tag is added after attention at every position, so it is part of `attn.c_proj.bias`."""
-    tower = jax.device_get(tower)
-    tag = np.array(shares, np.float32) @ tower.tags[...]
-    tensors = {"wte.weight": tower.embedding[...], "wpe.weight": tower.position_embedding[...]}
-    modules = {"ln_f": tower.final_norm}
-    for number, block in enumerate(tower.blocks):
-        parts = {
-            "ln_1": block.attention_norm,
-            "attn.c_attn": block.attention_in,
-            "attn.c_proj": block.attention_out,
-        }
-        parts |= {"ln_2": block.mlp_norm, "mlp.c_fc": block.mlp_in, "mlp.c_proj": block.mlp_out}
-        modules |= {f"h.{number}.{name}": module for name, module in parts.items()}  # type: ignore[misc]
-    for name, module in modules.items():
-        tensors[f"{name}.weight"] = module.weight[...].T
-        tensors[f"{name}.bias"] = module.bias[...] + (tag if name.endswith("attn.c_proj") else 0)
-    named = {f"transformer.{name}": tensor for name, tensor in tensors.items()}
-    if tower.own_head is not None:
-        named["lm_head.weight"] = tower.head
-    return {name: np.ascontiguousarray(tensor) for name, tensor in named.items()}
+def save_weights(backbone: Backbone, folder: Path) -> None:
+    """In float32, since 16 bits would round away much of what small adapters add."""
+    prefix = backbone.sizes.tensor_prefix
+    tensors = {prefix * (name != HEAD) + name: np.ascontiguousarray(t) for name, t in to_tensors(backbone).items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _documents(run: RunFolder, sizes: Architecture, mapping: Mapping) -> dict[str, dict[str, Any]]:
+    config, tokenizer, template = run.config, run.tokenizer, run.tokenizer.template
+    decoding = config.generation.reply if mapping.operation == REPLY else config.generation.rewrite
+    start_id, ends = (*template.prefix, template.end_id)[0], [template.end_id, *template.other_ends]
+    ids = {"bos_token_id": start_id, "eos_token_id": ends if ends[1:] else ends[0], "pad_token_id": template.end_id}
+    generation: dict[str, Any] = {"max_new_tokens": config.data.max_tokens, "do_sample": samples(decoding)}
+    if samples(decoding):
+        generation |= {"top_k": decoding.top_k, "top_p": decoding.top_p, "temperature": decoding.temperature}
+    end = tokenizer.token(template.end_id)
+    tokens = dict(template.special_tokens) or {"bos_token": tokenizer.token(start_id), "eos_token": end}
+    return {
+        "config.json": sizes.describe() | ids | {"architectures": [sizes.model_types[sizes.model_type]]},
+        "generation_config.json": ids | generation,
+        "tokenizer_config.json": {"pad_token": end}
+        | tokens
+        | {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # Any other class rebuilds the tokenizer in its own way.
+            "model_input_names": ["input_ids", "attention_mask"],
+            "padding_side": "left",
+            "model_max_length": sizes.positions,
+            "clean_up_tokenization_spaces": False,
+        },
+    }
 
 
 def _require_exportable(run: RunFolder, folder: Path, mapping: Mapping) -> None:
     method = run.config.method
     if run.config.model.form != "joint":
-        raise UserError("A `routed` tower is not a plain GPT-2, so it cannot be exported. Train with model.form=joint.")
+        raise UserError("A `routed` tower is not a plain model, so it cannot be exported. Train with model.form=joint.")
     if mapping.operation == REPLY and mapping.style and method.dual == "none":
         raise UserError(
             "A pipeline replies in two passes. Export them one by one: --style s0, and --style s1 --rewrite."
@@ -142,5 +136,6 @@ def _card(run: RunFolder, mapping: Mapping, step: int) -> str:
         dialogue=code(*data.dialogue),
         style_source=code(*data.transfer, *data.style_text),
         max_tokens=data.max_tokens,
+        history="" if run.tokenizer.template.jinja else ", so the chat template keeps only the last message",
         notices=" ".join(notices(run.config)),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -11,17 +11,20 @@ from jaxtyping import Bool
 
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.decoding.decode import as_sentences
 from mpdl_jax.decoding.decoder import Decoder, Pass, row_keys
+from mpdl_jax.decoding.text import as_sentences
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.rerank import best_candidates
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import FORWARD, REPLY, REWRITE, S_TO_X, S_TO_Y, X_TO_Y, Mapping
+from mpdl_jax.models.incremental import Decodable
+from mpdl_jax.runtime.flat import flatten_modules
 from mpdl_jax.settings.config import Decoding, Generation
 from mpdl_jax.terminal import warn
 
 BATCH_ROWS = (4, 16, 64)
 WIDTH_STEP = 4  # Longer sources than training saw fall into widths that grow by this factor.
+MOST_POSITIONS = 2048  # Attention's memory grows with their square.
 
 
 class Decoded(NamedTuple):
@@ -40,22 +43,26 @@ class Generator:
     weights: Weights
 
     def reply(
-        self, contexts: Sequence[str], style: int, settings: Generation, seed: int, first_row: int = 0
+        self, contexts: Sequence[str | Sequence[str]], style: int, settings: Generation, seed: int, first_row: int = 0
     ) -> list[str]:
         if not contexts:
             return []
         each = settings.rerank
         sources = [source for source in self.encode(contexts, first_row) for _ in range(each)]
-        dial, rows = style * settings.strength, first_row * each
+        strength, rows = style * settings.strength, first_row * each
         if style and self.weights.run.config.method.dual == "none":  # The pipeline: x → y → ỹ.
             everyday = self.decode(X_TO_Y, sources, settings.reply, seed, rows)
-            rewriting = Mapping(FORWARD, REWRITE, dial)
+            rewriting = Mapping(FORWARD, REWRITE, strength)
             replies, finished = self.decode(rewriting, everyday.sentences, settings.rewrite, seed, rows)
             finished &= everyday.finished
         else:
-            replies, finished = self.decode(Mapping(FORWARD, REPLY, dial), sources, settings.reply, seed, rows)
+            replies, finished = self.decode(Mapping(FORWARD, REPLY, strength), sources, settings.reply, seed, rows)
         if each > 1:
-            best = best_candidates(Probe(self.weights), sources, replies, finished, dial, each)
+            # The backward tower learned to predict one turn.
+            last = self.encode([_turns(context)[-1] for context in contexts], quiet=True)
+            best = best_candidates(
+                Probe(self.weights), [turn for turn in last for _ in range(each)], replies, finished, strength, each
+            )
             replies = [replies[row] for row in best]
         return self.weights.run.tokenizer.decode(replies)
 
@@ -81,17 +88,20 @@ class Generator:
         guessed = self.decode(S_TO_X, self.encode(replies), settings, seed)
         return self.weights.run.tokenizer.decode(guessed.sentences)
 
-    def encode(self, texts: Sequence[str], first_row: int = 0) -> list[Tokens]:
-        sources = self.weights.run.tokenizer.encode([text.strip() for text in texts])
+    def encode(self, texts: Sequence[str | Sequence[str]], first_row: int = 0, quiet: bool = False) -> list[Tokens]:
+        """A text is one turn, or a conversation's."""
+        tokenizer, conversations = self.weights.run.tokenizer, list(map(_turns, texts))
+        encoded = iter(tokenizer.encode([turn.strip() for turns in conversations for turn in turns]))
+        sources = [tokenizer.join_turns([next(encoded) for _ in turns]) for turns in conversations]
         for number, source in enumerate(sources, first_row + 1):
-            if len(source) > self._widest:
+            if len(source) > self._widest and not quiet:
                 warn(f"Text {number} has {len(source)} tokens. The model reads only its last {self._widest}.")
         return [source[-self._widest :] for source in sources]
 
     def decode(
         self, mapping: Mapping, sources: Sequence[Tokens], settings: Decoding, seed: int, first_row: int = 0
     ) -> Decoded:
-        tower, decoder = self.weights.tower(mapping.tower), self._decoder
+        (tower, base), decoder = flatten_modules((self.weights.tower(mapping.tower), self.weights.base)), self._decoder
         keys = row_keys(seed, f"generate {mapping.tower} {mapping.operation}", 0, len(sources), first_row)
         widths = np.array([self._width(len(source)) for source in sources], int)
         decoded = Decoded(list(sources), np.ones(len(sources), bool))
@@ -101,8 +111,8 @@ class Generator:
             for chosen in np.split(waiting, range(most, len(waiting), most)):
                 rows = next(size for size in BATCH_ROWS if size >= len(chosen))
                 batch = decoder.put([sources[row] for row in chosen], rows, width)
-                asked = Pass(tower, mapping, batch, np.resize(keys[chosen], (rows, 2)), settings)
-                (text,) = jax.device_get(decoder(asked))
+                asked = Pass(tower, mapping.tag, batch, np.resize(keys[chosen], (rows, 2)), settings)
+                (text,) = jax.device_get(decoder(partial(Decodable, base=base), asked))
                 decoded.finished[chosen] = text.finished[: len(chosen)]
                 for row, sentence in zip(chosen, as_sentences(text), strict=False):
                     decoded.sentences[row] = sentence
@@ -111,14 +121,20 @@ class Generator:
     @cached_property
     def _decoder(self) -> Decoder:
         run = self.weights.run
-        return Decoder(self.weights.devices, run.tokenizer.end_id, run.config.data.max_tokens)
+        return Decoder(self.weights.devices, run.tokenizer.template, run.config.data.max_tokens)
 
     @cached_property
     def _widest(self) -> int:
-        return max(self.weights.run.architecture.positions - self._decoder.max_tokens - 1, 1)
+        template, most = self._decoder.template, self._decoder.max_tokens
+        room = self.weights.run.architecture.positions - len(template.prefix)
+        return max(min(room, MOST_POSITIONS) - most - len(template.suffix), most)
 
     def _width(self, length: int) -> int:
         width = self._decoder.max_tokens
         while width < length:
             width = min(width * WIDTH_STEP, self._widest)
         return width
+
+
+def _turns(text: str | Sequence[str]) -> Sequence[str]:
+    return [text] if isinstance(text, str) else text

@@ -1,6 +1,6 @@
 """What `mpdl_jax.load` returns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from data_pipeline.errors import UserError
@@ -11,17 +11,19 @@ from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Config, Decoding, Generation
 from mpdl_jax.settings.loading import with_overrides
 
+NEEDS_A_LIST = 'Give a list of strings, such as ["How are you?"].'
+
 
 class Model:
     """Settings that are left out take the run's values. A blank text gives an empty one."""
 
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, step: int | str | None = None) -> None:
         self.config: Config = run.config
-        self._generator = Generator(Weights(run))
+        self._generator = Generator(Weights(run, step=step))
 
     def reply(
         self,
-        contexts: Iterable[str],
+        contexts: Iterable[str | Sequence[str]],
         style: str = "s1",
         *,
         seed: int = 0,
@@ -29,9 +31,9 @@ class Model:
         rerank: int | None = None,
         strength: float | None = None,
     ) -> list[str]:
-        """One reply for each context."""
+        """One reply for each context. On a chat base, a context may be a list of turns that ends with the user's."""
         settings = self._settings(seed, reply=decoding and decoding.model_dump(), rerank=rerank, strength=strength)
-        return self._generator.reply(_texts(contexts), self.config.style_index(style), settings, seed)
+        return self._generator.reply(_contexts(contexts), self.config.style_index(style), settings, seed)
 
     def rewrite(
         self,
@@ -53,5 +55,11 @@ class Model:
 def _texts(texts: Iterable[str]) -> list[str]:
     listed = [] if isinstance(texts, str) else list(texts)
     if isinstance(texts, str) or not all(isinstance(text, str) for text in listed):
-        raise UserError('Give a list of strings, such as ["How are you?"].')
+        raise UserError(NEEDS_A_LIST)
     return listed
+
+
+def _contexts(contexts: Iterable[str | Sequence[str]]) -> list[list[str]]:
+    if isinstance(contexts, str):
+        raise UserError(NEEDS_A_LIST)
+    return [_texts(context if isinstance(context, list | tuple) else [context]) for context in contexts]  # type: ignore[list-item]

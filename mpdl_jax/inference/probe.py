@@ -11,12 +11,13 @@ from jaxtyping import Array, Float
 
 from data_pipeline.packing import TAGS, Examples, MicroBatch, Packer, row_length
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.decoding.decode import as_text
+from mpdl_jax.decoding.text import as_text
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import FORWARD, Mapping
-from mpdl_jax.models.discriminators import Discriminator
-from mpdl_jax.models.likelihood import weighted_nll
-from mpdl_jax.models.tower import Options, Tower
+from mpdl_jax.models.backbone import Options
+from mpdl_jax.models.discriminators import classify
+from mpdl_jax.models.likelihood import token_losses
+from mpdl_jax.models.tower import Tower
 
 MICRO_BATCH_ROWS = 4
 PLANNED_AT_ONCE = 1024
@@ -34,8 +35,13 @@ class Probe:
         return self._sums(_nll, mapping.tower, mapping.tag, sources, targets)[:, 0]
 
     def states(self, texts: Sequence[Tokens]) -> Float[np.ndarray, "texts width"]:
-        """The forward tower's mean last-layer state. It gets no tag, which would give the style away."""
-        sums = self._sums(_states, FORWARD, (0.0,) * TAGS, [text[:0] for text in texts], texts)
+        """The forward tower's mean last-layer state. A mapping's tag would give the style away, so it gets none.
+
+        Without a tag, adapters would be switched off. They get half of every tag.
+        """
+        sums = self._sums(
+            _states, FORWARD, (0.5 if self.weights.base else 0.0,) * TAGS, [text[:0] for text in texts], texts
+        )
         return sums / np.array([len(text) + 1 for text in texts])[:, None]
 
     def style_logits(self, texts: Sequence[Tokens]) -> Float[np.ndarray, " texts"]:
@@ -47,7 +53,9 @@ class Probe:
                 run.config.data.max_tokens,
                 run.tokenizer.end_id,
             )
-            parts.append(_logits(self.weights.discriminators.style, self.weights.embeddings, text.tokens, text.lengths))
+            parts.append(
+                _logits(self.weights.discriminators["style"], self.weights.embeddings, text.tokens, text.lengths)
+            )
         return np.concatenate(parts)[: len(texts)]
 
     def _sums(
@@ -59,31 +67,32 @@ class Probe:
         targets: Sequence[Tokens],
     ) -> Float[np.ndarray, "pairs size"]:
         run = self.weights.run
-        length = row_length(run.config.data.max_tokens)
-        while length <= max(len(source) + len(target) for source, target in zip(sources, targets, strict=True)):
+        template, tower = run.tokenizer.template, self.weights.tower(side).on(self.weights.base)
+        length = row_length(run.config.data.max_tokens, template)
+        while length < len(template.suffix) + max(
+            len(source) + len(target) for source, target in zip(sources, targets, strict=True)
+        ):
             length *= 2
-        packer = Packer(length, (MICRO_BATCH_ROWS,), 1, run.tokenizer.end_id)
+        packer = Packer(length, (MICRO_BATCH_ROWS,), 1, template)
         sums = np.zeros((len(sources), 1 if program is _nll else run.architecture.width))
         for start in range(0, len(sources), PLANNED_AT_ONCE):
             chunk = slice(start, start + PLANNED_AT_ONCE)
             for batch in packer.pack(
                 [Examples(sources[chunk], targets[chunk], tag, 1.0, np.arange(len(sources))[chunk])]
             ):
-                found = program(self.weights.tower(side), batch, Options(platform=self.weights.devices.platform))
-                np.add.at(sums, batch.targets.terms, np.asarray(found))  # type: ignore[arg-type]
+                found = program(tower, batch, Options(platform=self.weights.devices.platform))
+                np.add.at(sums, batch.targets.groups, np.asarray(found))  # type: ignore[arg-type]
         return sums
 
 
 @partial(jax.jit, static_argnums=2)
 def _nll(tower: Tower, batch: MicroBatch, options: Options) -> Float[Array, "targets 1"]:
-    return weighted_nll(tower, batch, options, 0.0)[:, None]
+    return token_losses(tower, batch, options, 0.0)[:, None]
 
 
 @partial(jax.jit, static_argnums=2)
 def _states(tower: Tower, batch: MicroBatch, options: Options) -> Float[Array, "targets width"]:
-    return tower(batch.rows, jnp.asarray(batch.targets.places), options) * jnp.asarray(batch.targets.weights)[:, None]
+    return tower(batch, options) * jnp.asarray(batch.targets.weights)[:, None]
 
 
-@jax.jit
-def _logits(discriminator: Discriminator, embeddings: Array, tokens: Array, lengths: Array) -> Float[Array, " rows"]:
-    return discriminator(embeddings, tokens, lengths)
+_logits = jax.jit(classify)

@@ -1,9 +1,11 @@
-"""A run's generation settings with a caller's changes, alike for the commands and for Python."""
+"""A run's settings with a caller's changes, alike for the commands and for Python."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from data_pipeline.errors import UserError
 from mpdl_jax.settings.config import Config, Decoding, Generation, samples
-from mpdl_jax.settings.loading import flatten, with_overrides
+from mpdl_jax.settings.loading import Flat, flatten, with_overrides
 
 
 def generation_with(config: Config, **given: Any) -> Generation:
@@ -16,3 +18,14 @@ def generation_with(config: Config, **given: Any) -> Generation:
         if reply == Decoding():  # Plain in a pipeline's second pass too.
             changes["rewrite"] = reply.model_dump()
     return with_overrides(config, flatten({"generation": changes})).generation
+
+
+def scoring_changes(given: Mapping[str, Any]) -> Flat:
+    changes = flatten(given)
+    with_overrides(Config(), changes)
+    free = ("evaluation.", "generation.", "data.test", "seed", "machine.data_dir")
+    if fixed := [key for key in changes if not key.startswith(free)]:
+        raise UserError(
+            f"{fixed[0]} is fixed by training. Here --set takes evaluation.*, generation.*, data.test and seed."
+        )
+    return changes

@@ -31,3 +31,4 @@ X_TO_S = Mapping(FORWARD, REPLY, 1)
 Y_TO_X = Mapping(BACKWARD, REPLY, 0)
 S_TO_Y = Mapping(BACKWARD, REWRITE, 0)
 S_TO_X = Mapping(BACKWARD, REPLY, 0)  # The source shows its own style.
+Y_TO_Y = Mapping(FORWARD, REWRITE, 0)  # Only for denoising.

@@ -1,1 +1,1 @@
-"""GPT-2 towers, tags and discriminators; reading their weights."""
+"""Backbones, adapters, towers and discriminators, and reading pretrained weights."""

@@ -1,15 +1,73 @@
-"""The sizes of a GPT-2."""
+"""What every family of models says of itself: its sizes, how to build it, and its tensors' names."""
 
-from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from mpdl_jax.models.backbone import Backbone
+
+Size = Annotated[int, Field(ge=1, le=2**24)]
+Depth = Annotated[int, Field(ge=1, le=1024)]
+Epsilon = Annotated[float, Field(gt=0, lt=1)]
+# Our name of a module or table -> transformers'. `*` is a block's number. Where one of ours joins several of theirs,
+# each comes with its number of outputs.
+Names = dict[str, str | dict[str, int]]
+FAMILIES: dict[str, type["Architecture"]] = {}  # By transformers' model_type.
 
 
-@dataclass(frozen=True)
-class Architecture:
-    layers: int
-    width: int
-    heads: int
-    inner_width: int
-    vocabulary_size: int
-    positions: int
-    norm_epsilon: float = 1e-5
-    tied_head: bool = True
+class Architecture(BaseModel):
+    """The part of a config.json that we implement. Each field's alias is its key there."""
+
+    model_config = ConfigDict(frozen=True, strict=True, populate_by_name=True, protected_namespaces=())
+    model_types: ClassVar[dict[str, str]] = {}  # Each with the name of its class in transformers.
+    tensor_prefix: ClassVar[str]  # Of every name but the head's.
+    transposed: ClassVar[bool] = False  # Whether checkpoints hold the blocks' matrices as [inputs, outputs].
+    # Keys that would change the logits, with the values that we implement.
+    implemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    model_type: str
+    layers: Depth
+    width: Size
+    heads: Size
+    inner_width: Size
+    vocabulary_size: Size
+    positions: Size
+    norm_epsilon: Epsilon
+    tied_head: bool
+
+    def __init_subclass__(cls) -> None:
+        FAMILIES.update(dict.fromkeys(cls.model_types, cls))
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.heads
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def is_deep(self) -> bool:
+        """Each program of such a model is slow to compile, so it gets fewer of them."""
+        return self.layers > 24
+
+    def build(self) -> Backbone:
+        """With arrays of zeros."""
+        raise NotImplementedError
+
+    def names(self) -> Names:
+        raise NotImplementedError
+
+    def with_attention_bias(self) -> Self:
+        """The same model with a bias after attention, which an exported tag needs."""
+        return self
+
+    def describe(self) -> dict[str, Any]:
+        """As a config.json."""
+        return self.model_dump(mode="json", by_alias=True)
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.heads % self.key_value_heads or not self.head_size:
+            raise ValueError(f"{self.heads} heads do not suit the width, or the heads of the keys and values")
+        return self

@@ -1,32 +1,34 @@
-"""D_x and D_ỹ: how much a text is like a real context, and like real S1 text."""
+"""The networks of D_x and D_ỹ: how much a text is like a real context, and like real S1 text."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.dropout import Dropout
-from mpdl_jax.models.layers import LayerNorm, Linear, attend
-from mpdl_jax.models.pretrained.gpt2_tensors import tensor_shapes
-from mpdl_jax.models.tower import Block, mean_attention
+from mpdl_jax.models.backbone import States, mean_attention
+from mpdl_jax.models.dropout import NO_DROPOUT
+from mpdl_jax.models.families.gpt2 import GPT2Architecture, GPT2Block
+from mpdl_jax.models.layers import LayerNorm, Linear, attend, with_linears
 
-T = TypeVar("T")
 WIDTH, HEADS = 256, 4
 LAYERS = {"ffn": 0, "transformer2": 2, "transformer8": 8}
+Present = Bool[Array, "rows length"]
 
 
-class Discriminators(NamedTuple, Generic[T]):
-    """One thing for each discriminator."""
+def classify(
+    network: Any,
+    embeddings: Float[Array, "vocabulary width"],
+    tokens: Int[Array, "rows length"],
+    lengths: Int[Array, " rows"],
+) -> Float[Array, " rows"]:
+    """The logits of any discriminator's network. `embeddings` are the base model's, and frozen."""
+    return network(embeddings[tokens].astype(jnp.float32), jnp.arange(tokens.shape[1]) < lengths[:, None])
 
-    context: T
-    style: T
 
-
-class Discriminator(nnx.Module):
+class Classifier(nnx.Module):
     """Three dense layers over the mean token embedding; in the Transformer kinds, an encoder comes first."""
 
     def __init__(self, kind: str, embedding_width: int, rng: np.random.Generator) -> None:
@@ -38,41 +40,31 @@ class Discriminator(nnx.Module):
         self.last = linear(WIDTH, 1, gain=0.0)  # Untrained, it gives every text 0.5.
         self.encoder = Encoder(LAYERS[kind], rng) if LAYERS[kind] else None
 
-    def __call__(
-        self,
-        embeddings: Float[Array, "vocabulary width"],
-        tokens: Int[Array, "rows length"],
-        lengths: Int[Array, " rows"],
-    ) -> Float[Array, " rows"]:
-        """Logits. `embeddings` are the base model's, and frozen."""
-        present = jnp.arange(tokens.shape[1]) < lengths[:, None]
-
+    def __call__(self, embedded: States, present: Present) -> Float[Array, " rows"]:
         def pool(states: Array) -> Array:
-            return (states * present[..., None]).sum(1) / jnp.maximum(lengths, 1)[:, None]
+            return (states * present[..., None]).sum(1) / jnp.maximum(present.sum(1), 1)[:, None]
 
         if self.encoder is None:
-            hidden = jax.nn.relu(self.first(jax.nn.standardize(pool(embeddings[tokens]))))
+            hidden = jax.nn.relu(self.first(jax.nn.standardize(pool(embedded))))
         else:
-            hidden = pool(self.encoder(self.first(jax.nn.standardize(embeddings[tokens])), present))
+            hidden = pool(self.encoder(self.first(jax.nn.standardize(embedded)), present))
         return self.last(jax.nn.relu(self.second(hidden)))[:, 0]
 
 
 class Encoder(nnx.Module):
     def __init__(self, layers: int, rng: np.random.Generator) -> None:
-        architecture = Architecture(layers, WIDTH, HEADS, 4 * WIDTH, vocabulary_size=1, positions=1)
-        tensors = {
-            name: 0.02 * rng.standard_normal(shape, np.float32)
-            if len(shape) > 1
-            else np.full(shape, name.endswith("weight"), np.float32)
-            for name, shape in tensor_shapes(architecture).items()
-        }
-        self.blocks = nnx.data([Block(architecture, tensors, f"h.{number}") for number in range(layers)])
-        self.norm = LayerNorm(tensors, "ln_f", architecture.norm_epsilon)
+        def drawn(_: str, linear: Linear) -> Linear:
+            return linear.with_weight(0.02 * rng.standard_normal(linear.weight[...].shape[::-1], np.float32).T)
 
-    def __call__(self, states: Float[Array, "rows length width"], present: Array) -> Float[Array, "rows length width"]:
+        rng.standard_normal(2 * WIDTH, np.float32)  # Skipped, so that a seed gives the weights of earlier releases.
+        sizes = GPT2Architecture(n_embd=WIDTH, n_head=HEADS)
+        self.blocks = nnx.data([with_linears(GPT2Block(sizes), drawn) for _ in range(layers)])
+        self.norm = LayerNorm(WIDTH, sizes.norm_epsilon)
+
+    def __call__(self, states: States, present: Present) -> States:
         angles = jnp.arange(states.shape[1])[:, None] * 1e-4 ** jnp.linspace(0, 1, WIDTH // 2)
         states += jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], 1)
         for block in self.blocks:
-            attended = mean_attention(attend, *block.queries_keys_values(states), (present[:, None],))
-            states = block.finish(states, attended, jnp.zeros(()), Dropout(jnp.zeros((), jnp.uint32)))
+            attended = mean_attention(attend, *block.queries_keys_values(states, None, False), (present[:, None],))
+            states = block.finish(states, attended, NO_DROPOUT, False)
         return self.norm(states)

@@ -7,6 +7,7 @@ It is also several times cheaper on a CPU than drawing from `jax.random`.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
@@ -25,7 +26,7 @@ def _mix(seed: UInt32[ArrayLike, "..."], number: Int[ArrayLike, "..."]) -> UInt3
 
 
 def _drop(values: Float[Array, "..."], bits: UInt32[Array, "..."], rate: float) -> Float[Array, "..."]:
-    return jnp.where(bits >= jnp.uint32(int(rate * 2**32)), values * (1 / (1 - rate)), 0) if rate else values
+    return jnp.where(bits >= jnp.uint32(int(rate * 2**32)), values * (1 / (1 - rate)), 0)
 
 
 @struct.dataclass
@@ -35,14 +36,21 @@ class Dropout:
 
     def at(self, site: Int[ArrayLike, "..."]) -> "Dropout":
         """An independent mask."""
-        return Dropout(_mix(self.seeds, site), self.rates)
+        return Dropout(_mix(self.seeds, site), self.rates) if any(self.rates) else self
 
     def states(self, states: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        if not self.rates.states:
+            return states
         return _drop(states, _mix(self.seeds[..., None], jnp.arange(states.shape[-1])), self.rates.states)
 
     def attention(
-        self, weights: Float[Array, "rows heads length keys"], key_positions: Int[ArrayLike, "rows keys"]
+        self, weights: Float[Array, "rows heads length keys"], key_positions: Int[ArrayLike, "rows keys"] | None
     ) -> Float[Array, "rows heads length keys"]:
+        if not self.rates.attention:
+            return weights
         heads = weights.shape[1]
         numbers = jnp.asarray(key_positions)[:, None, None] * heads + jnp.arange(heads)[:, None, None]
         return _drop(weights, _mix(self.seeds[:, None, :, None], numbers), self.rates.attention)
+
+
+NO_DROPOUT = Dropout(np.zeros((), np.uint32))  # type: ignore[arg-type]

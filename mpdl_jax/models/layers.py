@@ -1,6 +1,6 @@
 """The parts of a Transformer block. Products run in the weights' type; sums and norms in float32."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +11,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mpdl_jax.runtime.devices import Tree
 
-Tensors = Mapping[str, ArrayLike]
 MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
 FEW_ROWS = 128
 
@@ -35,35 +34,55 @@ def project(
 
 
 class Linear(nnx.Module):
-    def __init__(self, weight: Float[ArrayLike, "outputs inputs"], bias: Float[ArrayLike, " outputs"]) -> None:
+    def __init__(self, weight: Float[ArrayLike, "outputs inputs"], bias: Float[ArrayLike, " outputs"] | None) -> None:
         self.weight = nnx.Param(weight)
-        self.bias = nnx.Param(bias)
+        self.bias = None if bias is None else nnx.Param(bias)
+
+    @classmethod
+    def zeros(cls, inputs: int, outputs: int, bias: bool = True) -> "Linear":
+        return cls(jnp.zeros((outputs, inputs)), jnp.zeros(outputs) if bias else None)
+
+    def with_weight(self, weight: Float[ArrayLike, "outputs inputs"]) -> "Linear":
+        return Linear(weight, None if self.bias is None else self.bias[...])
 
     def __call__(
         self, inputs: Float[Array, "*rows inputs"], weights_first: bool = False
     ) -> Float[Array, "*rows outputs"]:
-        return project(inputs, self.weight[...], weights_first) + self.bias[...]
+        outputs = project(inputs, self.weight[...], weights_first)
+        return outputs if self.bias is None else outputs + self.bias[...]
+
+
+def linears_of(block: Any) -> dict[str, Linear]:
+    return {name: part for name, part in sorted(vars(block).items()) if isinstance(part, Linear)}
+
+
+def with_linears(tree: Tree, change: Callable[[str, Linear], Any]) -> Tree:
+    """A copy in which `change(name, linear)` stands for each `Linear`."""
+
+    def visit(path: jax.tree_util.KeyPath, node: Any) -> Any:
+        return change(jax.tree_util.keystr(path[-1:], simple=True), node) if isinstance(node, Linear) else node
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=lambda node: isinstance(node, Linear))
 
 
 def cast_linears(tree: Tree, compute_type: str) -> Tree:
     """Tables and norms stay in float32, so that the gradients of a row that is read often are summed in it."""
-
-    def cast(node: Any) -> Any:
-        return Linear(node.weight[...].astype(compute_type), node.bias[...]) if isinstance(node, Linear) else node
-
-    return jax.tree.map(cast, tree, is_leaf=lambda node: isinstance(node, Linear))
+    return with_linears(tree, lambda _, linear: linear.with_weight(linear.weight[...].astype(compute_type)))
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, tensors: Tensors, name: str, epsilon: float) -> None:
-        self.weight = nnx.Param(tensors[f"{name}.weight"])
-        self.bias = nnx.Param(tensors[f"{name}.bias"])
+    def __init__(self, width: int, epsilon: float) -> None:
+        self.weight, self.bias = nnx.Param(jnp.ones(width)), nnx.Param(jnp.zeros(width))
         self.epsilon = epsilon
 
     def __call__(self, states: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         centred = states - states.mean(-1, keepdims=True)
         scale = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
         return centred * scale * self.weight[...] + self.bias[...]
+
+
+def split_heads(states: Float[Array, "rows length width"], size: int) -> Float[Array, "rows heads length size"]:
+    return states.reshape(*states.shape[:2], -1, size).swapaxes(1, 2)
 
 
 @jax.custom_batching.custom_vmap
@@ -84,20 +103,24 @@ def _write_slot_of_each(_: int, mapped: list[bool], cache: Array, new: Array, sl
 
 def attend(
     queries: Float[Array, "rows heads length size"],
-    keys: Float[Array, "rows heads keys size"],
-    values: Float[Array, "rows heads keys size"],
+    keys: Float[Array, "rows key_heads keys size"],
+    values: Float[Array, "rows key_heads keys size"],
     mask: Bool[Array, "rows length keys"],
     drop: Callable[[Array], Array] = lambda weights: weights,
 ) -> Float[Array, "rows heads length size"]:
-    scores = jnp.einsum("rhqs,rhks->rhqk", queries, keys, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(mask[:, None], scores * queries.shape[-1] ** -0.5, MASKED))
-    return jnp.einsum("rhqk,rhks->rhqs", drop(weights).astype(values.dtype), values)
+    """The query heads that share one head of keys count as more positions, so the keys are never repeated."""
+    rows, heads, length, size = queries.shape
+    grouped = queries.reshape(rows, keys.shape[1], -1, size)
+    scores = jnp.einsum("rhqs,rhks->rhqk", grouped, keys, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(jnp.where(mask[:, None], scores.reshape(rows, heads, length, -1) * size**-0.5, MASKED))
+    weights = drop(weights).astype(values.dtype).reshape(scores.shape)
+    return jnp.einsum("rhqk,rhks->rhqs", weights, values).reshape(queries.shape)
 
 
 def attend_fused(
     queries: Float[Array, "rows heads length size"],
-    keys: Float[Array, "rows heads keys size"],
-    values: Float[Array, "rows heads keys size"],
+    keys: Float[Array, "rows key_heads keys size"],
+    values: Float[Array, "rows key_heads keys size"],
     mask: Bool[Array, "rows length keys"],
 ) -> Float[Array, "rows heads length size"]:
     """cuDNN's kernel: 16-bit, even lengths, no dropout."""

@@ -1,6 +1,6 @@
-"""The weighted negative log-likelihood of one micro-batch."""
+"""The weighted loss of each target token in one micro-batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,9 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from data_pipeline.packing import MicroBatch
-from mpdl_jax.models.tower import Options, Tower
+from mpdl_jax.models.backbone import Options
+from mpdl_jax.models.layers import project
+from mpdl_jax.models.tower import Tower
 
 SHARES_OF_SLOTS = (0.75, 0.8, 0.84, 0.88, 0.92, 0.96, 1.0)  # About a tenth of a micro-batch's target slots are unused.
+TokenLoss = Callable[[Float[Array, "targets vocabulary"], Int[Array, " targets"]], Float[Array, " targets"]]
 
 
 class Head(NamedTuple):
@@ -20,13 +23,25 @@ class Head(NamedTuple):
     sizes: tuple[int, ...]  # The loss is computed for the fewest of these slots that hold all targets.
 
 
-def weighted_nll(tower: Tower, batch: MicroBatch, options: Options, smoothing: float) -> Float[Array, " targets"]:
-    places, tokens, weights, _ = map(jnp.asarray, batch.targets)
-    shares = SHARES_OF_SLOTS if tower.head.size >= options.platform.skip_padding_from else (1.0,)
-    head = Head(len(tower.head), smoothing, tuple(sorted({round(share * len(tokens)) for share in shares})))
+def token_losses(
+    tower: Tower, batch: MicroBatch, options: Options, smoothing: float, others: Mapping[int, TokenLoss] | None = None
+) -> Float[Array, " targets"]:
+    """The negative log-likelihood, except in the groups that `others` has a function of the log-probabilities for."""
+    _, tokens, weights, groups = map(jnp.asarray, batch.targets)
+    backbone = tower.backbone
+    shares = SHARES_OF_SLOTS if backbone.head.size >= options.platform.skip_padding_from else (1.0,)
+    head = Head(len(backbone.head), smoothing, tuple(sorted({round(share * len(tokens)) for share in shares})))
     used = jnp.where(weights != 0, jnp.arange(len(weights)) + 1, 0).max()
-    states = tower(batch.rows, places, options)
-    return weights * token_nll(head, states, tower.padded_head(options.platform), tokens, used)
+    states, weight = tower(batch, options), backbone.padded_head(options.platform)
+    losses = token_nll(head, states, weight, tokens, used)
+    if others:
+        log_probs = jax.nn.log_softmax(project(states, weight, precise=True)[:, : head.vocabulary])
+        for group, function in others.items():
+            own = (groups == group) & (weights != 0)
+            # The other targets get even odds, so that nothing there can make the function's gradient NaN.
+            found = function(jnp.where(own[:, None], log_probs, -jnp.log(head.vocabulary)), tokens)
+            losses = jnp.where(own, found, losses)
+    return weights * losses
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,176 +1,139 @@
-"""One tower: a GPT-2 that is told its mapping by a tag added after attention in every block."""
+"""One tower: a backbone that is told its mapping by a tag.
+
+A tower that trains all its weights adds the tag's vector after attention in every block. One with adapters lets the
+tag gate them, and is stored without its backbone, which is frozen and which both towers share.
+"""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from data_pipeline.packing import TAGS, Rows
-from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.dropout import Dropout, Rates
-from mpdl_jax.models.layers import LayerNorm, Linear, Tensors, attend, attend_fused, write_slot
-from mpdl_jax.runtime.platform import CPU, Platform
+from data_pipeline.packing import TAGS, MicroBatch, Rows
+from mpdl_jax.models.adapters import Adapters, adapting, merged, new_adapters
+from mpdl_jax.models.backbone import PLAIN, Attention, Backbone, Block, KeysValues, Options, States, Steering
+from mpdl_jax.models.dropout import Dropout
+from mpdl_jax.models.layers import with_linears
+from mpdl_jax.models.tensors import from_tensors, tensor_shapes, to_tensors
 
 Form = Literal["joint", "routed"]
-States = Float[Array, "rows length width"]
-Heads = Float[Array, "rows heads length size"]
-Masks = tuple[Bool[Array, "rows length keys"], ...]  # The results under each mask are averaged.
-KeysValues = list[tuple[Heads, Heads]]  # One pair for each block.
+KEYS_MULTIPLE = 8  # cuDNN's attention needs an even number of keys.
 
 
-class Options(NamedTuple):
-    dropout: Rates = Rates()
-    rematerialize: bool = False
-    platform: Platform = CPU
+class Prefix(NamedTuple):
+    """The template's first tokens, read once under each tag for all the examples that have that tag."""
 
-
-PLAIN = Options()
-
-
-class Block(nnx.Module):
-    def __init__(self, architecture: Architecture, tensors: Tensors, name: str) -> None:
-        def linear(part: str) -> Linear:
-            return Linear(tensors[f"{name}.{part}.weight"].T, tensors[f"{name}.{part}.bias"])  # type: ignore
-
-        self.heads = architecture.heads
-        self.attention_norm = LayerNorm(tensors, f"{name}.ln_1", architecture.norm_epsilon)
-        self.attention_in, self.attention_out = linear("attn.c_attn"), linear("attn.c_proj")
-        self.mlp_norm = LayerNorm(tensors, f"{name}.ln_2", architecture.norm_epsilon)
-        self.mlp_in, self.mlp_out = linear("mlp.c_fc"), linear("mlp.c_proj")
-
-    def queries_keys_values(self, states: States, weights_first: bool = False) -> tuple[Heads, Heads, Heads]:
-        packed = self.attention_in(self.attention_norm(states), weights_first)
-        packed = packed.astype(self.attention_in.weight[...].dtype)
-        queries, keys, values = (
-            part.reshape(*states.shape[:2], self.heads, -1).swapaxes(1, 2) for part in jnp.split(packed, 3, -1)
-        )
-        return queries, keys, values
-
-    def finish(
-        self, states: States, attended: States, tag: States, dropout: Dropout, weights_first: bool = False
-    ) -> States:
-        states = states + dropout.at(0).states(self.attention_out(attended, weights_first) + tag)
-        inner = jax.nn.gelu(self.mlp_in(self.mlp_norm(states), weights_first), approximate=True)
-        return states + dropout.at(1).states(self.mlp_out(inner, weights_first))
+    tags: Float[Array, "slots tags"]
+    keys_values: KeysValues  # One row for each slot.
 
 
 class Tower(nnx.Module):
-    def __init__(self, architecture: Architecture, tensors: Tensors, form: Form = "joint") -> None:
-        """`tensors` are under transformers' names. Tags start at zero, so the tower starts as the base model."""
-        self.form = form
-        self.embedding = nnx.Param(tensors["wte.weight"])
-        self.position_embedding = nnx.Param(tensors["wpe.weight"])
-        self.tags = nnx.Param(np.zeros((TAGS, architecture.width), np.float32))
-        self.blocks = nnx.data([Block(architecture, tensors, f"h.{n}") for n in range(architecture.layers)])
-        self.final_norm = LayerNorm(tensors, "ln_f", architecture.norm_epsilon)
-        self.own_head = None if architecture.tied_head else nnx.Param(tensors["lm_head.weight"])
+    def __init__(
+        self,
+        backbone: Backbone | None,
+        tags: Float[ArrayLike, "tags width"] | None,
+        adapters: Adapters | None,
+        form: Form = "joint",
+        prefix: tuple[int, ...] = (),
+    ) -> None:
+        self.backbone: Any = nnx.data(backbone)
+        self.tags: Any = nnx.data(None if tags is None else nnx.Param(tags))
+        self.adapters: Any = nnx.data(adapters)
+        self.form, self.prefix = form, prefix
 
-    @property
-    def head(self) -> Float[Array, "vocabulary width"]:
-        return (self.embedding if self.own_head is None else self.own_head)[...]
+    @classmethod
+    def new(
+        cls, backbone: Backbone, rank: int, rng: np.random.Generator, form: Form = "joint", prefix: tuple[int, ...] = ()
+    ) -> "Tower":
+        """On the host. It starts as the base model, under every tag."""
+        if rank:
+            return cls(None, None, new_adapters(backbone, rank, rng), form, prefix)
+        return cls(backbone, np.zeros((TAGS, backbone.sizes.width), np.float32), None, form, prefix)
 
-    @property
-    def compute_type(self) -> jnp.dtype:
-        return self.blocks[0].attention_in.weight[...].dtype
+    def on(self, base: Backbone | None) -> "Tower":
+        """Ready to run. `base` is the frozen backbone of a run with adapters."""
+        return self if base is None else Tower(base, None, self.adapters, self.form, self.prefix)
 
-    def padded_head(self, platform: Platform) -> Float[Array, "padded_vocabulary width"]:
-        """In the compute type. It is a copy, so make it once, outside any loop."""
-        extra = -len(self.head) % platform.vocabulary_multiple
-        return jnp.pad(self.head.astype(self.compute_type), ((0, extra), (0, 0)))
+    def __call__(self, batch: MicroBatch, options: Options = PLAIN) -> Float[Array, "targets width"]:
+        """The final states from which the targets are predicted."""
+        prefix = None if batch.prefix_tags is None else self.read_prefix(jnp.asarray(batch.prefix_tags), options)
+        return self.read(batch.rows, prefix, options, jnp.asarray(batch.targets.places))[0][0]
 
-    def __call__(
-        self, rows: Rows, places: Int[Array, " targets"], options: Options = PLAIN
-    ) -> Float[Array, "targets width"]:
-        """The final states at `places` in the flattened rows."""
-        return self.read(rows, options, places)[0][0]
+    def read_prefix(self, tags: Float[Array, "slots tags"], options: Options) -> Prefix:
+        """Without dropout, since no one example could seed it."""
+        shape = (len(tags), len(self.prefix))
+        tokens, positions = (jnp.broadcast_to(jnp.array(row), shape) for row in (self.prefix, np.arange(shape[1])))
+        attention = Attention((positions[:, :, None] >= positions[:, None],))
+        options = options._replace(platform=replace(options.platform, fused_attention=False))
+        return Prefix(tags, self.backbone(tokens, positions, attention, self.steering(tags[:, None]), options)[1])
 
     def read(
-        self, rows: Rows, options: Options = PLAIN, places: Int[Array, " targets"] | None = None
+        self, rows: Rows, prefix: Prefix | None, options: Options, places: Int[Array, " targets"] | None = None
     ) -> tuple[States, KeysValues]:
-        segments, positions = jnp.asarray(rows.segments), jnp.asarray(rows.positions)
+        tokens, segments, positions, target_positions, tags, noise = map(jnp.asarray, rows)
+        positions += len(self.prefix)
         same = segments[:, :, None] == segments[:, None]
-        causal = same & (positions[:, :, None] >= positions[:, None])
-        dropout = Dropout(jnp.asarray(rows.noise), options.dropout).at(positions)
-        tag = jnp.asarray(rows.tags) @ self.tags[...]
-        stack = partial(self._stack, rows=rows, options=options)
+        attention = Attention((same & (positions[:, :, None] >= positions[:, None]),), positions)
+        dropout, steering = Dropout(noise, options.dropout).at(positions), self.steering(tags)
         if self.form == "joint":
-            return stack(self._embed(rows.tokens, positions), tag, (causal,), dropout, places)
+            attention = attention if prefix is None else _with_prefix(attention, prefix, tags)
+            return self.backbone(tokens, positions, attention, steering, options, dropout, places)
 
-        in_source = jnp.asarray(rows.target_positions) < 0
-        encoded, _ = stack(self._embed(rows.tokens, positions), 0 * tag, (causal,), dropout.at(0))
-        masks = (causal & ~in_source[:, None], same & in_source[:, None])
-        states = self._embed(rows.tokens, jnp.maximum(rows.target_positions, 0))
-        return stack(states, tag, masks, dropout.at(1), places, (in_source[..., None], encoded))
+        # Every block's source keys and values come from the last states of an untagged pass.
+        encoded, _ = self.backbone(tokens, positions, attention, self.steering(0 * tags), options, dropout.at(0))
+        in_source = target_positions < 0
+        masks = (attention.masks[0] & ~in_source[:, None], same & in_source[:, None])
+        attention = attention._replace(masks=masks, encoder=(in_source[..., None], encoded))
+        positions = jnp.where(in_source, positions, target_positions)
+        return self.backbone(tokens, positions, attention, steering, options, dropout.at(1), places)
 
-    def advance(
-        self,
-        tokens: Int[Array, " rows"],
-        source_lengths: Int[Array, " rows"],
-        tags: Float[Array, "rows 4"],
-        cache: KeysValues,
-        source_slots: int,
-        step: Int[Array, ""],
-        platform: Platform,
-    ) -> tuple[Float[Array, "rows width"], KeysValues]:
-        """One decoding step. In the cache, each source ends where `source_slots` does, and the target follows."""
-        offsets = jnp.arange(cache[0][0].shape[2]) - source_slots
-        source = ((offsets < 0) & (offsets >= -source_lengths[:, None]))[:, None]
-        target = jnp.broadcast_to((offsets >= 0) & (offsets <= step), source.shape)
-        masks = (source | target,) if self.form == "joint" else (target, source)
-        positions = step + source_lengths * (self.form == "joint")
-        states, tag = self._embed(tokens[:, None], positions[:, None]), (tags @ self.tags[...])[:, None]
-        no_dropout = Dropout(jnp.zeros((), jnp.uint32))
-        written = []
-        for block, stored in zip(self.blocks, cache, strict=True):
-            queries, *new = block.queries_keys_values(states, platform.weights_first)
-            keys, values = (write_slot(old, part, source_slots + step) for old, part in zip(stored, new, strict=True))
-            written.append((keys, values))
-            attended = mean_attention(attend, queries, keys, values, masks)
-            states = block.finish(states, attended, tag, no_dropout, platform.weights_first)
-        return self.final_norm(states[:, 0]), written
+    def steering(self, tags: Float[Array, "rows length tags"]) -> Steering:
+        if self.adapters is not None:
+            return adapting(self.adapters, tags, self.backbone.compute_type)
+        return Steering(_add_after_attention, [None] * len(self.backbone.blocks), tags @ self.tags[...])
 
-    def _embed(self, tokens: Int[ArrayLike, "rows length"], positions: Int[ArrayLike, "rows length"]) -> States:
-        return self.embedding[...][tokens] + self.position_embedding[...][positions]
-
-    def _stack(
-        self,
-        states: States,
-        tag: States,
-        masks: Masks,
-        dropout: Dropout,
-        places: Int[Array, " targets"] | None = None,
-        encoder: tuple[Bool[Array, "rows length 1"], States] | None = None,
-        *,
-        rows: Rows,
-        options: Options,
-    ) -> tuple[States, KeysValues]:
-        def run(block: Block, states: States, dropout: Dropout, places: Array | None) -> tuple[States, tuple]:
-            if encoder is not None:  # Every block's source keys and values come from the encoder's last states.
-                states = jnp.where(*encoder, states)
-            queries, keys, values = block.queries_keys_values(states, options.platform.weights_first)
-            drop = partial(dropout.at(2).attention, key_positions=rows.positions)
-            kernel = attend_fused if options.platform.fused_attention else partial(attend, drop=drop)
-            inputs = (states, mean_attention(kernel, queries, keys, values, masks), tag, dropout)
-            if places is not None:  # Nothing reads the last block's other positions.
-                inputs = jax.tree.map(lambda array: array.reshape(1, -1, *array.shape[2:])[:, places], inputs)
-            return block.finish(*inputs, options.platform.weights_first), (keys, values)
-
-        # One jitted function for all blocks is traced once, not once a block.
-        run = jax.jit(jax.checkpoint(run) if options.rematerialize else run, inline=True)
-        states, cache = dropout.at(len(self.blocks)).states(states), []
-        for number, block in enumerate(self.blocks):
-            states, written = run(block, states, dropout.at(number), places if block is self.blocks[-1] else None)
-            cache.append(written)
-        return self.final_norm(states), cache
+    def merged(self, tag: tuple[float, ...]) -> Backbone:
+        """On the host: a plain model that runs one mapping of a joint tower."""
+        tower = jax.device_get(self)
+        if tower.adapters is not None:
+            return merged(tower.backbone, tower.adapters, np.array(tag))
+        sizes = tower.backbone.sizes.with_attention_bias()
+        zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in tensor_shapes(sizes).items()}
+        plain = from_tensors(sizes, zeros | to_tensors(tower.backbone))
+        for block in plain.blocks:
+            bias: Any = block.attention_out.bias
+            block.attention_out.bias = nnx.Param(bias[...] + np.array(tag, np.float32) @ tower.tags[...])
+        return plain
 
 
-def mean_attention(kernel: Callable[..., Heads], queries: Heads, keys: Heads, values: Heads, masks: Masks) -> States:
-    mixed = kernel(queries, keys, values, masks[0])
-    for mask in masks[1:]:  # A source may be empty.
-        mixed = (mixed + jnp.where(mask.any(-1)[:, None, :, None], kernel(queries, keys, values, mask), 0)) / 2
-    return mixed.swapaxes(1, 2).reshape(len(mixed), mixed.shape[2], -1)
+def _add_after_attention(block: Block, _: None, vectors: States) -> Block:
+    def tagged(name: str, linear: Callable[..., Array]) -> Callable[..., Array]:
+        return (lambda *inputs: linear(*inputs) + vectors) if name == "attention_out" else linear
+
+    return with_linears(block, tagged)
+
+
+def _with_prefix(attention: Attention, prefix: Prefix, tags: Float[Array, "rows length tags"]) -> Attention:
+    """All slots' keys stand in one row before the rows' own. A position sees those of its tag's slot."""
+    slots, _, length, _ = prefix.keys_values[0][0].shape
+    extra = -(slots * length) % KEYS_MULTIPLE
+
+    def in_one_row(part: Array) -> Array:
+        joined = part.swapaxes(0, 1).reshape(1, part.shape[1], slots * length, -1)
+        return jnp.pad(joined, ((0, 0), (0, 0), (0, extra), (0, 0)))
+
+    own_slot = (tags[:, :, None] == prefix.tags).all(-1)
+    own_slot &= own_slot.cumsum(-1) == 1  # Two slots may have one tag.
+    seen = jnp.pad(own_slot.repeat(length, -1), ((0, 0), (0, 0), (0, extra)))
+    positions = jnp.broadcast_to(jnp.arange(slots * length + extra) % length, (len(tags), seen.shape[-1]))
+    assert attention.key_positions is not None
+    return Attention(
+        (jnp.concatenate([seen, attention.masks[0]], -1),),
+        jnp.concatenate([positions, attention.key_positions], -1),
+        jax.tree.map(in_one_row, prefix.keys_values),
+    )

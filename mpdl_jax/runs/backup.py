@@ -47,4 +47,5 @@ def back_up(folder: Path, backup: Path) -> None:
 
 def _experiment(folder: Path) -> object:
     config = RunFolder.open(folder).config
-    return read_manifest(folder).checksums, config.seed, config.method, config.model.form
+    manifest, model = read_manifest(folder), config.model.model_dump(include={"form", "adapter_rank", "system_prompt"})
+    return manifest.checksums, manifest.algorithm, config.seed, config.method, model

@@ -1,30 +1,35 @@
 """A run on disk. docs/run-folder.md describes the format."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import pydantic
 from jaxtyping import Float
-from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from data_pipeline.errors import UserError
 from data_pipeline.prepare import prepare
 from data_pipeline.prepared import PreparedData
-from data_pipeline.tokenizer import Tokenizer
-from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.pretrained import parse_architecture
-from mpdl_jax.models.pretrained.folder import read_json
+from data_pipeline.storage import read_json
+from data_pipeline.template import Template
+from data_pipeline.tokenizer import END_OF_TEXT, Tokenizer, read_backend
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import read_settings, with_overrides
+from mpdl_jax.settings.loading import CONFIG, Flat, read_config, with_overrides
+
+if TYPE_CHECKING:  # They import JAX, which `mpdl --help` must not wait for.
+    from mpdl_jax.models.architecture import Architecture
+    from mpdl_jax.models.pretrained import BaseModel
 
 FORMAT = 2
-MANIFEST, CONFIG, EMBEDDINGS = "run.json", "config.yaml", "embeddings.safetensors"
+MANIFEST, EMBEDDINGS = "run.json", "embeddings.safetensors"
 METRICS, PSEUDO = "metrics.jsonl", "pseudo.jsonl"
 PREDICTIONS, REPLIES, SCORES, REPORT = "predictions.jsonl", "replies.jsonl", "scores.json", "report.html"
 SAMPLE_NOTICE = (
@@ -33,9 +38,16 @@ SAMPLE_NOTICE = (
 )
 
 
-class Manifest(BaseModel):
+class Manifest(pydantic.BaseModel):
+    """Format 1 has only the fields without a default."""
+
     format: int = FORMAT
+    first_format: int = 1  # The one that the run began in.
     architecture: dict[str, Any]  # As in transformers' config.json.
+    template: Template | None = None  # None is DialoGPT's, with <|endoftext|>.
+    base: tuple[str, str | None] | None = None  # Its name when the run began, and its revision on the hub.
+    init_step: int | None = None  # Of model.init_from.
+    algorithm: dict[str, str] | None = None  # A researcher's own, as far as it can be described.
     checksums: dict[str, str]  # Of each corpus, and of the base model.
     versions: dict[str, str]
 
@@ -60,24 +72,52 @@ class RunFolder:
     config: Config
 
     @classmethod
-    def open(cls, path: str | Path) -> Self:
+    def open(cls, path: str | Path, changes: Flat | None = None) -> Self:
+        """`changes` to its settings hold only for this value. Nothing is written."""
         path = Path(path).expanduser()
         manifest = read_manifest(path)
-        return cls(path, manifest, with_overrides(Config(), read_settings(path / CONFIG), f"{path / CONFIG}: "))
+        return cls(path, manifest, with_overrides(read_config(path / CONFIG), changes or {}))
 
     @cached_property
     def architecture(self) -> Architecture:
+        from mpdl_jax.models.families import parse_architecture
+
         return parse_architecture(self.manifest.architecture, self.path / MANIFEST)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_folder(self.path)
+        backend = read_backend(self.path)
+        if (template := self.manifest.template) is None:
+            if (end_id := backend.token_to_id(END_OF_TEXT)) is None:
+                raise UserError(f"The tokenizer in {self.path} has no {END_OF_TEXT} token. Copy the run again.")
+            template = Template.plain(end_id)
+        tokenizer = Tokenizer(backend, template)
         if tokenizer.vocabulary_size > self.architecture.vocabulary_size:
             raise UserError(f"The tokenizer in {self.path} has more tokens than its model. Copy the run again.")
         return tokenizer
 
+    def base(self) -> BaseModel:
+        """The frozen model under a run's adapters. It is not in the folder, so it is found again and checked."""
+        from mpdl_jax.models.pretrained import load_base_model
+
+        name, (first_name, revision) = self.config.model.base, self.manifest.base or ("", None)
+        wanted = f"{first_name} at revision {revision}" if revision else first_name
+        advice = f"Put a copy of {wanted} in a folder, and name that folder as model.base in {self.path / CONFIG}."
+        try:
+            base = load_base_model(name, revision=revision if name == first_name else None, tokenizer=self.tokenizer)
+        except UserError as error:
+            cause = str(error).splitlines()[0].partition(" Give ")[0]
+            raise UserError(f"{self.path} holds only adapters, and cannot find its base. {cause}\n{advice}") from error
+        if base.checksum() != self.manifest.checksums.get("base_model") or base.architecture != self.architecture:
+            raise UserError(
+                f"{name} is not the base that {self.path} was trained on: its checksum or config differs.\n{advice}"
+            )
+        return base
+
     def embeddings(self) -> Float[np.ndarray, "vocabulary width"]:
         """The base model's, which the discriminators and the SVM judge read."""
+        if self.config.model.adapter_rank:
+            return self.base().embeddings
         try:
             embeddings = load_file(self.path / EMBEDDINGS)["embeddings"]
             if embeddings.shape != (self.architecture.vocabulary_size, self.architecture.width):
@@ -109,6 +149,13 @@ class RunFolder:
                     yield row
 
 
+def format_1_config(folder: Path) -> Config | None:
+    """Of a run that began in format 1, when a variant still beat some typed settings."""
+    if (folder / MANIFEST).is_file() and (folder / CONFIG).is_file() and read_manifest(folder).first_format == 1:
+        return read_config(folder / CONFIG)
+    return None
+
+
 def read_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST).is_file():
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
@@ -121,5 +168,5 @@ def read_manifest(folder: Path) -> Manifest:
         )
     try:
         return Manifest.model_validate(stored)
-    except ValidationError as error:
+    except pydantic.ValidationError as error:
         raise UserError(f"{folder / MANIFEST} is damaged. Copy the run again.") from error

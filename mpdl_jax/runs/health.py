@@ -1,11 +1,11 @@
 """Signs that the dual stage has stopped teaching anything."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 import numpy as np
 
-from mpdl_jax.training.pseudo import Pseudo
+from mpdl_jax.method.batch import Pseudo
 
 WINDOW_STEPS = 10
 QUIET_STEPS = 200  # Before the same warning is given again.
@@ -20,7 +20,7 @@ NAMES = {
 class Health:
     def __init__(self, weighted_chains: set[str]) -> None:
         self._weighted_chains = weighted_chains
-        self._recent: dict[str, deque[Pseudo]] = {chain: deque(maxlen=WINDOW_STEPS) for chain in NAMES}
+        self._recent: dict[str, deque[Pseudo]] = defaultdict(lambda: deque(maxlen=WINDOW_STEPS))
         self._last_given: dict[str, int] = {}
 
     def warnings(self, step: int, pseudo: dict[str, Pseudo]) -> Iterator[str]:
@@ -32,7 +32,7 @@ class Health:
                     yield f"Step {step}: {message}"
 
     def _findings(self, chain: str, made: Pseudo) -> Iterator[str]:
-        name, recent = NAMES[chain], self._recent[chain]
+        name, recent = NAMES.get(chain, f"texts of the chain {chain}"), self._recent[chain]
         if not made.usable.any():
             yield f"all {name} are empty or unfinished, and teach nothing. Try more --freeze-steps."
         rows = [

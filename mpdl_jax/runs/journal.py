@@ -14,47 +14,24 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from data_pipeline.storage import replacing
 from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.method.algorithm import Step
-from mpdl_jax.method.terms import LOSSES
+from mpdl_jax.method.batch import Pseudo
+from mpdl_jax.method.pieces import Algorithm
 from mpdl_jax.runs.folder import METRICS, PSEUDO, RunFolder
 from mpdl_jax.runs.health import Health
 from mpdl_jax.runs.tensorboard import open_tensorboard
 from mpdl_jax.terminal import err, warn
-from mpdl_jax.training.pseudo import Pseudo
 
 PSEUDO_ROWS = 4  # Kept from each chain at each step.
 SECONDS_BETWEEN_LINES = 20  # Where there is no terminal for a bar.
-SHOWN = {
-    "loss_dia": "dia",
-    "loss_tra": "tra",
-    "loss_dual_1": "dual₁",
-    "loss_dual_2": "dual₂",
-    "weight_x": "D_x",
-    "weight_y": "D_ỹ",
-}
-
-
-def metrics_row(step: Step, seconds: float) -> dict[str, Any]:
-    """`step.outcome` must be on the host."""
-    outcome = step.outcome
-    row: dict[str, Any] = {"step": step.number, "seconds": round(seconds, 5), "loss": float(outcome.loss)}
-    row |= {f"loss_{name}": float(outcome.losses[LOSSES.index(name)]) for name in step.losses}
-    for chain, made in step.pseudo.items():
-        if chain in ("x", "y"):
-            row[f"weight_{chain}"] = float(made.weights[made.usable].mean()) if made.usable.any() else 0.0
-        row[f"unusable_{chain}"] = int((~made.usable).sum())
-    row |= {
-        "loss_discriminator": float(outcome.discriminator_loss),
-        "gradient_norm": float(outcome.gradient_norm),
-    }
-    return row | ({"skipped": True} if outcome.streak < 0 else {})
+SHOWN = {"loss_dual_1": "dual₁", "loss_dual_2": "dual₂", "weight_x": "D_x", "weight_y": "D_ỹ"}
 
 
 class Journal(ExitStack):
-    def __init__(self, run: RunFolder, tokenizer: Tokenizer, done_steps: int) -> None:
+    def __init__(self, run: RunFolder, algorithm: Algorithm, tokenizer: Tokenizer, done_steps: int) -> None:
         super().__init__()
-        self._tokenizer, self._steps, method = tokenizer, run.config.training.steps, run.config.method
-        weighted = {"x": method.use_dx, "y": method.use_dy} if method.dual == "multi_pass" else {}
-        self._health = Health({chain for chain, used in weighted.items() if used})
+        self._tokenizer, self._steps = tokenizer, run.config.training.steps
+        self._health = Health({name for name, chain in algorithm.chains.items() if isinstance(chain.weight, str)})
+        self._shown = {f"loss_{name}": name for name in algorithm.terms} | SHOWN
         self._metrics, self._pseudo = (self._reopen(run, name, done_steps) for name in (METRICS, PSEUDO))
         self._board = self.enter_context(open_tensorboard(run.path / "tensorboard", done_steps + 1))
         columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False))
@@ -67,14 +44,14 @@ class Journal(ExitStack):
     def write(self, step: Step, row: dict[str, Any]) -> None:
         finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
         _append(self._metrics, [finite])
-        for chain, made in step.pseudo.items():
+        for chain, made in step.made.items():
             _append(self._pseudo, self._pseudo_rows(step.number, chain, made))
         for key, value in finite.items():
             if key != "step" and value is not None:
                 self._board.add_scalar(key, value, step.number)
         if row.get("skipped"):
             warn(f"Step {step.number}: the loss or a gradient is not finite, so the update was skipped.")
-        for message in self._health.warnings(step.number, step.pseudo):
+        for message in self._health.warnings(step.number, step.made):
             warn(message)
         self._show(row)
 
@@ -107,7 +84,7 @@ class Journal(ExitStack):
         left = timedelta(seconds=round(self._pace * (self._steps - row["step"])))
         text = "  ".join(
             [
-                *(f"{label} {row[key]:.2f}" for key, label in SHOWN.items() if key in row),
+                *(f"{label} {row[key]:.2f}" for key, label in self._shown.items() if key in row),
                 f"{left} left at this pace",
             ]
         )

@@ -1,11 +1,12 @@
 """Taking a folder to write in: it must be a run or empty, free, closed, and on a disk with room."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from data_pipeline.errors import UserError
 from mpdl_jax.runs.folder import MANIFEST, read_manifest
@@ -32,26 +33,29 @@ def check_folder(folder: Path, marker: str = MANIFEST, option: str = "--out") ->
 def claimed(folder: Path, marker: str = MANIFEST) -> Iterator[None]:
     """The kernel holds the lock, so it ends with the process, however that ends."""
     check_folder(folder, marker)
+    lock = FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / LOCK).open("a")
+        (folder / LOCK).touch()
     except OSError as error:
         raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another --out.") from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another process is working in {folder}. Wait for it, or choose another --out.") from None
-        except OSError:
-            warn(f"The file system of {folder} has no locks. Make sure that no second process trains there.")
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another process is working in {folder}. Wait for it, or choose another --out.") from None
+    except (OSError, NotImplementedError):
+        warn(f"The file system of {folder} has no locks. Make sure that no second process trains there.")
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def require_space(folder: Path, needed_bytes: int) -> None:
     if (free := shutil.disk_usage(folder).free) < needed_bytes:
         raise UserError(
             f"The checkpoints need {needed_bytes / 1e6:,.0f} MB more, and {folder} has {free / 1e6:,.0f} MB free. "
-            "Free some space, choose another --out, or --set machine.keep_checkpoints=1."
+            "Free some space, choose another --out, or --set machine.keep_checkpoints=1 and machine.keep_best=false."
         )
 
 

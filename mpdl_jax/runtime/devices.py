@@ -15,6 +15,7 @@ from mpdl_jax.runtime.platform import Platform, choose_platform
 Tree = TypeVar("Tree")
 AXIS = "data"
 REPLICATED, BY_ROWS = PartitionSpec(), PartitionSpec(AXIS)
+_maximum = jax.jit(jax.numpy.max)
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,12 @@ class Devices:
         if not self.mesh.is_multi_process:
             return jax.device_put(tree, self.by_rows)
         return jax.tree.map(partial(jax.make_array_from_process_local_data, self.by_rows), tree)
+
+    def highest(self, number: int) -> Any:
+        """Of every host's `number`. With several hosts it is an array, which is ready when all have got here."""
+        if not self.mesh.is_multi_process:
+            return number
+        return _maximum(self.put_local(np.full(len(self.local), number, np.int32)))
 
     def side_by_side(self, function: Callable[[Any], Tree], items: Sequence[Any]) -> list[Tree]:
         """`function` of each item. XLA runs what one thread queues in order, and what two threads queue at once.

@@ -1,4 +1,4 @@
-"""Modules as flat lists of arrays, for the calls of every step.
+"""Modules as flat lists of arrays, for the calls of every step, and as arrays by name, for files.
 
 JAX flattens an NNX module in Python on each call: 13 ms for DialoGPT-small's state, against 3 ms for its leaves.
 """
@@ -12,6 +12,8 @@ import jax
 from flax import nnx
 
 from mpdl_jax.runtime.devices import Tree
+
+VARIABLE_FIELDS = ("value", "raw_value", "_raw_value")  # In several versions of Flax.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,16 @@ def flat_jit(static_argnums: tuple[int, ...] = (0,), **options: Any) -> Callable
         return jax.jit(flat, static_argnums=static_argnums, **options)
 
     return decorate
+
+
+def named_arrays(tree: Any) -> dict[str, Any]:
+    """Names such as `blocks.0.mlp_in.weight`, which do not depend on how Flax or a tower wraps a parameter."""
+    names = {}
+    for path, array in jax.tree.leaves_with_path(tree):
+        parts = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+        parts = parts[:-1] if parts[-1] in VARIABLE_FIELDS else parts
+        names[".".join(part for part in parts if part != "backbone")] = array
+    return names
 
 
 _structure = cache(Structure)

@@ -21,6 +21,7 @@ class Platform:
     tower_threads: bool = False  # Run the two towers at once, so that each fills the other's waits.
     queue_ahead: bool = True  # Keep work queued while the host packs.
     micro_batch_tokens: int = 16384  # Larger micro-batches gain little.
+    micro_batch_states: float = math.inf  # Tokens × layers × width, for a device that reports no memory limit.
     micro_batch_sizes: int = 3  # Each is one program to compile.
     parallel_compiles: bool = False  # On a GPU they would disturb each other's autotuning.
     keep_freed_memory: bool = False  # Tune malloc.
@@ -38,6 +39,7 @@ CPU = Platform(
     tower_threads=True,
     queue_ahead=False,  # The host is the device, and the runtime takes scratch memory for all queued work at once.
     micro_batch_tokens=1152,
+    micro_batch_states=2e7,  # About 2 GB of scratch for each tower.
     micro_batch_sizes=4,
     parallel_compiles=True,
     keep_freed_memory=True,

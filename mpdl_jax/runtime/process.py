@@ -14,7 +14,7 @@ import jax
 
 from data_pipeline.storage import cache_folder
 from mpdl_jax.runtime.cluster import Cluster, join
-from mpdl_jax.runtime.platform import choose_platform
+from mpdl_jax.runtime.platform import Platform, choose_platform
 from mpdl_jax.terminal import warn
 
 ACCELERATOR_PLUGINS = ("jax_plugins", "libtpu")
@@ -61,6 +61,21 @@ def release_freed_memory() -> None:
     """For when what `keep_freed_memory` kept will not be used again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+class ScratchMemory:
+    """A CPU's runtime takes a program's scratch memory from malloc, as soon as the program is queued."""
+
+    def __init__(self, chosen: Platform) -> None:
+        self._platform, self._largest = chosen, 0
+
+    def make_room(self, size: int, earlier: object) -> None:
+        """Before a program of this `size` is queued behind the one that makes `earlier`."""
+        if not self._platform.queue_ahead:
+            jax.block_until_ready(earlier)
+        if self._platform.keep_freed_memory and size > self._largest:  # Smaller sizes' scratch cannot be reused.
+            self._largest = size
+            release_freed_memory()
 
 
 def _mallopt(setting: int, value: int) -> None:

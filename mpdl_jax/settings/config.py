@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from data_pipeline.errors import UserError
 from data_pipeline.spec import DataSpec, Settings
 
-Share = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -29,9 +29,12 @@ def samples(decoding: Decoding) -> bool:
 
 class Model(Settings):
     base: str = "microsoft/DialoGPT-small"  # A hub name or a folder.
+    init_from: str | None = None  # A run whose weights this one starts from.
+    adapter_rank: Annotated[int, Field(ge=0, le=1024)] = 0  # 0 trains every weight of both towers.
+    system_prompt: str | None = None  # None: whatever a chat base's template does without one.
     form: Literal["joint", "routed"] = "joint"
-    dropout: Share = 0.1
-    attention_dropout: Share = 0.1
+    dropout: Fraction = 0.1
+    attention_dropout: Fraction = 0.1
 
 
 class Method(Settings):
@@ -51,16 +54,17 @@ class Method(Settings):
 
 
 class Training(Settings):
-    steps: PositiveInt = 8000
+    steps: NonNegativeInt = 8000
     batch_size: PositiveInt = 120
     learning_rate: PositiveFloat = 1.14e-4
     warmup_steps: NonNegativeInt = 1000
     decay_steps: PositiveInt | None = None  # None: inverse square root. Else linear, to a tenth at this step.
     tag_rate_factor: PositiveFloat = 20.0
+    adapter_rate_factor: PositiveFloat = 5.0
     discriminator_rate: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: PositiveFloat = 1.0
-    label_smoothing: Share = 0.1
+    label_smoothing: Fraction = 0.1
 
 
 class Generation(Settings):
@@ -74,6 +78,7 @@ class Evaluation(Settings):
     split: Literal["test", "validation"] = "test"
     max_contexts: PositiveInt | None = None
     max_rewrites: NonNegativeInt | None = None
+    gpt2: str = "distilbert/distilgpt2"  # Where the base is no GPT-2, scores use this one's tokens and embeddings.
     bert: bool = True
     bert_model: str = "google-bert/bert-base-cased"
     bert_epochs: PositiveInt = 3
@@ -92,6 +97,7 @@ class Machine(Settings):
     save_every: PositiveInt = 1000
     save_minutes: PositiveFloat = 30.0
     keep_checkpoints: PositiveInt = 2
+    keep_best: bool = True
     validate_every: NonNegativeInt = 500
 
 
@@ -118,6 +124,11 @@ class Config(Settings):
         if s0 == s1 or s0 == "s1" or s1 == "s0":
             raise ValueError("data.styles needs two different names, the everyday style first")
         return self
+
+    @property
+    def lacks_pairs(self) -> bool:
+        """Then the run trains as `unpaired`."""
+        return self.method.transfer == "paired" and bool(self.data.style_text) and not self.data.transfer
 
     def style_index(self, name: str) -> int:
         names = {"s0": 0, "s1": 1, self.data.styles[0]: 0, self.data.styles[1]: 1}

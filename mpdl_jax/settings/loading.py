@@ -1,7 +1,8 @@
 """Presets, YAML files and dotted overrides -> a checked config, and back to YAML."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +12,48 @@ from pydantic import ValidationError
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
 from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.variants import variant_settings
 
 PRESETS = Path(__file__).with_name("presets")
 MAX_YAML_BYTES = 2**20
 MAX_YAML_DEPTH = 16
 Flat = dict[str, Any]  # Values by dotted key.
+CONFIG = "config.yaml"  # In a run folder.
+INHERITED = ("model.base", "model.form", "model.adapter_rank", "model.system_prompt")  # From model.init_from.
+# A frozen base cannot learn to live with dropout, and small adapters need none.
+ADAPTER_DEFAULTS = {"model.dropout": 0.0, "model.attention_dropout": 0.0}
 
 
 def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("[!_]*.yaml"))
 
 
-def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
-    """`source` is a preset's name or a YAML file. `overrides` are by dotted key, as for `--set`."""
-    return with_overrides(_load(source), flatten(overrides or {}))
+def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, variants: Sequence[str] = ()) -> Config:
+    """`source` is a preset's name or a YAML file. `overrides` are by dotted key, as for `--set`.
+
+    Overrides beat the variants, which beat the source.
+    """
+    written, typed = _read_source(source), flatten(overrides or {})
+    inherited = _inherited((written | typed).get("model.init_from"))
+    # A run's own config.yaml says what it inherited, so only a newly typed init_from outranks the source.
+    settings = written | inherited if "model.init_from" in typed else inherited | written
+    plain = with_overrides(Config(), settings | typed)
+    for name in variants:
+        settings |= variant_settings(name, plain)
+    defaults = ADAPTER_DEFAULTS if plain.model.adapter_rank else {}
+    config = with_overrides(Config(), defaults | settings | typed | {"name": "-".join([plain.name, *variants])})
+    # A preset's machine settings are defaults: a resumed run keeps its own.
+    return _marking_given(config, typed) if _preset(source) else config
 
 
-def _load(source: str | Path) -> Config:
+def _preset(source: str | Path) -> Path | None:
+    return path if Path(source).name == source and (path := PRESETS / f"{source}.yaml").is_file() else None
+
+
+def _read_source(source: str | Path) -> Flat:
     path = Path(source)
-    if path.name == source and (preset := PRESETS / f"{source}.yaml").is_file():
-        config = with_overrides(Config(name=str(source)), read_settings(preset))
-        # A preset's machine settings are defaults: a resumed run keeps its own.
-        return config.model_copy(update={"machine": config.machine.model_construct(set(), **dict(config.machine))})
+    if preset := _preset(source):
+        return {"name": source} | read_settings(preset)
     if not path.suffix and not path.is_file():
         raise UserError(
             f"There is no preset {source!r}.{_suggest(str(source), preset_names())} Presets: "
@@ -42,7 +63,24 @@ def _load(source: str | Path) -> Config:
     out = Path(str(settings.get("machine.out") or ""))
     if out.is_absolute() or ".." in out.parts or str(out).startswith("~"):
         raise UserError(f"{path}: a config file may not point machine.out outside the working folder. Use --out.")
-    return with_overrides(Config(), settings, where=f"{path}: ")
+    with_overrides(Config(), settings, f"{path}: ")  # So that a mistake in the file is reported with its name.
+    return settings
+
+
+def _inherited(run: object) -> Flat:
+    """Nothing if the run is gone. Resuming does not need it, and a new run says that it does."""
+    if not isinstance(run, str) or not (path := Path(os.path.expanduser(run), CONFIG)).is_file():  # noqa: PTH111
+        return {}
+    return inherited_settings(read_config(path))
+
+
+def inherited_settings(config: Config) -> Flat:
+    return {key: value for key, value in flatten(config.model_dump()).items() if key in INHERITED}
+
+
+def read_config(path: Path) -> Config:
+    """A stored config, as it is."""
+    return with_overrides(Config(), read_settings(path), f"{path}: ")
 
 
 def read_settings(path: Path) -> Flat:
@@ -89,8 +127,13 @@ def with_overrides(config: Config, overrides: Mapping[str, Any], where: str = ""
             for e in error.errors()[:3]
         ]
         raise UserError("\n".join(problems).replace("Value error, ", "")) from None
-    given = config.machine.model_fields_set | {key.split(".")[1] for key in overrides if key.startswith("machine.")}
-    return merged.model_copy(update={"machine": merged.machine.model_construct(given, **dict(merged.machine))})
+    return _marking_given(merged, [*overrides, *(f"machine.{key}" for key in config.machine.model_fields_set)])
+
+
+def _marking_given(config: Config, keys: Iterable[str]) -> Config:
+    """Of the machine's settings, only those that were given replace a resumed run's."""
+    given = {key.split(".")[1] for key in keys if key.startswith("machine.")}
+    return config.model_copy(update={"machine": config.machine.model_construct(given, **dict(config.machine))})
 
 
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> Flat:

@@ -1,4 +1,4 @@
-"""Holds the state on the devices, and feeds the compiled programs."""
+"""Algorithm 1's learner: it holds the state on the devices, and feeds the compiled programs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,23 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from data_pipeline.packing import Examples, MicroBatch, Packer, row_length
-from mpdl_jax.decoding.decoder import Decoder, Pass, row_keys
-from mpdl_jax.decoding.loop import Text
-from mpdl_jax.method.mappings import BACKWARD, FORWARD, REPLY, Mapping, Towers
-from mpdl_jax.method.terms import LOSSES, Losses, as_examples
-from mpdl_jax.models.discriminators import Discriminators
-from mpdl_jax.models.dropout import Rates
-from mpdl_jax.models.tower import Options
-from mpdl_jax.runtime.devices import Devices
+from data_pipeline.errors import UserError
+from data_pipeline.packing import Examples, MicroBatch, Packer
+from mpdl_jax.decoding.decoder import Pass, row_keys
+from mpdl_jax.decoding.text import Text
+from mpdl_jax.method.batch import Batch
+from mpdl_jax.method.mappings import BACKWARD, FORWARD, Towers
+from mpdl_jax.method.pieces import Algorithm, Chain, Losses, Made, Sides
+from mpdl_jax.models.incremental import Decodable
 from mpdl_jax.runtime.flat import flatten_modules, restore_modules
-from mpdl_jax.runtime.process import release_freed_memory
-from mpdl_jax.settings.config import Config, Decoding
-from mpdl_jax.training.discrimination import BATCHES_IN_LESSON, Lesson, Sides, as_lesson
-from mpdl_jax.training.memory import compile_to_fit, decoding_devices
-from mpdl_jax.training.optimizer import learning_rate, loss_weights
+from mpdl_jax.runtime.process import ScratchMemory
+from mpdl_jax.settings.config import Config
+from mpdl_jax.training.chains import Asked, Queued, pass_settings, queue_passes
+from mpdl_jax.training.discrimination import as_labelled
+from mpdl_jax.training.examples import as_examples, require_short
+from mpdl_jax.training.memory import Fitted
 from mpdl_jax.training.programs import Outcome, Programs, Schedule, Totals
-from mpdl_jax.training.state import TrainState
+from mpdl_jax.training.state import Frozen, TrainState
 
 
 class Packed(NamedTuple):
@@ -36,38 +36,24 @@ class Packed(NamedTuple):
     batch: MicroBatch
 
 
-def programs_for(config: Config, devices: Devices) -> Programs:
-    rates = Rates(config.model.dropout, config.model.attention_dropout)
-    assert not (rates.attention and devices.platform.fused_attention), "cuDNN's kernel would leave out the dropout."
-    options = Options(rates, config.machine.rematerialize, devices.platform)
-    training = config.training.model_copy(update={"steps": 1})  # A longer run needs no new programs.
-    return Programs(devices, training, options, config.machine.shard_state)
-
-
-def pass_settings(config: Config, mapping: Mapping) -> Decoding:
-    return config.method.reply_pass if mapping.operation == REPLY else config.method.rewrite_pass
-
-
 class Engine:
+    """Its methods return as soon as their work is queued, unless they return something that is on the host."""
+
     def __init__(
         self,
         config: Config,
-        devices: Devices,
+        algorithm: Algorithm,
+        programs: Programs,
+        fitted: Fitted,
         state: TrainState,
-        embeddings: Float[np.ndarray, "vocabulary width"],
-        end_id: int,
-        pair_tokens: float,
+        frozen: Frozen,
     ) -> None:
-        """`pair_tokens` is the length of an average example, which the micro-batch sizes are fitted to."""
-        self.config, self.devices, self.state = config, devices, state
-        self.programs = programs_for(config, devices)
-        decoding = decoding_devices(self.programs, state, config, devices.memory_limit())
-        self.decoder = Decoder(decoding, end_id, config.data.max_tokens)
-        packer = Packer(row_length(config.data.max_tokens), (), devices.count, end_id)
-        self.compiled = compile_to_fit(self.programs, state, packer, config, pair_tokens)
-        self.packer, self._most_rows = self.compiled.packer, 0
-        self.embeddings = devices.put(embeddings, devices.replicated)
-        layout = flatten_modules(Towers(*(self.programs.totals_layout(tower) for tower in state.towers)))
+        self.config, self.algorithm, self.programs, self.devices = config, algorithm, programs, programs.devices
+        self.compiled, self.packer, self.decoder = fitted, fitted.packer, fitted.decoder
+        self.state, self.frozen, self._base = state, frozen, flatten_modules(frozen.base)
+        self._pending: Losses = {}
+        self._scratch = ScratchMemory(self.devices.platform)
+        layout = flatten_modules(Towers(*(programs.totals_layout(tower) for tower in state.towers)))
         zeros = partial(jax.tree.map, lambda array: jnp.zeros(array.shape, array.dtype), layout)
         self._totals = jax.jit(zeros, out_shardings=jax.tree.map(lambda array: array.sharding, layout))()
 
@@ -83,59 +69,93 @@ class Engine:
     def totals(self) -> Towers[Totals]:
         return restore_modules(self._totals)
 
-    def decode(self, passes: Sequence[tuple[Mapping, Text, str]], step: int) -> list[Text]:
-        """Each is (mapping, sources, name). Its sampling keys depend on seed, step, name and row."""
+    def add_losses(self, losses: Losses) -> None:
+        """They wait for the rest of the step's, since one packing has less padding than two."""
+        self._pending |= losses
 
-        def complete(mapping: Mapping, sources: Text, name: str) -> Pass:
-            keys = row_keys(self.config.seed, name, step, len(sources.lengths))
-            return Pass(self._state.towers[mapping.tower], mapping, sources, keys, pass_settings(self.config, mapping))
+    def decode_chains(self, chains: dict[str, Chain], batch: Batch) -> Made:
+        if not chains:
+            return {}
+        # On an accelerator the waiting losses are packed now, since a token loop holds the host until it ends.
+        # Their gradients then give the devices work while the host packs the pseudo pairs.
+        ahead = self.devices.platform.queue_ahead
+        packed: Towers = Towers(*map(list, self.pack_pending(batch.step))) if ahead else Towers([], [])
+        sources = {name: getattr(batch, chain.start) for name, chain in chains.items()}
+        texts = {name: self.decoder.put(sentences, len(sentences)) for name, sentences in sources.items()}
+        passes = queue_passes(chains, texts, partial(self.decode, step=batch.step, stream=batch.stream))
+        scores = {
+            name: self.programs.weigh(self._state.discriminators[by], self.frozen.embeddings, passes[name][-1])
+            for name, chain in chains.items()
+            if isinstance(by := chain.weight, str)
+        }
+        queued = Queued(sources, self.programs.gather(passes), scores)
+        if ahead:
+            self.accumulate(packed, batch.step)
+        return queued.read()
 
-        return self.decoder(*(complete(*one) for one in passes))
+    def apply_gradients(self, step: int) -> Outcome:
+        self.accumulate(self.pack_pending(step), step)
+        (towers, networks, optimizer), schedule = self._state, self._schedule(step)
+        of_towers, outcome = self.programs.reduce(optimizer._replace(discriminators={}), self._totals, schedule)
+        towers, self._totals, outcome = self.programs.update(towers, of_towers, self._totals, schedule, outcome)
+        self._state = TrainState(towers, networks, of_towers._replace(discriminators=optimizer.discriminators))
+        return outcome
 
-    def weigh(self, texts: Discriminators[Text]) -> Discriminators[Float[Array, " rows"]]:
-        return self.programs.weigh(self._state.discriminators, self.embeddings, texts)
+    def train_discriminators(self, examples: dict[str, Sides]) -> list[Float[Array, ""]]:
+        """Returns the losses of those that had examples of both kinds."""
+        networks, moments, losses = self._state.discriminators, self._state.optimizer.discriminators, []
+        for name, sides in examples.items():
+            if not all(map(len, sides)):
+                continue
+            rows = self.devices.round_up(self.config.training.batch_size) * self.algorithm.discriminators[name].batches
+            if sum(map(len, sides)) > rows:
+                raise UserError(f"The discriminator {name} gave over {rows} examples. Raise its `batches`.")
+            require_short([*sides[0], *sides[1]], self.config, f"The discriminator {name}")
+            batch = as_labelled(sides, rows, self.decoder.max_tokens, self.decoder.template.end_id)
+            networks[name], moments[name], loss = self.programs.train_discriminator(
+                networks[name], moments[name], self.frozen.embeddings, self.devices.put(batch, self.devices.by_rows)
+            )
+            losses.append(loss)
+        return losses
 
-    def pack(self, losses: Losses, step: int) -> Towers[Iterable[Packed]]:
+    def decode(self, passes: Sequence[Asked], step: int, stream: str = "") -> list[Text]:
+        """A pass's sampling keys depend on the seed, the step, its name and the row."""
+
+        def complete(asked: Asked) -> Pass:
+            mapping, sources, name = asked
+            keys = row_keys(self.config.seed, stream + name, step, len(sources.lengths))
+            settings = pass_settings(self.config.method, mapping)
+            return Pass(self._state.towers[mapping.tower], mapping.tag, sources, keys, settings)
+
+        return self.decoder(partial(Decodable, base=self._base), *map(complete, passes))
+
+    def measure(self, losses: Losses) -> dict[str, float]:
+        """Each term's negative log-likelihood. There may be as many terms as the programs have room for."""
+        packer, terms = replace(self.packer, sizes=(max(self.packer.sizes),)), list(losses)
+        parts = [
+            self.compiled.measure(tower, self._base, batch)
+            for tower, examples in zip(self._state.towers, as_examples(losses, terms, self.config, 0), strict=True)
+            for _, batch in self._pack(examples, packer)
+        ]
+        return dict(zip(terms, sum(jax.device_get(parts), np.zeros(self.programs.terms)).tolist(), strict=False))
+
+    def pack_pending(self, step: int) -> Towers[Iterable[Packed]]:
         """Each micro-batch is packed only when it is asked for, so the devices can start on the first."""
-        return Towers(*(self._pack(own, self.packer) for own in as_examples(losses, self.config.seed, step)))
+        examples, self._pending = as_examples(self._pending, list(self.algorithm.terms), self.config, step), {}
+        return Towers(*(self._pack(own, self.packer) for own in examples))
 
     def accumulate(self, micro_batches: Towers[Iterable[Packed]], step: int) -> None:
-        platform, schedule, state = self.devices.platform, self._schedule(step), self._state
+        schedule, (towers, _, optimizer) = self._schedule(step), self._state
 
         def add_up(side: int) -> Totals:
             totals = self._totals[side]
             for rows, batch in micro_batches[side]:
-                if not platform.queue_ahead:
-                    jax.block_until_ready(totals.losses)
-                if platform.keep_freed_memory and rows > self._most_rows:  # Smaller sizes' scratch cannot be reused.
-                    self._most_rows = rows
-                    release_freed_memory()
+                self._scratch.make_room(rows, totals.losses)
                 program = self.compiled.accumulate[rows]
-                totals = program(state.towers[side], totals, batch, schedule, state.optimizer.loss_scale)
+                totals = program(towers[side], self._base, totals, batch, schedule, optimizer.loss_scale)
             return totals
 
         self._totals = Towers(*self.devices.side_by_side(add_up, (FORWARD, BACKWARD)))
-
-    def update(self, losses: Losses, lessons: Discriminators[Sides], step: int, request: int = 0) -> Outcome:
-        """From `losses` and whatever was accumulated before. Returns as soon as the work is queued."""
-        self.accumulate(self.pack(losses, step), step)
-        requests = self.devices.put_local(np.full(len(self.devices.local), request, np.int32))
-        schedule, padded = self._schedule(step), self._lessons(lessons)
-        state, outcome = self.programs.reduce(self._state, self._totals, self.embeddings, padded, schedule, requests)
-        self._state, self._totals, outcome = self.programs.update(state, self._totals, schedule, outcome)
-        return outcome
-
-    def teach(self, lessons: Discriminators[Sides]) -> None:
-        self._state = self.programs.teach(self._state, self.embeddings, self._lessons(lessons))
-
-    def measure(self, losses: Losses) -> Float[np.ndarray, " losses"]:
-        packer = replace(self.packer, sizes=(max(self.packer.sizes),))
-        parts = [
-            self.compiled.measure(tower, batch)
-            for tower, examples in zip(self._state.towers, as_examples(losses, 0, 0), strict=True)
-            for _, batch in self._pack(examples, packer)
-        ]
-        return sum(jax.device_get(parts), np.zeros(len(LOSSES)))
 
     def _pack(self, examples: Sequence[Examples], packer: Packer) -> Iterator[Packed]:
         local = self.devices.local
@@ -143,15 +163,6 @@ class Engine:
             yield Packed(np.shape(batch.rows.tokens)[0] // len(local), self.devices.put_local(batch))
 
     def _schedule(self, step: int) -> Schedule:
-        weights = np.array(loss_weights(self.config.method, step), np.float32)
-        return self.devices.put(
-            Schedule(np.float32(learning_rate(self.config.training, step)), weights), self.devices.replicated
-        )
-
-    def _lessons(self, lessons: Discriminators[Sides]) -> Discriminators[Lesson]:
-        rows = self.devices.round_up(self.config.training.batch_size)
-        padded = (
-            as_lesson(sides, rows * batches, self.decoder.max_tokens, self.decoder.end_id)
-            for sides, batches in zip(lessons, BATCHES_IN_LESSON, strict=True)
-        )
-        return self.devices.put(Discriminators(*padded), self.devices.by_rows)
+        weights = np.zeros(self.programs.terms, np.float32)
+        weights[: len(self.algorithm.terms)] = [term.weight_at(step) for term in self.algorithm.terms.values()]
+        return self.devices.put(Schedule(np.int32(step), weights), self.devices.replicated)

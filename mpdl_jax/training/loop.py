@@ -3,29 +3,36 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from data_pipeline.errors import UserError
 from mpdl_jax.method.algorithm import Step
+from mpdl_jax.method.pieces import Algorithm
+from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.runs.backup import back_up, restore
+from mpdl_jax.runs.best import Best
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import MANIFEST, PREDICTIONS, REPLIES, REPORT, SCORES, RunFolder, notices, out_folder
-from mpdl_jax.runs.journal import Journal, metrics_row
+from mpdl_jax.runs.journal import Journal
 from mpdl_jax.runs.lock import check_folder, claimed, require_space
+from mpdl_jax.runs.saving import Saver
 from mpdl_jax.runtime.process import use_compilation_cache
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err, printable
 from mpdl_jax.training.memory import advice_when_out_of_memory
-from mpdl_jax.training.programs import Outcome
-from mpdl_jax.training.start import Start, build_algorithm, checkpoint_items, resolve, resume, start_new, write_start
+from mpdl_jax.training.start import Start, resolve, resume, start_new, write_start
+from mpdl_jax.training.state import checkpoint_items
+from mpdl_jax.training.trainer import Trainer
 from mpdl_jax.training.validation import sample_replies, validation_losses
 
+Callback = Callable[[dict[str, Any]], object]
 MAX_SKIPPED_IN_A_ROW = 16  # Enough for float16's loss scale to fall from its start to below 1.
 PROFILED_STEPS = 3
 
@@ -44,9 +51,17 @@ class Stopped(KeyboardInterrupt):
 
 
 def train(
-    config: Config, profile: bool = False, check: Callable[[Config], None] | None = None, backup: Path | None = None
+    config: Config,
+    algorithm: Algorithm | None = None,
+    callbacks: Sequence[Callback] = (),
+    *,
+    profile: bool = False,
+    check: Callable[[Config, Architecture], None] | None = None,
+    backup: Path | None = None,
 ) -> Path:
     """Trains, or goes on from the newest checkpoint. `check` may object, once the inputs are known to be good."""
+    if algorithm is not None:
+        algorithm.check()
     use_compilation_cache()
     config, folder = resolve(config), out_folder(config)
     writes, checkpoints = jax.process_index() == 0, Checkpoints(folder / "checkpoints")
@@ -58,28 +73,40 @@ def train(
         existed = (folder / MANIFEST).exists()  # Otherwise no folder is made until the inputs are known to be good.
         if writes and existed:
             stack.enter_context(claimed(folder))
-        start = resume(config, RunFolder.open(folder)) if checkpoints.steps() else start_new(config, folder)
+        if checkpoints.steps():
+            start = resume(config, RunFolder.open(folder), algorithm)
+        else:
+            start = start_new(config, folder, algorithm)
         if check:
-            check(start.run.config)
+            check(start.run.config, start.run.architecture)
         if writes:
             if not existed:
                 stack.enter_context(claimed(folder))
             _prepare_folder(start, checkpoints)
+        saver = Saver(checkpoints.folder, start.run.config.machine.keep_checkpoints)
+        stack.callback(saver.wait)
         if start.step < config.training.steps:
-            journal = stack.enter_context(Journal(start.run, start.tokenizer, start.step)) if writes else None
-            loop = Loop(start, checkpoints, journal, backup)
-            del start  # Its copy of the embeddings is not needed again.
+            journal = (
+                stack.enter_context(Journal(start.run, start.algorithm, start.tokenizer, start.step))
+                if writes
+                else None
+            )
+            loop = TrainingLoop(start, saver, journal, callbacks, backup)
+            del start  # Or its state would outlive the first step.
             loop.run(profile)
+        elif start.state:  # A run of no steps is its base model, ready to be tried and scored.
+            saver.save(0, checkpoint_items(start.state))
     return folder
 
 
 def _prepare_folder(start: Start, checkpoints: Checkpoints) -> None:
     config, folder = start.run.config, start.run.path
     checkpoints.set_aside_after(start.step)
-    if start.step < config.training.steps:
-        size = sum(array.nbytes for array in jax.tree.leaves(start.state))
-        copies = max(config.machine.keep_checkpoints + 1 - len(checkpoints.steps()), 1)
-        require_space(folder, min(copies, config.training.steps - start.step) * size + start.embeddings.nbytes)
+    if start.state and start.frozen:
+        size, machine = sum(array.nbytes for array in jax.tree.leaves(start.state)), config.machine
+        best = machine.keep_best and 0 < machine.validate_every < config.training.steps
+        copies = min(machine.keep_checkpoints + 1 + best - len(checkpoints.steps()), config.training.steps - start.step)
+        require_space(folder, max(copies, 1) * size + (0 if start.frozen.base else start.frozen.embeddings.nbytes))
         for outdated in (SCORES, PREDICTIONS, REPLIES, REPORT):
             (folder / outdated).unlink(missing_ok=True)
     write_start(start)
@@ -102,28 +129,36 @@ def _prepare_folder(start: Start, checkpoints: Checkpoints) -> None:
         )
 
 
-class Loop:
-    def __init__(self, start: Start, checkpoints: Checkpoints, journal: Journal | None, backup: Path | None) -> None:
+class TrainingLoop:
+    def __init__(
+        self, start: Start, saver: Saver, journal: Journal | None, callbacks: Sequence[Callback], backup: Path | None
+    ) -> None:
         self.config, self.folder, self.first_step = start.run.config, start.run.path, start.step + 1
-        self.checkpoints, self.journal, self.held_out = checkpoints, journal, start.data.validation
-        self.backup = backup
-        self.algorithm = build_algorithm(start)
+        self.saver, self.journal, self.callbacks, self.backup = saver, journal, callbacks, backup
+        self.held_out, self.best, self.trainer = (
+            start.data.validation,
+            Best.of(start.run, start.step),
+            Trainer.of(start),
+        )
         self.last_save, self.last_finish = time.monotonic(), 0.0
-        self.signal_number = 0
+        self.signal_number, self.skipped = 0, False
+        self.failure: Exception | None = None  # A callback's.
 
     def run(self, profile: bool) -> None:
         """Another thread waits for each step and logs it, so the next one is queued without a pause."""
         machine, last_step = self.config.machine, self.config.training.steps
-        pending: Future[Outcome] | None = None
+        pending: Future[Request] | None = None
         with ThreadPoolExecutor(1) as logger, self._catching_signals(), ExitStack() as trace:
             for number in range(self.first_step, last_step + 1):
                 if profile and number == min(self.first_step + 1, last_step):
                     trace.enter_context(jax.profiler.trace(self.folder / "profile", create_perfetto_trace=True))
                 began = time.perf_counter()
-                step = self.algorithm.step(number, self._request())
+                agreed = self.trainer.engine.devices.highest(self._request())  # All hosts act on it at the same step.
+                step = self.trainer.step(number)
                 validates = machine.validate_every > 0 and (number % machine.validate_every == 0 or number == last_step)
-                request = Request(int(pending.result().request)) if pending else Request.NONE
-                pending = logger.submit(self._log, step, began, validates)
+                request = pending.result() if pending else Request.NONE
+                pending = logger.submit(self._log, step, began, validates, agreed)
+                self.saver.check()
                 if jax.process_count() == 1:  # There is nobody to agree with.
                     request = max(request, self._request())
 
@@ -131,53 +166,70 @@ class Loop:
                 ends_trace = profile and number == self.first_step + PROFILED_STEPS
                 if not (request or validates or saves or ends_trace):
                     continue
-                outcome, pending = pending.result(), None
+                request, pending = max(request, pending.result()), None
                 if ends_trace:
                     trace.close()
-                request = max(request, Request(int(outcome.request)))
                 stops = request == Request.STOP and number < last_step
-                if stops or number == last_step or ((saves or request) and outcome.streak > 0):
-                    self._save(number)
+                is_best = machine.keep_best and self.best.step == number
+                if stops or number == last_step or is_best or ((saves or request) and not self.skipped):
+                    self._save(number, waits=stops or number == last_step)
                 if stops:
                     err.print(f"Stopped and saved at step {number}. Run the same command to go on.")
-                    raise Stopped(self.signal_number or signal.SIGTERM)
+                    raise self.failure or Stopped(self.signal_number or signal.SIGTERM)
+        if self.failure:
+            raise self.failure
 
-    def _log(self, step: Step, began: float, validates: bool) -> Outcome:
+    def _log(self, step: Step, began: float, validates: bool, request: Any) -> Request:
         """While this validates, the loop waits."""
-        step = step._replace(outcome=jax.device_get(step.outcome))
+        metrics, engine, lines = self.trainer.metrics(step), self.trainer.engine, []
         began, self.last_finish = max(began, self.last_finish), time.perf_counter()
-        row, lines = metrics_row(step, self.last_finish - began), []
+        row = {"step": step.number, "seconds": round(self.last_finish - began, 5)} | metrics
+        self.skipped = "skipped" in row
         if validates:
-            losses = validation_losses(self.algorithm.engine, self.held_out)
+            losses = validation_losses(engine, self.held_out)
             row |= losses
+            self.best.consider(row)
             lines = [
                 f"Step {step.number}" + "".join(f", {key.replace('_', ' ')} {loss:.3f}" for key, loss in losses.items())
             ]
-            lines += sample_replies(self.algorithm.engine, self.algorithm.tokenizer, self.held_out, step.number)
+            lines += sample_replies(engine, self.trainer.tokenizer, self.held_out, step.number)
         if self.journal:
             self.journal.write(step, row)
             if lines:
                 err.print("\n".join(lines))
-        if step.outcome.streak <= -MAX_SKIPPED_IN_A_ROW:
+            self._call_back(row)
+        if self.skipped and int(step.outcome.skipped_in_a_row) >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"{MAX_SKIPPED_IN_A_ROW} updates in a row were not finite, so training stops at step {step.number}. "
                 "The checkpoints are as they were.\n"
                 "Try a lower training.learning_rate, or --set machine.compute_type=float32."
             )
-        return step.outcome
+        return Request(int(request))
 
-    def _save(self, number: int) -> None:
+    def _call_back(self, row: dict[str, Any]) -> None:
+        """A callback that fails stops the run as a signal does, so that no training is lost."""
+        try:
+            for callback in () if self.failure else self.callbacks:
+                callback(dict(row))
+        except Exception as error:
+            self.failure = error
+
+    def _save(self, number: int, waits: bool) -> None:
         if self.journal:
             self.journal.sync()
-        self.checkpoints.save(
-            number, checkpoint_items(self.algorithm.engine.state), self.config.machine.keep_checkpoints
+        engine = self.trainer.engine
+        self.saver.save(
+            number, checkpoint_items(engine.state), self.best.step if self.config.machine.keep_best else None
         )
+        # A CPU has no idle core to write with, and the next step would have to copy the state.
+        if waits or self.backup or not engine.devices.platform.queue_ahead:
+            self.saver.wait()
         if self.backup:
             back_up(self.folder, self.backup)
         self.last_save = time.monotonic()
 
     def _request(self) -> Request:
-        if self.signal_number:
+        if self.signal_number or self.failure:
             return Request.STOP
         return Request(time.monotonic() - self.last_save > 60 * self.config.machine.save_minutes)
 

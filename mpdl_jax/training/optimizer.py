@@ -1,14 +1,18 @@
-"""Algorithm 1, line 14: one update from the summed gradients."""
+"""Algorithm 1, line 14: one AdamW update from the summed gradients.
+
+It is two programs, `update_moments` and `apply_moments`. As one Optax chain in one program, XLA keeps 2.0 GiB of
+copies for DialoGPT-small's towers on a CPU, so Adam's last division is written out here.
+"""
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from mpdl_jax.method.mappings import Towers
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import Tree
-from mpdl_jax.settings.config import Method, Training
+from mpdl_jax.settings.config import Training
 from mpdl_jax.training.state import Optimizer
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
@@ -16,51 +20,66 @@ ADAM = optax.scale_by_adam(BETA_1, BETA_2, EPSILON)
 STEPS_TO_DOUBLE_SCALE = 1000
 
 
-def learning_rate(training: Training, step: int) -> float:
-    """It does not depend on `steps`, so a run can be extended."""
-    warmup = max(training.warmup_steps, 1)
-    if step <= warmup:
-        return training.learning_rate * step / warmup
-    if training.decay_steps is None:
-        return training.learning_rate * (warmup / step) ** 0.5
-    return training.learning_rate * max(0.1, 1 - 0.9 * (step - warmup) / max(training.decay_steps - warmup, 1))
+def learning_rate(training: Training) -> optax.Schedule:
+    """Of the step, counted from 1. It does not depend on `steps`, so a run can be extended."""
+    peak, warmup = training.learning_rate, max(training.warmup_steps, 1)
+
+    def inverse_square_root(since_peak: Array) -> Array:
+        return peak * jnp.sqrt(warmup / (warmup + since_peak))
+
+    linear = training.decay_steps and optax.linear_schedule(peak, peak / 10, max(training.decay_steps - warmup, 1))
+    return optax.join_schedules([optax.linear_schedule(0, peak, warmup), linear or inverse_square_root], [warmup])
 
 
-def loss_weights(method: Method, step: int) -> tuple[float, float, float, float]:
-    """The λ of each of LOSSES."""
-    dual = method.dual_weight * min(1, max(step - method.freeze_steps, 0) / max(method.dual_ramp_steps, 1))
-    return (1.0, method.transfer_weight, dual, dual)
-
-
-def absorb(
+def update_moments(
     optimizer: Optimizer, gradients: Towers[Tower], loss: Float[Array, ""], training: Training, scaled: bool
 ) -> tuple[Optimizer, Float[Array, ""]]:
-    """Adam's moments, under one clipping norm, which is returned too. What is not finite changes no moment."""
-    scale = optimizer.loss_scale if scaled else 1.0
-    norm = jnp.sqrt(sum(jnp.vdot(gradient, gradient) for gradient in jax.tree.leaves(gradients))) / scale
+    """Under one clipping norm, which is returned too. What is not finite changes no moment."""
+    gradients = optax.tree.scale(1 / optimizer.loss_scale, gradients) if scaled else gradients
+    norm = optax.tree.norm(gradients)
     applied = jnp.isfinite(norm) & jnp.isfinite(loss)
-    factor = jnp.minimum(1, training.clip_norm / norm) / scale
-    _, moments = ADAM.update(jax.tree.map(lambda gradient: gradient * factor, gradients), optimizer.towers)
+    clipped, _ = optax.clip_by_global_norm(training.clip_norm).update(gradients, optax.EmptyState())
+    _, moments = ADAM.update(clipped, optimizer.towers)
 
-    streak = jnp.where(applied, jnp.maximum(optimizer.streak, 0) + 1, jnp.minimum(optimizer.streak, 0) - 1)
-    growth = jnp.where(applied, 1.0 + (streak % STEPS_TO_DOUBLE_SCALE == 0), 0.5) if scaled else 1.0
-    moments = choose(applied, moments, optimizer.towers)
-    return optimizer._replace(towers=moments, streak=streak, loss_scale=optimizer.loss_scale * growth), norm
+    in_a_row = jnp.where(applied, optimizer.applied_in_a_row + 1, 0)
+    growth = jnp.where(applied, 1.0 + (in_a_row % STEPS_TO_DOUBLE_SCALE == 0), 0.5) if scaled else 1.0
+    return optimizer._replace(
+        towers=choose(applied, moments, optimizer.towers),
+        loss_scale=optimizer.loss_scale * growth,
+        applied_in_a_row=in_a_row,
+        skipped_in_a_row=jnp.where(applied, 0, optimizer.skipped_in_a_row + 1),
+    ), norm
 
 
-def descend(
-    towers: Towers[Tower], optimizer: Optimizer, rate: Float[ArrayLike, ""], training: Training
+def apply_moments(
+    towers: Towers[Tower], optimizer: Optimizer, rate: Float[Array, ""], training: Training
 ) -> Towers[Tower]:
-    """AdamW's step from the moments that `absorb` left. Tags get a larger rate, and only matrices decay."""
+    """Tags and adapters get larger rates, and only matrices decay."""
+
+    def kind(path: jax.tree_util.KeyPath, weight: Array) -> str:
+        name = jax.tree_util.keystr(path)
+        return (
+            "tag" if "tags" in name else "adapter" if "adapters" in name else "matrix" if weight.ndim > 1 else "vector"
+        )
+
+    def descent(factor: float, decay: float) -> optax.GradientTransformation:
+        return optax.chain(optax.add_decayed_weights(decay), optax.scale_by_learning_rate(rate * factor))
+
+    kinds = {
+        "tag": descent(training.tag_rate_factor, 0),
+        "adapter": descent(training.adapter_rate_factor, training.weight_decay),
+        "matrix": descent(1, training.weight_decay),
+        "vector": descent(1, 0),
+    }
     count, means, squares = optimizer.towers
-
-    def move(path: jax.tree_util.KeyPath, weight: Array, mean: Array, square: Array) -> Array:
-        direction = mean / (1 - BETA_1**count) / (jnp.sqrt(square / (1 - BETA_2**count)) + EPSILON)
-        if "tags" in jax.tree_util.keystr(path):
-            return weight - rate * training.tag_rate_factor * direction
-        return weight - rate * (direction + training.weight_decay * (weight.ndim > 1) * weight)
-
-    return choose(jnp.greater(optimizer.streak, 0), jax.tree.map_with_path(move, towers, means, squares), towers)
+    weights, structure = jax.tree.flatten(towers)
+    means = optax.tree.bias_correction(jax.tree.leaves(means), BETA_1, count)
+    squares = optax.tree.bias_correction(jax.tree.leaves(squares), BETA_2, count)
+    directions = [mean / (jnp.sqrt(square) + EPSILON) for mean, square in zip(means, squares, strict=True)]
+    transform = optax.partition(kinds, [kind(*leaf) for leaf in jax.tree.leaves_with_path(towers)])
+    changes, _ = transform.update(directions, transform.init(weights), weights)
+    moved = choose(jnp.equal(optimizer.skipped_in_a_row, 0), optax.apply_updates(weights, changes), weights)
+    return jax.tree.unflatten(structure, moved)
 
 
 def choose(condition: Bool[Array, ""], when_true: Tree, when_false: Tree) -> Tree:

@@ -6,45 +6,46 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from data_pipeline.packing import MicroBatch
-from mpdl_jax.decoding.loop import Text
+from mpdl_jax.decoding.text import Text
 from mpdl_jax.method.mappings import Towers
-from mpdl_jax.method.terms import LOSSES
-from mpdl_jax.models.discriminators import Discriminator, Discriminators
+from mpdl_jax.method.pieces import Algorithm
+from mpdl_jax.models.backbone import Backbone, Options
+from mpdl_jax.models.discriminators import classify
+from mpdl_jax.models.dropout import Rates
 from mpdl_jax.models.layers import cast_linears
-from mpdl_jax.models.likelihood import weighted_nll
-from mpdl_jax.models.tower import Options, Tower
+from mpdl_jax.models.likelihood import TokenLoss, token_losses
+from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import BY_ROWS, REPLICATED, Devices, Tree
 from mpdl_jax.runtime.flat import flat_jit
-from mpdl_jax.settings.config import Training
-from mpdl_jax.training.discrimination import Lesson, learn
-from mpdl_jax.training.optimizer import absorb, descend
-from mpdl_jax.training.state import TrainState
+from mpdl_jax.settings.config import Config, Training
+from mpdl_jax.training.discrimination import Embeddings, Labelled, update_discriminator
+from mpdl_jax.training.optimizer import apply_moments, learning_rate, update_moments
+from mpdl_jax.training.state import Optimizer
 
-Embeddings = Float[Array, "vocabulary width"]
+LEAST_TERMS = 4  # The paper's. Its variants have fewer, and so share its programs.
 
 
 class Totals(NamedTuple):
     """One tower's running sums. Each device keeps its own, unless the state is sharded."""
 
     gradients: Tower  # With a leading device axis, or sharded like the tower.
-    losses: Float[Array, "devices losses"]
+    losses: Float[Array, "devices terms"]
 
 
 class Schedule(NamedTuple):
-    rate: Float[ArrayLike, ""]
-    loss_weights: Float[ArrayLike, " losses"]
+    step: Int[ArrayLike, ""]
+    term_weights: Float[ArrayLike, " terms"]
 
 
 class Outcome(NamedTuple):
     loss: Float[Array, ""]
-    losses: Float[Array, " losses"]
-    discriminator_loss: Float[Array, ""]
+    losses: Float[Array, " terms"]
     gradient_norm: Float[Array, ""]
-    streak: Int[Array, ""]
-    request: Int[Array, ""]  # The most urgent of the hosts' requests, so that all act on it at the same step.
+    skipped_in_a_row: Int[Array, ""]
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,19 @@ class Programs:
     training: Training
     options: Options
     shard_state: bool
+    terms: int
+    other_losses: tuple[tuple[int, TokenLoss], ...]  # By the number of their term.
+
+    @classmethod
+    def of(cls, config: Config, algorithm: Algorithm, devices: Devices) -> "Programs":
+        rates = Rates(config.model.dropout, config.model.attention_dropout)
+        assert not (rates.attention and devices.platform.fused_attention), "cuDNN's kernel would leave out the dropout."
+        options = Options(rates, config.machine.rematerialize, devices.platform)
+        training = config.training.model_copy(update={"steps": 1})  # A longer run needs no new programs.
+        others = tuple((n, term.token_loss) for n, term in enumerate(algorithm.terms.values()) if term.token_loss)
+        return cls(
+            devices, training, options, config.machine.shard_state, max(len(algorithm.terms), LEAST_TERMS), others
+        )
 
     @property
     def scales_loss(self) -> bool:
@@ -63,76 +77,63 @@ class Programs:
             return jax.ShapeDtypeStruct((self.devices.count, *shape), jnp.float32, sharding=self.devices.by_rows)
 
         gradients = tower if self.shard_state else jax.tree.map(lambda array: for_each_device(array.shape), tower)
-        return Totals(gradients, for_each_device((len(LOSSES),)))
+        return Totals(gradients, for_each_device((self.terms,)))
 
-    @flat_jit(donate_argnums=2)
+    @flat_jit(donate_argnums=3)
     def accumulate(
         self,
         tower: Tower,
+        base: Backbone | None,
         totals: Totals,
         batch: MicroBatch,
         schedule: Schedule,
         loss_scale: Float[Array, ""],
     ) -> Totals:
-        def loss(tower: Tower, batch: MicroBatch, weights: Array) -> tuple[Array, Array]:
-            losses = self._losses(tower, batch, self.options, self.training.label_smoothing)
+        def loss(tower: Tower, base: Backbone | None, batch: MicroBatch, weights: Array) -> tuple[Array, Array]:
+            found = token_losses(tower.on(base), batch, self.options, smoothing, dict(self.other_losses))
+            losses = self._by_term(found, batch)
             return (weights * losses).sum(), losses
 
-        def local(tower: Tower, batch: MicroBatch, weights: Array) -> Totals:
-            found = Totals(*jax.grad(loss, has_aux=True)(tower, batch, weights))
+        def local(*inputs: Any) -> Totals:
+            found = Totals(*jax.grad(loss, has_aux=True)(*inputs))
             return jax.tree.map(lambda array: array.astype(jnp.float32)[None], found)
 
-        weights = schedule.loss_weights * (loss_scale if self.scales_loss else 1)
-        found = self.devices.shard_map(local, REPLICATED, BY_ROWS, REPLICATED)(self._cast(tower), batch, weights)
+        smoothing = self.training.label_smoothing
+        weights = schedule.term_weights * (loss_scale if self.scales_loss else 1)
+        on_each = self.devices.shard_map(local, REPLICATED, REPLICATED, BY_ROWS, REPLICATED)
+        found = on_each(self._cast(tower), base, batch, weights)
         if self.shard_state:
             found = found._replace(gradients=_sum_devices(found.gradients))
         return self._laid_out(jax.tree.map(jnp.add, totals, found))
 
     @flat_jit(donate_argnums=1)
-    def reduce(
-        self,
-        state: TrainState,
-        totals: Towers[Totals],
-        embeddings: Embeddings,
-        lessons: Discriminators[Lesson],
-        schedule: Schedule,
-        requests: Int[Array, " devices"],
-    ) -> tuple[TrainState, Outcome]:
+    def reduce(self, optimizer: Optimizer, totals: Towers[Totals], schedule: Schedule) -> tuple[Optimizer, Outcome]:
         """The first half of an update: gradients are summed over the devices, and go into the moments."""
         gradients = Towers(totals.forward.gradients, totals.backward.gradients)
         losses = (totals.forward.losses + totals.backward.losses).sum(0)
-        loss = (schedule.loss_weights * losses).sum()
+        loss = (schedule.term_weights * losses).sum()
         summed = gradients if self.shard_state else _sum_devices(gradients)
-        optimizer, norm = absorb(state.optimizer, summed, loss, self.training, self.scales_loss)
-        state, taught = self._teach(state._replace(optimizer=optimizer), embeddings, lessons)
-        return state, Outcome(loss, losses, taught, norm, jnp.asarray(optimizer.streak), requests.max())
+        optimizer, norm = update_moments(optimizer, summed, loss, self.training, self.scales_loss)
+        return self._stored(optimizer), Outcome(loss, losses, norm, jnp.asarray(optimizer.skipped_in_a_row))
 
-    @flat_jit(donate_argnums=(1, 2), keep_unused=True)
+    @flat_jit(donate_argnums=(1, 3), keep_unused=True)
     def update(
-        self, state: TrainState, totals: Towers[Totals], schedule: Schedule, outcome: Outcome
-    ) -> tuple[TrainState, Towers[Totals], Outcome]:
-        """The second half: the weights move, and the totals are zeroed. `outcome` is ready when they are.
-
-        In one program with `reduce`, XLA would keep copies of the moments and the gradients.
-        """
-        state = state._replace(towers=descend(state.towers, state.optimizer, schedule.rate, self.training))
+        self, towers: Towers[Tower], optimizer: Optimizer, totals: Towers[Totals], schedule: Schedule, outcome: Outcome
+    ) -> tuple[Towers[Tower], Towers[Totals], Outcome]:
+        """The second half: the weights move, and the totals are zeroed. `outcome` is ready when they are."""
+        towers = apply_moments(towers, optimizer, learning_rate(self.training)(schedule.step), self.training)
         zeroed = Towers(*(self._laid_out(jax.tree.map(jnp.zeros_like, total)) for total in totals))
-        return self._stored(state), zeroed, self._replicated(outcome)
+        return self._stored(towers), zeroed, self._replicated(outcome)
 
-    @flat_jit(donate_argnums=1)
-    def teach(self, state: TrainState, embeddings: Embeddings, lessons: Discriminators[Lesson]) -> TrainState:
-        """Only the discriminators' part of `reduce`."""
-        return self._teach(state, embeddings, lessons)[0]
+    @flat_jit(donate_argnums=(1, 2))
+    def train_discriminator(
+        self, network: Any, moments: optax.ScaleByAdamState, embeddings: Embeddings, batch: Labelled
+    ) -> tuple[Any, optax.ScaleByAdamState, Float[Array, ""]]:
+        return self._stored(update_discriminator(network, moments, batch, embeddings, self.training.discriminator_rate))
 
     @flat_jit()
-    def weigh(
-        self,
-        discriminators: Discriminators[Discriminator],
-        embeddings: Embeddings,
-        texts: Discriminators[Text],
-    ) -> Discriminators[Float[Array, " rows"]]:
-        pairs = zip(discriminators, texts, strict=True)
-        return self._replicated(Discriminators(*(jax.nn.sigmoid(d(embeddings, t.tokens, t.lengths)) for d, t in pairs)))
+    def weigh(self, network: Any, embeddings: Embeddings, text: Text) -> Float[Array, " rows"]:
+        return self._replicated(jax.nn.sigmoid(classify(network, embeddings, text.tokens, text.lengths)))
 
     @flat_jit()
     def gather(self, tree: Tree) -> Tree:
@@ -140,32 +141,24 @@ class Programs:
         return self._replicated(tree)
 
     @flat_jit()
-    def measure(self, tower: Tower, batch: MicroBatch) -> Float[Array, " losses"]:
-        """Without dropout or label smoothing."""
-        options = Options(platform=self.devices.platform)
-        local = self.devices.shard_map(
-            lambda tower, batch: self._losses(tower, batch, options, 0.0)[None], REPLICATED, BY_ROWS
-        )
-        return self._replicated(local(self._cast(tower), batch).sum(0))
+    def measure(self, tower: Tower, base: Backbone | None, batch: MicroBatch) -> Float[Array, " terms"]:
+        """The negative log-likelihood, without dropout or label smoothing."""
 
-    def _losses(self, tower: Tower, batch: MicroBatch, options: Options, smoothing: float) -> Float[Array, " losses"]:
-        belongs = jnp.arange(len(LOSSES))[:, None] == batch.targets.terms
-        return jnp.where(belongs, weighted_nll(tower, batch, options, smoothing), 0).sum(1)
+        def local(tower: Tower, base: Backbone | None, batch: MicroBatch) -> Array:
+            found = token_losses(tower.on(base), batch, Options(platform=self.devices.platform), 0.0)
+            return self._by_term(found, batch)[None]
 
-    def _teach(
-        self, state: TrainState, embeddings: Embeddings, lessons: Discriminators[Lesson]
-    ) -> tuple[TrainState, Float[Array, ""]]:
-        each = zip(state.discriminators, state.optimizer.discriminators, lessons, strict=True)
-        results = (learn(*one, embeddings, self.training.discriminator_rate) for one in each)
-        taught, moments, losses = (Discriminators(*pair) for pair in zip(*results, strict=True))
-        state = state._replace(discriminators=taught, optimizer=state.optimizer._replace(discriminators=moments))
-        return self._stored(state), losses.context + losses.style
+        on_each = self.devices.shard_map(local, REPLICATED, REPLICATED, BY_ROWS)
+        return self._replicated(on_each(self._cast(tower), base, batch).sum(0))
+
+    def _by_term(self, losses: Float[Array, " targets"], batch: MicroBatch) -> Float[Array, " terms"]:
+        return jnp.where(jnp.arange(self.terms)[:, None] == batch.targets.groups, losses, 0).sum(1)
 
     def _cast(self, tower: Tower) -> Tower:
         return cast_linears(tower, self.devices.platform.compute_type)
 
-    def _stored(self, state: TrainState) -> TrainState:
-        return self._sliced(state) if self.shard_state else self._replicated(state)
+    def _stored(self, tree: Tree) -> Tree:
+        return self._sliced(tree) if self.shard_state else self._replicated(tree)
 
     def _laid_out(self, totals: Totals) -> Totals:
         by_rows = partial(jax.lax.with_sharding_constraint, shardings=self.devices.by_rows)

@@ -1,15 +1,12 @@
-"""From a config to a state on the devices: a new run from the base model, or an old one from its checkpoint."""
+"""From a config to a state on the devices: a new run from a base model or another run, or an old one resumed."""
 
-import hashlib
 import os
-import zlib
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
 from safetensors.numpy import save
 
 from data_pipeline.corpora import is_path
@@ -17,36 +14,46 @@ from data_pipeline.errors import UserError
 from data_pipeline.prepare import find_sources, prepare
 from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import replacing, write_text
+from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokenizer
-from mpdl_jax.method.algorithm import Algorithm
-from mpdl_jax.method.mappings import Towers
+from mpdl_jax.method.paper import paper_algorithm
+from mpdl_jax.method.pieces import Algorithm
 from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.pretrained import BaseModel, load_base_model
-from mpdl_jax.models.pretrained.gpt2_config import describe_architecture
+from mpdl_jax.models.backbone import Backbone
+from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_tokenizer
+from mpdl_jax.models.tensors import blank_backbone
+from mpdl_jax.runs.best import choose_step
 from mpdl_jax.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints
-from mpdl_jax.runs.folder import CONFIG, EMBEDDINGS, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
+from mpdl_jax.runs.folder import EMBEDDINGS, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
 from mpdl_jax.runs.migration import restore_optimizer
+from mpdl_jax.runs.sameness import SOURCES, as_resumed, require_same, require_same_model
 from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.runtime.process import release_freed_memory
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import flatten, to_yaml, with_overrides
-from mpdl_jax.terminal import err, warn
-from mpdl_jax.training.engine import Engine
+from mpdl_jax.settings.loading import CONFIG, flatten, to_yaml, with_overrides
+from mpdl_jax.terminal import err, printable, warn
 from mpdl_jax.training.kernels import training_devices
-from mpdl_jax.training.state import TrainState, initial_state, state_layout
+from mpdl_jax.training.state import (
+    Frozen,
+    TrainState,
+    checkpoint_items,
+    from_items,
+    initial_state,
+    put_frozen,
+    state_layout,
+)
 
-SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
-# A resumed run may change these. The corpora and the base model are compared by checksum instead.
-FREE = ("name", "machine.", "generation.", "evaluation.", "training.steps", "model.base", *SOURCES)
 LIBRARIES = ("mpdl-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
 
 class Start(NamedTuple):
     run: RunFolder
+    algorithm: Algorithm
     tokenizer: Tokenizer
     data: PreparedData
-    embeddings: Float[np.ndarray, "vocabulary width"]
     devices: Devices
-    state: TrainState | None  # None if no step is left.
+    state: TrainState | None  # None, like the next, if nothing is left to do.
+    frozen: Frozen | None
     step: int  # The last one that is done.
 
 
@@ -57,128 +64,136 @@ def resolve(config: Config) -> Config:
         key: [str(Path(name).expanduser().absolute()) if is_path(name) else name for name in flat[key]]
         for key in SOURCES
     }
-    if os.path.isdir(base := os.path.expanduser(config.model.base)):  # noqa: PTH111, PTH112 (these never raise)
-        changes["model.base"] = str(Path(base).absolute())
+    for key in ("model.base", "model.init_from", "evaluation.gpt2"):
+        if flat[key] and os.path.isdir(folder := os.path.expanduser(flat[key])):  # noqa: PTH111, PTH112 (these never raise)
+            changes[key] = str(Path(folder).absolute())
     if config.machine.data_dir:
         changes["machine.data_dir"] = str(data_folder(config).absolute())
-    if config.method.transfer == "paired" and config.data.style_text and not config.data.transfer:
+    if config.lacks_pairs:
         err.print("There are no transfer pairs, so this trains as `unpaired`: by denoising and back-translation.")
         changes["method.transfer"] = "unpaired"
     return with_overrides(config, changes)
 
 
-def start_new(config: Config, folder: Path) -> Start:
+def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None) -> Start:
+    """`algorithm` is a researcher's own."""
     find_sources(config.data, data_folder(config))
-    base = load_base_model(config.model.base)
-    require_positions(config, base.architecture)
-    data = prepare(config.data, base.tokenizer, data_folder(config), config.seed)
+    if config.model.init_from:
+        return _start_from(RunFolder.open(config.model.init_from), config, folder, algorithm)
+    tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
+    require_fitting(config, load_architecture(config.model.base), tokenizer.template)
+    base = load_base_model(config.model.base, tokenizer=tokenizer)
+    data = prepare(config.data, tokenizer, data_folder(config), config.seed)
     manifest = Manifest(
-        architecture=describe_architecture(base.architecture),
-        checksums=data.checksums | {"base_model": _checksum(base)},
+        first_format=FORMAT,
+        architecture=base.architecture.describe(),
+        template=tokenizer.template,
+        base=(config.model.base, base.revision),
+        algorithm=algorithm.describe() if algorithm else None,
+        checksums=data.checksums | {"base_model": base.checksum()},
         versions=library_versions(),
     )
-    devices = training_devices(config, base.architecture)
-    shardings = jax.tree.map(lambda array: array.sharding, state_layout(config, base.architecture, devices))
-    state = devices.put(initial_state(config, base.architecture, base.tensors), shardings)
-    return Start(
-        RunFolder(folder, manifest, config),
-        base.tokenizer,
-        data,
-        base.tensors["wte.weight"],
-        devices,
-        state,
-        0,
+    algorithm, backbone = algorithm or paper_algorithm(config), base.backbone()
+    devices = training_devices(config, base.architecture, tokenizer.template)
+    frozen = put_frozen(backbone if config.model.adapter_rank else base.embeddings, devices)
+    state = _put_initial_state(config, backbone, tokenizer.template, devices, algorithm)
+    return Start(RunFolder(folder, manifest, config), algorithm, tokenizer, data, devices, state, frozen, 0)
+
+
+def _start_from(other: RunFolder, config: Config, folder: Path, algorithm: Algorithm | None) -> Start:
+    """With that run's weights. The optimizer, the schedule and the step count begin anew."""
+    require_same_model(other, config)
+    checkpoints, tokenizer = Checkpoints(other.path / "checkpoints"), other.tokenizer
+    step = choose_step(other)
+    if config.model.system_prompt != other.config.model.system_prompt:
+        tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
+    require_fitting(config, other.architecture, tokenizer.template)
+    data = prepare(config.data, tokenizer, data_folder(config), config.seed)
+    changes = {
+        "first_format": FORMAT,
+        "template": tokenizer.template,
+        "init_step": step,
+        "algorithm": algorithm.describe() if algorithm else None,
+        "checksums": data.checksums | {"base_model": other.manifest.checksums.get("base_model", "")},
+        "versions": library_versions(),
+    }
+    run = RunFolder(folder, other.manifest.model_copy(update=changes), config)
+    algorithm, devices = (
+        algorithm or paper_algorithm(config),
+        training_devices(config, run.architecture, tokenizer.template),
     )
+    frozen = _stored_frozen(RunFolder(other.path, other.manifest, config), devices)
+    blank = blank_backbone(run.architecture)
+    items = checkpoint_items(_put_initial_state(config, blank, tokenizer.template, devices, algorithm))
+    same_kind = config.method.discriminator == other.config.method.discriminator
+    for item in WEIGHTS if same_kind else WEIGHTS[:2]:
+        items[item] = checkpoints.restore(step, item, items[item])
+    note = "" if same_kind else " The discriminators are of another kind, so they start untrained."
+    err.print(printable(f"Starting from the weights of {other.path} at step {step}.{note}"))
+    return Start(run, algorithm, tokenizer, data, devices, from_items(items), frozen, 0)
+
+
+def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None) -> Start:
+    config = as_resumed(stored, config)
+    run, tokenizer = RunFolder(stored.path, stored.manifest, config), stored.tokenizer
+    data = prepare(config.data, tokenizer, data_folder(config), config.seed)
+    require_same(stored, config, data.checksums, algorithm.describe() if algorithm else None)
+
+    algorithm, checkpoints = algorithm or paper_algorithm(config), Checkpoints(stored.path / "checkpoints")
+    devices = training_devices(config, stored.architecture, tokenizer.template)
+    layout = checkpoint_items(
+        state_layout(config, stored.architecture, tokenizer.template, devices, algorithm.discriminators)
+    )
+    step = checkpoints.newest_whole(layout if checkpoints.has_optimizer() else WEIGHTS) or 0
+    if step >= config.training.steps:
+        return Start(run, algorithm, tokenizer, data, devices, None, None, step)
+    if not checkpoints.has_optimizer():
+        raise UserError(
+            f"{stored.path} is finished and keeps no optimizer state, so it cannot go on. "
+            f"Start from its weights with --init-from {stored.path} and another --out."
+        )
+    items = {item: checkpoints.restore(step, item, tree) for item, tree in layout.items() if item != OPTIMIZER}
+    items[OPTIMIZER] = restore_optimizer(checkpoints, step, layout[OPTIMIZER], config.method.freeze_steps)
+    return Start(run, algorithm, tokenizer, data, devices, from_items(items), _stored_frozen(run, devices), step)
 
 
 def library_versions() -> dict[str, str]:
     return {name: next((d.version for d in metadata.distributions(name=name)), "unknown") for name in LIBRARIES}
 
 
-def require_positions(config: Config, architecture: Architecture) -> None:
-    if 2 * config.data.max_tokens + 2 > architecture.positions:
-        raise UserError(f"{config.model.base} has only {architecture.positions} positions. Lower data.max_tokens.")
-
-
-def resume(config: Config, stored: RunFolder) -> Start:
-    kept = {
-        f"machine.{key}": value
-        for key, value in stored.config.machine
-        if key not in (*config.machine.model_fields_set, "out")
-        and (key != "data_dir" or data_folder(stored.config).is_dir())
-    }
-    config = with_overrides(config, kept)
-    _require_same(stored, setting_differences(stored.config, config))
-    data = prepare(config.data, stored.tokenizer, data_folder(config), config.seed)
-    was, now = stored.manifest.checksums, dict(data.checksums)
-    same_base = config.model.base == stored.config.model.base
-    now["base_model"] = was.get("base_model", "") if same_base else _checksum(load_base_model(config.model.base))
-    _require_same(
-        stored,
-        [
-            f"the {role.replace('_', ' ')} has another checksum"
-            for role in sorted(was | now)
-            if was.get(role) != now.get(role)
-        ],
-    )
-
-    checkpoints = Checkpoints(stored.path / "checkpoints")
-    devices, run = training_devices(config, stored.architecture), RunFolder(stored.path, stored.manifest, config)
-    step = checkpoints.newest_whole((*WEIGHTS, OPTIMIZER) if checkpoints.has_optimizer() else WEIGHTS) or 0
-    if step >= config.training.steps:
-        return Start(run, stored.tokenizer, data, stored.embeddings(), devices, None, step)
-    if not checkpoints.has_optimizer():
+def require_fitting(config: Config, architecture: Architecture, template: Template) -> None:
+    if 2 * config.data.max_tokens + len(template.prefix + template.suffix) + 1 > architecture.positions:
+        advice = "Lower data.max_tokens" + ", or shorten model.system_prompt" * bool(config.model.system_prompt)
+        raise UserError(f"{config.model.base} has only {architecture.positions} positions. {advice}.")
+    if config.model.form == "routed" and template.prefix:
         raise UserError(
-            f"{stored.path} is finished and keeps no optimizer state, so it cannot go on. Choose another --out."
+            f"{config.model.base} needs its template's tokens before a source, and the routed form has no place for "
+            "them. Add --set model.form=joint."
         )
-    layout = checkpoint_items(state_layout(config, stored.architecture, devices))
-    forward, backward, discriminators = (checkpoints.restore(step, item, layout[item]) for item in WEIGHTS)
-    optimizer = restore_optimizer(checkpoints, step, layout[OPTIMIZER], config.method)
-    state = TrainState(Towers(forward, backward), discriminators, optimizer)
-    return Start(run, stored.tokenizer, data, stored.embeddings(), devices, state, step)
 
 
 def write_start(start: Start) -> None:
     run = start.run
     if start.state is not None:  # The manifest comes first: it marks the folder as a run, in the format to be written.
         write_text(run.path / MANIFEST, run.manifest.model_copy(update={"format": FORMAT}).model_dump_json(indent=1))
-    if start.step == 0:
+    if start.step == 0 and start.frozen:
         start.tokenizer.save(run.path)
-        with replacing(run.path / EMBEDDINGS) as scratch:
-            scratch.write_bytes(save({"embeddings": np.ascontiguousarray(start.embeddings)}))
+        if start.frozen.base is None:
+            embeddings = np.asarray(start.frozen.embeddings.addressable_data(0))
+            with replacing(run.path / EMBEDDINGS) as scratch:
+                scratch.write_bytes(save({"embeddings": embeddings}))
     write_text(run.path / CONFIG, to_yaml(run.config))
     for warning in start.data.warnings:
         warn(warning)
+    release_freed_memory()  # The host's copies of the base model.
 
 
-def build_algorithm(start: Start) -> Algorithm:
-    assert start.state is not None
-    corpora, tokenizer = start.data.train, start.tokenizer
-    pair_tokens = 1 + float(corpora.replies.lengths.mean() + corpora.style_text.lengths.mean())
-    engine = Engine(start.run.config, start.devices, start.state, start.embeddings, tokenizer.end_id, pair_tokens)
-    return Algorithm(engine, corpora, tokenizer)
+def _put_initial_state(
+    config: Config, backbone: Backbone, template: Template, devices: Devices, algorithm: Algorithm
+) -> TrainState:
+    state = initial_state(config, backbone, template, algorithm.discriminators)
+    return devices.put(state, jax.tree.map(devices.sliced, state) if config.machine.shard_state else devices.replicated)
 
 
-def checkpoint_items(state: TrainState) -> dict[str, Any]:
-    return dict(zip((*WEIGHTS, OPTIMIZER), (*state.towers, state.discriminators, state.optimizer), strict=True))
-
-
-def setting_differences(stored: Config, given: Config) -> list[str]:
-    was, now = flatten(stored.model_dump()), flatten(given.model_dump())
-    changed = [key for key in was if was[key] != now[key] and not key.startswith(FREE)]
-    if given.training.steps < stored.training.steps:
-        changed.append("training.steps")
-    return [f"{key} was {was[key]}, and is now {now[key]}" for key in changed]
-
-
-def _require_same(stored: RunFolder, differences: list[str]) -> None:
-    if differences:
-        listed = "".join(f"  {difference}\n" for difference in differences[:6])
-        raise UserError(
-            f"{stored.path} holds another experiment:\n{listed}Use its settings to resume it, or choose another --out."
-        )
-
-
-def _checksum(base: BaseModel) -> str:
-    sums = [(name, zlib.crc32(np.ascontiguousarray(tensor))) for name, tensor in sorted(base.tensors.items())]  # type: ignore[arg-type]
-    return hashlib.sha256(repr((sums, base.tokenizer.vocabulary_size)).encode()).hexdigest()
+def _stored_frozen(run: RunFolder, devices: Devices) -> Frozen:
+    return put_frozen(run.base().backbone() if run.config.model.adapter_rank else run.embeddings(), devices)

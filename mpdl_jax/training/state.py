@@ -1,20 +1,26 @@
-"""Everything that training changes. With the step number, it is all that a resumed run needs."""
+"""Everything that training changes. With the step number and any frozen base, it is all that a resumed run needs."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
-from jaxtyping import ArrayLike, Float, Int
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from data_pipeline.batches import randomness
+from data_pipeline.errors import UserError
+from data_pipeline.template import Template
 from mpdl_jax.method.mappings import Towers
+from mpdl_jax.method.pieces import PAPER_DISCRIMINATORS, Discriminator
 from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.discriminators import Discriminator, Discriminators
-from mpdl_jax.models.layers import Tensors
-from mpdl_jax.models.pretrained.gpt2_tensors import tensor_shapes
+from mpdl_jax.models.backbone import Backbone
+from mpdl_jax.models.discriminators import Classifier
+from mpdl_jax.models.tensors import blank_backbone
 from mpdl_jax.models.tower import Tower
-from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS
+from mpdl_jax.runtime.devices import Devices, layout
 from mpdl_jax.settings.config import Config
 
 INITIAL_LOSS_SCALE = 2.0**14
@@ -22,41 +28,110 @@ INITIAL_LOSS_SCALE = 2.0**14
 
 class Optimizer(NamedTuple):
     towers: optax.ScaleByAdamState
-    discriminators: Discriminators[optax.ScaleByAdamState]  # D_x starts later, so it needs its own step count.
+    discriminators: dict[str, optax.ScaleByAdamState]  # D_x starts later, so each needs its own step count.
     loss_scale: Float[ArrayLike, ""]  # Used in float16 only.
-    streak: Int[ArrayLike, ""]  # Updates in a row that were applied; below 0, that were skipped.
+    applied_in_a_row: Int[ArrayLike, ""]
+    skipped_in_a_row: Int[ArrayLike, ""]
 
 
 class TrainState(NamedTuple):
     towers: Towers[Tower]
-    discriminators: Discriminators[Discriminator]
+    discriminators: dict[str, Any]  # Their networks.
     optimizer: Optimizer
 
 
-def initial_state(config: Config, architecture: Architecture, tensors: Tensors) -> TrainState:
+class Frozen(NamedTuple):
+    """What training reads and never changes."""
+
+    base: Backbone | None  # Only under adapters.
+    own_embeddings: Float[Array, "vocabulary width"] | None  # The base model's, where its backbone is not kept.
+
+    @property
+    def embeddings(self) -> Any:
+        return self.own_embeddings if self.base is None else jax.tree.leaves(self.base.embedding)[0]
+
+
+def initial_state(
+    config: Config, backbone: Backbone, template: Template, discriminators: Mapping[str, Discriminator] | None = None
+) -> TrainState:
     """Algorithm 1, line 1. On the host, where the towers share their memory and the zeros take none."""
-    tower = Tower(architecture, tensors, config.model.form)
-    rng = randomness(config.seed, "discriminators")
-    towers = Towers(tower, tower)
-    discriminators = Discriminators(
-        *(Discriminator(config.method.discriminator, architecture.width, rng) for _ in "xy")
-    )
+    model, width, rng = config.model, backbone.sizes.width, randomness(config.seed, "discriminators")
+    tower = Tower.new(backbone, model.adapter_rank, randomness(config.seed, "adapters"), model.form, template.prefix)
+    networks: dict[str, Any] = {
+        name: Classifier(config.method.discriminator, width, rng) for name in PAPER_DISCRIMINATORS
+    }
+    for name, own in (discriminators or {}).items():
+        rng = randomness(config.seed, f"discriminator {name}")
+        if own.network:
+            networks[name] = _checked(name, own.network(width, nnx.Rngs(int(rng.integers(2**31)))))
+        elif name not in networks:
+            networks[name] = Classifier(config.method.discriminator, width, rng)
 
     def moments(parameters: object) -> optax.ScaleByAdamState:
         zeros = jax.tree.map(lambda array: np.broadcast_to(np.float32(0), array.shape), parameters)
         return optax.ScaleByAdamState(np.int32(0), zeros, zeros)
 
-    each = Discriminators(*map(moments, discriminators))
-    optimizer = Optimizer(moments(towers), each, np.float32(INITIAL_LOSS_SCALE), np.int32(0))
-    return TrainState(towers, discriminators, optimizer)
+    towers, each = Towers(tower, tower), {name: moments(network) for name, network in networks.items()}
+    optimizer = Optimizer(moments(towers), each, np.float32(INITIAL_LOSS_SCALE), np.int32(0), np.int32(0))
+    return TrainState(towers, networks, optimizer)
 
 
-def state_layout(config: Config, architecture: Architecture, devices: Devices) -> TrainState:
+def state_layout(
+    config: Config,
+    architecture: Architecture,
+    template: Template,
+    devices: Devices,
+    discriminators: Mapping[str, Discriminator] | None = None,
+) -> TrainState:
     """Each array's shape, type and sharding."""
-    blank = {name: np.broadcast_to(np.float32(0), shape) for name, shape in tensor_shapes(architecture).items()}
 
     def describe(array: np.ndarray) -> jax.ShapeDtypeStruct:
         sharding = devices.sliced(array) if config.machine.shard_state else devices.replicated
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-    return jax.tree.map(describe, initial_state(config, architecture, blank))
+    return jax.tree.map(describe, initial_state(config, blank_backbone(architecture), template, discriminators))
+
+
+def put_frozen(kept: Backbone | Float[np.ndarray, "vocabulary width"], devices: Devices) -> Frozen:
+    """The whole base under adapters, or else only its embeddings."""
+    if isinstance(kept, Backbone):
+        return devices.put(Frozen(_in_compute_type(kept, devices.platform.compute_type), None), devices.replicated)
+    return devices.put(Frozen(None, kept), devices.replicated)  # type: ignore[arg-type]
+
+
+def _in_compute_type(backbone: Backbone, compute_type: str) -> Backbone:
+    """A frozen model's tables get no gradient, so they are cast like its other matrices."""
+    return jax.tree.map(lambda array: array.astype(compute_type, copy=False) if array.ndim > 1 else array, backbone)
+
+
+def frozen_layout(config: Config, architecture: Architecture, devices: Devices) -> Frozen:
+    def build() -> Frozen:
+        backbone = architecture.build()
+        if config.model.adapter_rank:
+            return Frozen(_in_compute_type(backbone, devices.platform.compute_type), None)
+        return Frozen(None, backbone.embedding[...])
+
+    return layout(jax.eval_shape(build), devices.replicated)
+
+
+def checkpoint_items(state: TrainState) -> dict[str, Any]:
+    """A researcher's discriminators are an item of their own, so that the run can be used without their code."""
+    ours = {name: state.discriminators[name] for name in PAPER_DISCRIMINATORS}
+    own = {name: network for name, network in state.discriminators.items() if name not in ours}
+    items = dict(zip((*WEIGHTS, OPTIMIZER), (*state.towers, ours, state.optimizer), strict=True))
+    return items | ({OWN_DISCRIMINATORS: own} if own else {})
+
+
+def from_items(items: Mapping[str, Any]) -> TrainState:
+    forward, backward, discriminators = (items[item] for item in WEIGHTS)
+    return TrainState(Towers(forward, backward), discriminators | items.get(OWN_DISCRIMINATORS, {}), items[OPTIMIZER])
+
+
+def _checked(name: str, network: Any) -> Any:
+    arrays = jax.tree.leaves(network)
+    if not arrays or not all(getattr(array, "dtype", None) == np.float32 for array in arrays):
+        raise UserError(
+            f"The network of the discriminator {name} must be a Flax NNX module that holds only float32 weights. "
+            "It can have no dropout, or other random state."
+        )
+    return network

@@ -5,9 +5,9 @@ import numpy as np
 
 from data_pipeline.prepared import Corpora, Sentences
 from data_pipeline.tokenizer import Tokenizer, Tokens
-from mpdl_jax.decoding.decode import as_sentences
-from mpdl_jax.method.mappings import S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S, Y_TO_X
-from mpdl_jax.method.terms import LOSSES, NLL
+from mpdl_jax.decoding.text import Text, as_sentences
+from mpdl_jax.method.mappings import S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S, Y_TO_X, Mapping
+from mpdl_jax.method.pieces import Pairs
 from mpdl_jax.terminal import printable
 from mpdl_jax.training.engine import Engine
 
@@ -21,12 +21,11 @@ def validation_losses(engine: Engine, held_out: Corpora) -> dict[str, float]:
     losses = {}
     if x := every(held_out.contexts):
         y = every(held_out.replies)
-        losses["dia"] = [NLL(X_TO_Y, x, y), NLL(Y_TO_X, y, x)]
+        losses["dia"] = [Pairs(X_TO_Y, x, y), Pairs(Y_TO_X, y, x)]
     if engine.config.method.transfer != "none" and (y := every(held_out.transfer_s0)):
         s = every(held_out.transfer_s1)
-        losses["tra"] = [NLL(Y_TO_S, y, s), NLL(S_TO_Y, s, y)]
-    sums = engine.measure(losses)
-    return {f"validation_{name}": float(sums[LOSSES.index(name)]) for name in losses}
+        losses["tra"] = [Pairs(Y_TO_S, y, s), Pairs(S_TO_Y, s, y)]
+    return {f"validation_{name}": loss for name, loss in engine.measure(losses).items()}
 
 
 def sample_replies(engine: Engine, tokenizer: Tokenizer, held_out: Corpora, step: int) -> list[str]:
@@ -35,9 +34,14 @@ def sample_replies(engine: Engine, tokenizer: Tokenizer, held_out: Corpora, step
     count = min(SHOWN_CONTEXTS, len(held_out.contexts), config.training.batch_size)
     contexts = held_out.contexts.take(np.arange(count) * (len(held_out.contexts) // max(count, 1)))
     sources = engine.decoder.put(contexts, config.training.batch_size)
-    (everyday,) = engine.decode([(X_TO_Y, sources, "sample")], step)
-    pipeline = config.method.dual == "none"
-    (styled,) = engine.decode([(Y_TO_S, everyday, "sample") if pipeline else (X_TO_S, sources, "sample")], step)
+
+    def decode(mapping: Mapping, texts: Text) -> Text:
+        # Where the chains' passes share a loop, an empty partner spares compiling another one.
+        other = (X_TO_Y if mapping == Y_TO_S else Y_TO_S, engine.decoder.put([], config.training.batch_size), "")
+        return engine.decode([(mapping, texts, "sample"), *[other] * engine.decoder.together], step)[0]
+
+    everyday = decode(X_TO_Y, sources)
+    styled = decode(Y_TO_S, everyday) if config.method.dual == "none" else decode(X_TO_S, sources)
     replies = [
         tokenizer.decode(as_sentences(jax.device_get(engine.programs.gather(text)))) for text in (everyday, styled)
     ]

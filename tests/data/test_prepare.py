@@ -14,7 +14,6 @@ from data_pipeline.errors import UserError
 from data_pipeline.prepare import prepare
 from data_pipeline.records import Corpus
 from data_pipeline.spec import DataSpec
-from mpdl_jax.evaluation.scorers import texts_of
 from mpdl_jax.models.pretrained import load_tokenizer
 from tests.data.layouts import write_data_folder
 from tests.tiny import write_tiny_model
@@ -87,9 +86,7 @@ def test_conversations_are_held_out_whole(folder, tokenizer):
         "".join(json.dumps([f"{chat} {turn}" for turn in range(4)]) + "\n" for chat in range(50))
     )
     data = prepare(PAPER.model_copy(update={"dialogue": (str(folder / "chats.jsonl"),)}), tokenizer, folder, 0)
-    train, held_out = (
-        {text.split()[0] for text in texts_of(split.contexts, tokenizer)} for split in (data.train, data.validation)
-    )
+    train, held_out = ({text.split()[0] for text in split.contexts.texts()} for split in (data.train, data.validation))
     assert len(held_out) == 5
     assert not train & held_out
 

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import mpdl_jax
-from mpdl_jax.runs.checkpoints import named_arrays
+from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.runs.folder import FORMAT, read_manifest
 from tests.toy import read_log
 from tests.training.steps import trained

@@ -1,7 +1,6 @@
-"""Pretrained models from a folder or the Hugging Face Hub, read without PyTorch, JAX or their own code."""
+"""Pretrained models from a folder or the Hugging Face Hub, read without PyTorch or their own code."""
 
 from mpdl_jax.models.pretrained.base_model import BaseModel, load_architecture, load_base_model, load_tokenizer
-from mpdl_jax.models.pretrained.gpt2_config import parse_architecture
 from mpdl_jax.models.pretrained.locate import locate_model
 from mpdl_jax.models.pretrained.weights import read_tensors
 
@@ -11,6 +10,5 @@ __all__ = [
     "load_base_model",
     "load_tokenizer",
     "locate_model",
-    "parse_architecture",
     "read_tensors",
 ]

@@ -1,58 +1,69 @@
-"""The GPT-2 that both towers start from."""
+"""The pretrained model that both towers start from."""
 
-from dataclasses import dataclass, replace
+import hashlib
+import zlib
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Float
 
 from data_pipeline.errors import UserError
+from data_pipeline.storage import read_json
 from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.pretrained.folder import CONFIG, read_json
-from mpdl_jax.models.pretrained.gpt2_config import parse_architecture
-from mpdl_jax.models.pretrained.gpt2_tensors import HEAD, check_tensors, standard_tensors
-from mpdl_jax.models.pretrained.locate import locate_model
+from mpdl_jax.models.backbone import Backbone
+from mpdl_jax.models.families import parse_architecture
+from mpdl_jax.models.pretrained.checkpoint_names import fit_tensors
+from mpdl_jax.models.pretrained.folder import CONFIG
+from mpdl_jax.models.pretrained.locate import locate_config, locate_model
+from mpdl_jax.models.pretrained.tokenizer_files import read_tokenizer
 from mpdl_jax.models.pretrained.weights import read_tensors
+from mpdl_jax.models.tensors import Tensors, embedding_name, from_tensors
 
 
 @dataclass(frozen=True)
 class BaseModel:
-    """`tensors` are float32, under transformers' names without `transformer.`, in its [in, out] layout."""
-
     architecture: Architecture
     tokenizer: Tokenizer
-    tensors: dict[str, np.ndarray]
+    tensors: Tensors  # In float32.
+    revision: str | None = None  # Its commit on the hub.
+
+    @property
+    def embeddings(self) -> Float[np.ndarray, "vocabulary width"]:
+        return self.tensors[embedding_name(self.architecture)]
+
+    def backbone(self) -> Backbone:
+        return from_tensors(self.architecture, self.tensors)
+
+    def checksum(self) -> str:
+        sums = [(name, zlib.crc32(np.ascontiguousarray(tensor))) for name, tensor in sorted(self.tensors.items())]  # type: ignore[arg-type]
+        return hashlib.sha256(repr((sums, self.tokenizer.vocabulary_size)).encode()).hexdigest()
 
 
-def load_base_model(name: str) -> BaseModel:
-    load_architecture(name)  # Refuses another kind of model before its weights are downloaded.
-    folder = locate_model(name)
-    architecture, tokenizer = _describe(folder)
-    tensors = standard_tensors(read_tensors(folder), folder)
-    if HEAD in tensors:
-        if np.array_equal(tensors[HEAD], tensors.get("wte.weight", ())):
-            del tensors[HEAD]
-        architecture = replace(architecture, tied_head=HEAD not in tensors)
-    check_tensors(tensors, architecture, folder)
-    return BaseModel(architecture, tokenizer, tensors)
-
-
-def load_architecture(name: str) -> Architecture:
-    """Reads no weights, so `tied_head` is what the config says; `load_base_model` compares the tensors."""
-    config = locate_model(name, weights=False) / CONFIG
-    return parse_architecture(read_json(config), config)
-
-
-def load_tokenizer(name: str) -> Tokenizer:
-    return _describe(locate_model(name, weights=False))[1]
-
-
-def _describe(folder: Path) -> tuple[Architecture, Tokenizer]:
-    architecture = parse_architecture(read_json(folder / CONFIG), folder / CONFIG)
-    tokenizer = Tokenizer.from_folder(folder)
+def load_base_model(
+    name: str, system_prompt: str | None = None, *, revision: str | None = None, tokenizer: Tokenizer | None = None
+) -> BaseModel:
+    """An unsupported model is refused before its weights are downloaded. A run can bring its own `tokenizer`."""
+    architecture = load_architecture(name, revision)
+    tokenizer = tokenizer or load_tokenizer(name, system_prompt)
+    folder = locate_model(name, revision=revision)
+    architecture, tensors = fit_tensors(read_tensors(folder), architecture, folder)
     if tokenizer.vocabulary_size > architecture.vocabulary_size:
         raise UserError(
-            f"The tokenizer in {folder} has {tokenizer.vocabulary_size} tokens, but the embedding has only "
+            f"The tokenizer for {folder} has {tokenizer.vocabulary_size} tokens, but the embedding has only "
             f"{architecture.vocabulary_size} rows. Use the tokenizer that the model was trained with."
         )
-    return architecture, tokenizer
+    from_hub = folder.parent.name == "snapshots" and not Path(name).expanduser().is_dir()
+    return BaseModel(architecture, tokenizer, tensors, folder.name if from_hub else None)
+
+
+def load_architecture(name: str, revision: str | None = None) -> Architecture:
+    """Reads no weights, so the head and the vocabulary are as the config says."""
+    config = locate_config(name, revision)
+    return parse_architecture(read_json(config), f"The {CONFIG} of {name}")
+
+
+def load_tokenizer(name: str, system_prompt: str | None = None) -> Tokenizer:
+    is_gpt2 = load_architecture(name).model_type == "gpt2"
+    return read_tokenizer(locate_model(name, weights=False), is_gpt2, system_prompt)

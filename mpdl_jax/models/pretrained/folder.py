@@ -1,20 +1,25 @@
 """Which files make up a model folder."""
 
-import json
 import reprlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from data_pipeline.errors import UserError
+from data_pipeline.storage import read_json
 
 CONFIG = "config.json"
 INDEX_SUFFIX = ".index.json"
-MAX_JSON_BYTES = 16 * 2**20
 
 # Best first. Flax's copy is last because it drops a head that differs from the embedding.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "flax_model.msgpack")
 _TOKENIZER_FILES = (["tokenizer.json"], ["vocab.json", "merges.txt"], ["vocab.txt"])
+OPTIONAL_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 
 
 def file_names(folder: Path) -> set[str]:
@@ -48,15 +53,3 @@ def shard_names(index: Path) -> list[str]:
         if not isinstance(name, str) or name in ("", ".", "..") or set(name) & set("/\\:\0"):
             raise UserError(f"{index} names the shard {reprlib.repr(name)}, which is no file in its folder.")
     return sorted(set(weight_map.values()))
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ValueError(f"it is larger than {MAX_JSON_BYTES // 2**20} MiB")
-        content = json.loads(path.read_bytes())
-        if not isinstance(content, dict):
-            raise ValueError("it holds no JSON object")
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"Cannot read {path} ({error}). Copy it again.") from error
-    return content

@@ -7,6 +7,7 @@ from data_pipeline.errors import UserError
 from mpdl_jax.models.pretrained.folder import (
     CONFIG,
     INDEX_SUFFIX,
+    OPTIONAL_FILES,
     WEIGHT_FILES,
     choose_tokenizer,
     choose_weights,
@@ -21,7 +22,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_TIMEOUT_SECONDS = 10
 
 
-def locate_model(name: str, *, weights: bool = True, option: str = "--base-model") -> Path:
+def locate_model(name: str, *, weights: bool = True, option: str = "--base-model", revision: str | None = None) -> Path:
     """A folder with the model's config, tokenizer and, if `weights`, one set of weights.
 
     `name` is a folder or a hub name. A complete cached copy is used without touching the network.
@@ -30,12 +31,23 @@ def locate_model(name: str, *, weights: bool = True, option: str = "--base-model
     folder = _local_folder(name, option)
     if folder is None:
         repository = _SHORT_NAMES.get(name, name)
-        folder = _cached(repository)
+        folder = _cached(repository, revision)
         if folder is None or _missing(folder, weights):
-            folder = _download(repository, weights, option)
+            folder = _download(repository, revision, weights, option)
     if missing := _missing(folder, weights):
         raise UserError(f"The model {name} has no {missing}. Add it, or give another model as {option}.")
     return folder
+
+
+def locate_config(name: str, revision: str | None = None) -> Path:
+    """Whether or not the model has a tokenizer that we can read."""
+    option, repository = "--base-model", _SHORT_NAMES.get(name, name)
+    folder = (
+        _local_folder(name, option) or _cached(repository, revision) or _download(repository, revision, False, option)
+    )
+    if CONFIG not in file_names(folder):
+        raise UserError(f"The model {name} has no {CONFIG}. Add it, or give another model as {option}.")
+    return folder / CONFIG
 
 
 def _local_folder(name: str, option: str) -> Path | None:
@@ -68,30 +80,30 @@ def _missing(folder: Path, weights: bool) -> str | None:
     return next((shard for shard in shards if shard not in names), None)
 
 
-def _cached(repository: str) -> Path | None:
+def _cached(repository: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(repository, CONFIG)
+    config = try_to_load_from_cache(repository, CONFIG, revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _download(repository: str, weights: bool, option: str) -> Path:
+def _download(repository: str, revision: str | None, weights: bool, option: str) -> Path:
     from huggingface_hub import hf_hub_download, model_info
 
     try:
         # Unlike a download, this call has a time limit and no retries, so a dead hub is noticed quickly.
-        listing = model_info(repository, timeout=_HUB_TIMEOUT_SECONDS).siblings or []
+        listing = model_info(repository, revision=revision, timeout=_HUB_TIMEOUT_SECONDS).siblings or []
         names = {file.rfilename for file in listing if "/" not in file.rfilename}
         if CONFIG not in names:
             raise UserError(f"The model {repository} has no {CONFIG}. Give another model as {option}.")
         chosen = choose_weights(names, repository) if weights else None
         # Optional files come first, so that a download that was cut off never looks complete.
-        for file in [CONFIG, "tokenizer_config.json", *choose_tokenizer(names), chosen]:
+        for file in [CONFIG, *OPTIONAL_FILES, *choose_tokenizer(names), chosen]:
             if file in names:
-                folder = Path(hf_hub_download(repository, file)).parent
+                folder = Path(hf_hub_download(repository, file, revision=revision)).parent
         if chosen and chosen.endswith(INDEX_SUFFIX):
             for shard in shard_names(folder / chosen):
-                hf_hub_download(repository, shard)
+                hf_hub_download(repository, shard, revision=revision)
     except UserError:
         raise
     except Exception as error:  # The HTTP library, and so its errors, changes with huggingface_hub's version.

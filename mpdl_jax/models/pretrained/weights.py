@@ -1,20 +1,16 @@
 """The tensors in a model folder, whatever their file format."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
-import msgpack
 import numpy as np
+from flax import serialization, traverse_util
 from safetensors.numpy import load_file
 
 from data_pipeline.errors import UserError
 from mpdl_jax.models.pretrained.folder import INDEX_SUFFIX, choose_weights, file_names, shard_names
 from mpdl_jax.models.pretrained.torch_files import read_torch_file
-
-_FLAX_ARRAY = 1  # Its msgpack extension code.
-_FLAX_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
 def read_tensors(folder: Path) -> dict[str, np.ndarray]:
@@ -42,22 +38,10 @@ def _widened(tensor: np.ndarray) -> np.ndarray:
 
 
 def _read_flax(path: Path) -> dict[str, np.ndarray]:
-    def array(code: int, data: bytes) -> np.ndarray:
-        shape, kind, content = msgpack.unpackb(data)
-        if code != _FLAX_ARRAY or kind not in _FLAX_TYPES:
-            raise ValueError("it holds something other than floating-point arrays")
-        return np.frombuffer(content, _FLAX_TYPES[kind]).reshape(shape)
-
     tensors = {}
-    for (*modules, leaf), tensor in _leaves(msgpack.unpackb(path.read_bytes(), ext_hook=array)):
+    for (*modules, leaf), tensor in traverse_util.flatten_dict(
+        serialization.msgpack_restore(path.read_bytes())
+    ).items():
         # Every Flax kernel, GPT-2's Conv1D included, is the transpose of PyTorch's.
         tensors[".".join([*modules, "bias" if leaf == "bias" else "weight"])] = tensor.T if leaf == "kernel" else tensor
     return tensors
-
-
-def _leaves(tree: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], np.ndarray]]:
-    for key, value in tree.items():
-        if isinstance(value, np.ndarray):
-            yield (*path, key), value
-        else:
-            yield from _leaves(value, (*path, key))

@@ -1,0 +1,92 @@
+"""A chat model's own template, applied once by transformers and kept as token ids."""
+
+import json
+from collections.abc import Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from data_pipeline.errors import UserError
+from data_pipeline.template import Ids, Template
+from data_pipeline.tokenizer import Tokenizer
+
+# They begin and end with each kind of character, since a template's text can merge with some kinds only.
+PROBES = ("Zebras hum, don't they?", "47 quokkas (or so)", '"Émile" owes us 9')
+# Qwen3 would think aloud before it replies, and Llama 3.2 would get another prompt every day.
+PREAMBLE = '{%- set enable_thinking = false -%}{%- set date_string = "26 Jul 2024" -%}'
+SYSTEM_TURN = (
+    '{%- if messages[0]["role"] != "system" -%}'
+    '{%- set messages = [{"role": "system", "content": PROMPT}] + messages -%}{%- endif -%}'
+)
+
+
+def chat_tokenizer(folder: Path, system_prompt: str | None, end_ids: Sequence[int]) -> Tokenizer:
+    """`end_ids` are those that the model's config files name."""
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        system = SYSTEM_TURN.replace("PROMPT", json.dumps(system_prompt, ensure_ascii=False))
+        loaded.chat_template = PREAMBLE + system * (system_prompt is not None) + loaded.get_chat_template()
+        template = _read_template(loaded, end_ids)
+        text = loaded.apply_chat_template(_messages(PROBES[:1]), tokenize=False)
+    except Exception as error:  # Jinja, tokenizers and transformers each raise their own kinds.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+        raise UserError(f"Cannot use the chat template in {folder}: {cause}. Choose another --base-model.") from error
+    if system_prompt and system_prompt.strip() not in text:
+        raise UserError(f"The chat template in {folder} has no place for a system prompt. Unset model.system_prompt.")
+    return Tokenizer(tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str()), template)
+
+
+def _read_template(loaded: Any, end_ids: Sequence[int]) -> Template:
+    def encode(text: str) -> Ids:
+        return tuple(loaded.encode(text, add_special_tokens=False))
+
+    def around(turns: Sequence[str], lead: str, lead_tokens: int) -> tuple[Ids, ...] | None:
+        ids = loaded.apply_chat_template(_messages(turns), add_generation_prompt=len(turns) % 2, return_dict=False)
+        return _split(tuple(ids), [encode(lead + turn)[lead_tokens:] for turn in turns])
+
+    # After a space, byte-level BPE joins it to the first word. After a line break, SentencePiece must add none.
+    for lead in (("", 0), (" ", 0), ("\n", len(encode("\n")))):
+        found, *others = {around([probe], *lead) for probe in PROBES}
+        if found and found[1] and not others:
+            break
+    else:
+        raise ValueError("it changes a message's tokens, or puts nothing after it")
+    prefix, suffix = found
+    special = {number for number, token in loaded.added_tokens_decoder.items() if token.special}
+    after_reply = (around(PROBES[:2], *lead) or [()])[-1]
+    ends = [*[number for number in after_reply if number in special][:1], *end_ids, loaded.eos_token_id]
+    ends = [number for number in dict.fromkeys(ends) if number is not None]
+    if not ends:
+        raise ValueError("no token ends a turn")
+    longer = around(PROBES, *lead)
+    return Template(
+        prefix=prefix,
+        suffix=suffix,
+        end_id=ends[0],
+        other_ends=tuple(ends[1:]),
+        between_turns=(longer[1], longer[2]) if longer and (longer[0], longer[3]) == found else None,
+        lead=lead[0],
+        lead_tokens=lead[1],
+        jinja=loaded.chat_template,
+        special_tokens=tuple((role, text) for role, text in loaded.special_tokens_map.items() if isinstance(text, str)),
+    )
+
+
+def _messages(turns: Sequence[str]) -> list[dict[str, str]]:
+    return [{"role": role, "content": turn} for role, turn in zip(cycle(("user", "assistant")), turns)]
+
+
+def _split(ids: Ids, turns: Sequence[Ids]) -> tuple[Ids, ...] | None:
+    """What stands before, between and after the turns. None if one of them is not there."""
+    parts = []
+    for turn in turns:
+        start = next((place for place in range(len(ids)) if ids[place : place + len(turn)] == turn), None)
+        if start is None:
+            return None
+        parts.append(ids[:start])
+        ids = ids[start + len(turn) :]
+    return (*parts, ids)

@@ -1,0 +1,65 @@
+"""What a step has to work with: real text, and the pseudo text that the chains make of it.
+
+x is a context, y an everyday text, s (the paper's ỹ) a styled text.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from data_pipeline.batches import draw, randomness
+from data_pipeline.prepared import Corpora, Sentences
+from data_pipeline.tokenizer import Tokenizer, Tokens
+from mpdl_jax.settings.config import Config
+
+TEXTS = ("x", "y", "y_tra", "s_tra", "s_sty", "x_fresh")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The paper's b sentences of each kind, as arrays of token ids."""
+
+    x: list[Tokens]  # Dialogue pairs.
+    y: list[Tokens]
+    y_tra: list[Tokens]  # Transfer pairs; under `unpaired`, unrelated lines of the two styles.
+    s_tra: list[Tokens]
+    s_sty: list[Tokens]  # Where the paper's two chains start.
+    x_fresh: list[Tokens]
+    step: int
+    tokenizer: Tokenizer
+    seed: int
+    stream: str = ""  # Sets the draws of the discriminators' pretraining apart.
+
+    def rng(self, name: str) -> np.random.Generator:
+        """It depends only on the seed, the step and `name`, so a resumed run draws the same."""
+        return randomness(self.seed, self.stream + name, self.step)
+
+
+class Pseudo(NamedTuple):
+    """What one chain made of its sources."""
+
+    sources: Sequence[Tokens]
+    middles: list[Tokens]  # After the first pass.
+    texts: list[Tokens]
+    usable: Bool[np.ndarray, " rows"]  # Neither empty nor unfinished, after any pass.
+    weights: Float[np.ndarray, " rows"]  # 0 where it is not usable.
+
+    @property
+    def usable_texts(self) -> list[Tokens]:
+        return [text for text, usable in zip(self.texts, self.usable, strict=True) if usable]
+
+
+def draw_batch(config: Config, corpora: Corpora, tokenizer: Tokenizer, step: int, stream: str = "") -> Batch:
+    def take(sentences: Sentences, name: str) -> list[Tokens]:
+        return sentences.take(draw(len(sentences), config.training.batch_size, config.seed, stream + name, step))
+
+    if config.method.transfer == "paired":
+        y_tra, s_tra = take(corpora.transfer_s0, "transfer"), take(corpora.transfer_s1, "transfer")
+    else:
+        y_tra, s_tra = take(corpora.replies, "unpaired s0"), take(corpora.style_text, "unpaired s1")
+    x, y = take(corpora.contexts, "dialogue"), take(corpora.replies, "dialogue")
+    s_sty, x_fresh = take(corpora.style_text, "style"), take(corpora.contexts, "contexts")
+    return Batch(x, y, y_tra, s_tra, s_sty, x_fresh, step, tokenizer, config.seed, stream)

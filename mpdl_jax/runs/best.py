@@ -1,0 +1,57 @@
+"""Which of a run's checkpoints is the best by validation, and which one a command uses."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+from data_pipeline.errors import UserError
+from mpdl_jax.runs.checkpoints import WEIGHTS, Checkpoints
+from mpdl_jax.runs.folder import METRICS, RunFolder
+from mpdl_jax.terminal import err, warn
+
+
+class Best:
+    """The lowest sum of the validation losses. Any step of the dual stage beats those before it, which never trained
+    a styled reply, however well they do on the supervised pairs that validation has."""
+
+    def __init__(self, run: RunFolder, steps: Collection[int] | None) -> None:
+        """Among `steps` in the run's log, or among all."""
+        method = run.config.method
+        self._dual_after = math.inf if method.dual == "none" else method.freeze_steps
+        self._rank = (True, math.inf)
+        self.step: int | None = None
+        for row in run.log(METRICS):
+            if steps is None or row["step"] in steps:
+                self.consider(row)
+
+    @classmethod
+    def of(cls, run: RunFolder, last_step: int) -> Self:
+        return cls(run, [step for step in Checkpoints(run.path / "checkpoints").steps() if step <= last_step])
+
+    def consider(self, row: Mapping[str, Any]) -> None:
+        losses = [loss for key, loss in row.items() if key.startswith("validation_")]
+        if losses and all(isinstance(loss, float) and math.isfinite(loss) for loss in losses):
+            rank = (row["step"] <= self._dual_after, sum(losses))
+            if rank < self._rank:
+                self._rank, self.step = rank, row["step"]
+
+
+def choose_step(run: RunFolder, wanted: int | str | None = None) -> int:
+    """A checkpoint with whole weights: the newest, the one of that number, or the `best`."""
+    checkpoints = Checkpoints(run.path / "checkpoints")
+    if not (kept := checkpoints.steps()):
+        raise UserError(f"{run.path} has no checkpoint yet. Let `mpdl train` run until it has saved one.")
+    if wanted is None:
+        return checkpoints.newest_whole(WEIGHTS) or 0
+    listed = ", ".join(map(str, kept))
+    if wanted == "best":
+        if (wanted := Best(run, kept).step) is None:
+            raise UserError(f"No checkpoint of {run.path} was validated, so none is the best. It keeps steps {listed}.")
+        err.print(f"Step {wanted} is the best checkpoint by validation.")
+        if (overall := Best(run, None).step) != wanted:
+            warn(f"Step {overall} was better, but it is no longer kept.")
+    if str(wanted) not in map(str, kept):
+        raise UserError(f"{run.path} has no checkpoint of step {wanted!r}. Choose best, or one of: {listed}.")
+    for item in WEIGHTS:
+        checkpoints.verify(int(wanted), item)
+    return int(wanted)

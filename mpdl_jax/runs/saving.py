@@ -1,0 +1,93 @@
+"""Writes checkpoints in the background, and rotates them, with Orbax's manager."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from data_pipeline.errors import UserError
+from data_pipeline.storage import write_text
+from mpdl_jax.runs.checkpoints import CHECKSUMS, checksums, orbax
+from mpdl_jax.runs.folder import FORMAT
+from mpdl_jax.runtime.flat import named_arrays
+
+UNFINISHED = "*.orbax-checkpoint-tmp*"
+
+
+class Saver:
+    """Every process calls it alike. Older checkpoints go only when the new one is whole and has its checksums."""
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        self._folder, self._keep, self._step = folder.resolve(), keep, 0
+        self._manager: Any = None
+
+    def save(self, step: int, items: Mapping[str, Any], also_keep: int | None = None) -> None:
+        """Returns once the arrays are on the host."""
+        self.wait()
+        ocp, self._step = orbax(), step
+        policies = ocp.checkpoint_managers
+        self._remove_unfinished()
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy(
+                [policies.LatestN(self._keep), policies.CustomSteps([] if also_keep is None else [also_keep])]
+            ),
+            async_options=ocp.AsyncOptions(post_finalization_callback=self._add_checksums),
+            lightweight_initialize=True,
+        )
+        handlers = {
+            name: ocp.PyTreeCheckpointHandler(use_compression=False) for name in items
+        }  # Weights barely compress.
+        with self._explaining_failure():
+            self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handlers)
+            trees = {name: ocp.args.PyTreeSave(named_arrays(tree)) for name, tree in items.items()}
+            self._manager.save(step, args=ocp.args.Composite(**trees), force=True)
+
+    def check(self) -> None:
+        """Raises if the save under way has failed."""
+        if self._manager:
+            with self._explaining_failure():
+                self._manager.check_for_errors()
+
+    def wait(self) -> None:
+        if self._manager:
+            with self._explaining_failure():
+                self._manager.close()
+                if jax.process_index() == 0:
+                    _blank_markers(self._folder / str(self._step), "")
+            self._manager = None
+
+    def _add_checksums(self) -> None:
+        """On the first process, when all is written and before the folder gets its name."""
+        (folder,) = self._folder.glob(f"{self._step}{UNFINISHED.removeprefix('*')}")
+        _blank_markers(folder, "*/")
+        sums = {item.name: checksums(item, sync=True) for item in folder.iterdir() if item.is_dir()}
+        write_text(folder / CHECKSUMS, json.dumps({"format": FORMAT, **sums}, indent=1))
+
+    def _remove_unfinished(self) -> None:
+        if jax.process_index() == 0:
+            for folder in (*self._folder.glob(UNFINISHED), self._folder / "partial"):  # The last is format 1's.
+                shutil.rmtree(folder, ignore_errors=True)
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError.
+            self._manager = None
+            self._remove_unfinished()
+            found = re.search(r"No space left on device|File too large|Disk quota exceeded", str(error))
+            raise UserError(
+                f"Cannot save step {self._step} in {self._folder}: {found[0] if found else str(error)[:200]}.\n"
+                "Earlier checkpoints are untouched. Free some disk space, and run the same command again."
+            ) from error
+
+
+def _blank_markers(folder: Path, inside: str) -> None:
+    """Orbax writes this machine's path into them."""
+    for marker in folder.glob(f"{inside}commit_success.txt"):
+        marker.write_bytes(b"")
