@@ -1,4 +1,3 @@
-import fcntl
 import os
 import shutil
 import sys
@@ -6,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # The tests compare exact results, so they ignore a GPU.
@@ -19,7 +19,6 @@ pytest.register_assert_rewrite("tests.toy")
 
 import mpdl_jax  # noqa: E402
 from mpdl_jax.cli import main  # noqa: E402
-from mpdl_jax.cli.scoring import evaluate_and_report  # noqa: E402
 from mpdl_jax.models.pretrained import locate_model  # noqa: E402
 from mpdl_jax.runs.folder import RunFolder  # noqa: E402
 from mpdl_jax.runtime.process import use_compilation_cache  # noqa: E402
@@ -45,14 +44,27 @@ def shared_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def toy_run(shared_folder):
-    """Trained through both stages, and evaluated. Tests must not change it."""
-    folder = shared_folder / "toy"
-    with (shared_folder / "toy.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "run/report.html").exists():
-            evaluate_and_report(mpdl_jax.train(with_overrides(write_toy(folder), {"machine.out": str(folder / "run")})))
-    return folder / "run"
+def made_once(shared_folder):
+    """`make(folder)` runs in one worker, and all share the folder. Tests must not change it."""
+
+    def folder_of(name, make):
+        with FileLock(shared_folder / f"{name}.lock"):
+            if not (shared_folder / f"{name}.done").exists():
+                make(shared_folder / name)
+                (shared_folder / f"{name}.done").touch()
+        return shared_folder / name
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def toy_run(made_once):
+    """Trained through both stages, and evaluated."""
+
+    def make(folder):
+        mpdl_jax.evaluate(mpdl_jax.train(with_overrides(write_toy(folder), {"machine.out": str(folder / "run")})))
+
+    return made_once("toy", make) / "run"
 
 
 @pytest.fixture(scope="session")

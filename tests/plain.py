@@ -12,8 +12,8 @@ class PlainTower:
     def __init__(self, tower, end_id):
         self.w = {name: np.asarray(array, np.float64) for name, array in named_arrays(tower).items()}
         self.layers, self.heads, self.routed, self.end_id = (
-            len(tower.blocks),
-            tower.blocks[0].heads,
+            tower.backbone.sizes.layers,
+            tower.backbone.sizes.heads,
             tower.form == "routed",
             end_id,
         )

@@ -12,13 +12,12 @@ import jax
 import numpy as np
 
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import to_yaml, with_overrides
-from mpdl_jax.training.start import checkpoint_items
-from mpdl_jax.training.state import state_layout
+from mpdl_jax.training.state import checkpoint_items, state_layout
 from tests.tiny import write_tiny_model
 
 ROOT = Path(__file__).parent.parent
@@ -132,7 +131,9 @@ def losses(run):
 
 def stored_arrays(path):
     run, checkpoints = RunFolder.open(path), Checkpoints(path / "checkpoints")
-    layout = checkpoint_items(state_layout(run.config, run.architecture, Devices.of(jax.devices()[:1])))
+    layout = checkpoint_items(
+        state_layout(run.config, run.architecture, run.tokenizer.template, Devices.of(jax.devices()[:1]))
+    )
     step = checkpoints.steps()[-1]
     restored = {
         item: checkpoints.restore(step, item, tree)

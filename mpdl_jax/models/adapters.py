@@ -67,7 +67,9 @@ def adapting(adapters: Adapters, tags: Float[Array, "rows length tags"], compute
         name: Adapter(a.down.astype(compute_type), a.up.astype(compute_type), a.tags) for name, a in adapters.items()
     }
     arrays, structure = jax.tree.flatten(cast)
-    return Steering(apply, [jax.tree.unflatten(structure, own) for own in zip(*map(jnp.unstack, arrays), strict=True)], tags)
+    return Steering(
+        apply, [jax.tree.unflatten(structure, own) for own in zip(*map(jnp.unstack, arrays), strict=True)], tags
+    )
 
 
 def side_by_side(several: Sequence[Adapters]) -> Adapters:

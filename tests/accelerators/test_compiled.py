@@ -1,11 +1,13 @@
 """What XLA makes of our programs for real cards.
 
-MPDL_FULL_SIZE=1 makes the same demands of DialoGPT-small with cuDNN's attention, which needs JAX's CUDA install.
+MPDL_FULL_SIZE=1 makes the same demands of DialoGPT-small, and of SmolLM2 with adapters. With JAX's CUDA install, the
+H100s must then use cuDNN's attention.
 """
 
 import json
 import math
 import os
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
@@ -13,14 +15,16 @@ import pytest
 from experiments.compiling.hlo import Program
 from experiments.environment import has_compiler
 from experiments.speed.workload import SIZES
-from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.pretrained.gpt2_tensors import tensor_shapes
+from mpdl_jax.models.families.gpt2 import GPT2Architecture
+from mpdl_jax.models.pretrained import load_architecture
 from mpdl_jax.models.pretrained.random_weights import write_random_model
+from mpdl_jax.models.tensors import tensor_shapes
+from tests.chat_models import write_chat_model
 from tests.toy import ROOT, finish, start
 
 pytestmark = pytest.mark.skipif(not has_compiler(), reason="needs MPDL_EXTRAS=compiler")
 FULL_SIZE = bool(os.environ.get("MPDL_FULL_SIZE"))
-MODEL = SIZES["small"] if FULL_SIZE else Architecture(1, 128, 2, 512, 50257, 128)
+MODEL = SIZES["small"] if FULL_SIZE else GPT2Architecture(n_layer=1, n_embd=128, n_head=2, n_positions=128)
 DECODERS = ("decode_reply_rewrite", "generate_reply", "generate_rewrite")
 
 
@@ -29,17 +33,22 @@ class Compiled(NamedTuple):
     programs: dict
 
 
+HAS_CUDNN = bool(find_spec("nvidia") and find_spec("nvidia.cudnn"))
+
+
 def compile_for(*arguments, code=0):
     script = [ROOT / "experiments/compile_for.py"]
     return finish(
-        start(*arguments, program=script, env={"HF_HUB_OFFLINE": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}), code
+        start(
+            *arguments,
+            program=script,
+            env={"HF_HUB_OFFLINE": str(int(not FULL_SIZE)), "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"},
+        ),
+        code,
     )
 
 
-def compiled_for(card, devices, folder):
-    if not FULL_SIZE:
-        write_random_model(folder / "base", MODEL, ["Any text."])
-    settings = ["model.attention_dropout=0"] if FULL_SIZE else [f"model.base={folder}/base", "training.batch_size=24"]
+def compiled_for(card, devices, folder, settings):
     options = [part for setting in settings for part in ("--set", setting)]
     output, _ = compile_for(card, "--devices", devices, "--hlo", folder / "hlo", "--json", *options)
     return Compiled(json.loads(output), {path.stem: Program(path.read_text()) for path in (folder / "hlo").iterdir()})
@@ -47,14 +56,38 @@ def compiled_for(card, devices, folder):
 
 @pytest.mark.parametrize(("card", "devices"), [("t4", 1), ("h100", 1), ("h100", 8)])
 def test_the_programs_that_a_card_gets(card, devices, tmp_path):
-    figures, programs = compiled_for(card, devices, tmp_path)
+    if not FULL_SIZE:
+        write_random_model(tmp_path / "base", MODEL, ["Any text."])
+    settings = ["model.attention_dropout=0"] if FULL_SIZE else [f"model.base={tmp_path}/base", "training.batch_size=24"]
+    figures, programs = compiled = compiled_for(card, devices, tmp_path, settings)
+    assert_sound(compiled, card, MODEL)
+    if card == "h100":  # For 12 layers, that is under 15,000.
+        assert 90 * 5 * MODEL.layers < figures["serial_kernels"] <= 90 * (34 + 11 * MODEL.layers)
+    if devices > 1:  # Each weight's gradient once.
+        towers = 2 * sum(map(math.prod, tensor_shapes(MODEL).values()))
+        assert towers < summed(programs["reduce"]) < 1.05 * towers
+
+
+@pytest.mark.parametrize(("card", "size"), [("t4", "360M"), ("h100", "1.7B")][not FULL_SIZE :])
+def test_the_programs_for_adapters_on_a_chat_base(card, size, tmp_path):
+    base = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    if not FULL_SIZE:
+        base = write_chat_model(tmp_path / "base", num_hidden_layers=1, hidden_size=128, vocab_size=49152)
+    settings = [f"model.base={base}", "model.adapter_rank=8", *["training.batch_size=24"] * (not FULL_SIZE)]
+    compiled = compiled_for(card, 1, tmp_path, settings)
+    print(json.dumps(compiled.figures))
+    assert_sound(compiled, card, sizes := load_architecture(str(base)))
+    # The base is there once, in 16 bits. The rest is the adapters' and the discriminators' state.
+    assert compiled.figures["resident_gib"] < 0.02 + 2.3 * sum(map(math.prod, tensor_shapes(sizes).values())) / 2**30
+
+
+def assert_sound(compiled, card, model):
+    figures, programs = compiled
     assert figures["fits"] and 0 < figures["memory_gib"] < figures["memory_limit_gib"]
     assert figures["compute_type"] == {"t4": "float16", "h100": "bfloat16"}[card]
     assert [loop["towers"] for loop in figures["token_loops"]] == [2, 2]
-    if card == "h100":  # For 12 layers, that is under 15,000.
-        assert 90 * 5 * MODEL.layers < figures["serial_kernels"] <= 90 * (34 + 11 * MODEL.layers)
-        uses_cudnn = any("__cudnn$fmha" in one.rest for one in programs["gradient"].within())
-        assert uses_cudnn == FULL_SIZE
+    uses_cudnn = any("__cudnn$fmha" in one.rest for one in programs["gradient"].within())
+    assert uses_cudnn == (FULL_SIZE and HAS_CUDNN and card == "h100")
 
     for name in DECODERS:
         program = programs[name]
@@ -62,23 +95,25 @@ def test_the_programs_that_a_card_gets(card, devices, tmp_path):
         sorted_sizes = [max(one.shapes[0]) for one in program.within() if one.operation == "sort"]
         assert max(sorted_sizes, default=0) < 1000 and (sorted_sizes or name == "generate_rewrite")
         assert not any(one.is_collective or one.calls_the_host for one in in_loop)
-        assert any(is_head(one) for one in in_loop)
-        assert not any(is_head(one) for one in program.kernels(program.token_loop()))  # It is read, never written.
+        assert any(is_head(one, model) for one in in_loop)
+        assert not any(
+            is_head(one, model) for one in program.kernels(program.token_loop())
+        )  # It is read, never written.
 
-    summed = {name: sum(one.size for one in p.kernels() if one.is_collective) for name, p in programs.items()}
-    assert summed["gradient"] == summed["update"] == 0
-    if devices > 1:  # Each weight's gradient once. The discriminators have the rest.
-        towers = 2 * sum(map(math.prod, tensor_shapes(MODEL).values()))
-        assert towers < summed["reduce"] < 1.05 * towers
+    assert summed(programs["gradient"]) == summed(programs["update"]) == 0
 
 
-def is_head(instruction):
+def summed(program):
+    return sum(one.size for one in program.kernels() if one.is_collective)
+
+
+def is_head(instruction, model):
     sizes = instruction.shapes[0] if instruction.shapes else ()
     return (
-        MODEL.width in sizes[-2:]
-        and max(sizes) >= MODEL.vocabulary_size
+        model.width in sizes[-2:]
+        and max(sizes) >= model.vocabulary_size
         and max(sizes) < 2**16
-        and min(sizes[-2:]) == MODEL.width
+        and min(sizes[-2:]) == model.width
     )
 
 

@@ -9,8 +9,8 @@ from flax import nnx
 
 import mpdl_jax
 from mpdl_jax.method.mappings import X_TO_S
+from mpdl_jax.models.backbone import Options
 from mpdl_jax.models.layers import cast_linears
-from mpdl_jax.models.tower import Options
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.platform import CPU, choose_platform
@@ -20,7 +20,7 @@ from mpdl_jax.training.kernels import training_devices
 from tests.accelerators.cards import described, pretend
 from tests.model.towers import Example, assert_close, examples, loss_and_gradients, micro_batches, small_tower
 from tests.toy import CONTEXTS, config_file, everyday_replies, read_log, styled
-from tests.training.steps import take_step, trained
+from tests.training.steps import resident_bytes, take_step, trained
 
 FUSED = {"model.attention_dropout": 0.0}
 
@@ -75,7 +75,7 @@ def test_a_cards_step_in_float32_is_the_cpus(transfer, toy_run, monkeypatch):
     pretend(monkeypatch, "t4")
     on_card = trained(toy_run, settings)
     found, pseudo = take_step(on_card)
-    assert on_card.engine.devices.platform.stack_towers and list(found) == list(expected)
+    assert on_card.engine.decoder.together and list(found) == list(expected)
     assert found == pytest.approx(expected, rel=1e-4)
     for name, chain in expected_pseudo.items():
         np.testing.assert_equal((pseudo[name].middles, pseudo[name].texts), (chain.middles, chain.texts))
@@ -86,7 +86,7 @@ def test_the_towers_take_turns_where_both_do_not_fit(toy_run, monkeypatch):
     pretend(monkeypatch, "t4")
     settings = {"machine.compute_type": "float32"}
     roomy = trained(toy_run, settings).engine
-    resident = memory.resident_bytes(roomy.programs, roomy.state)
+    resident = resident_bytes(roomy)
     for free, loops in ((10**7, 1), (10**5, 2)):
         monkeypatch.setattr(Devices, "memory_limit", lambda _, free=free: (resident + free) / memory.USABLE_SHARE)
         assert len(trained(toy_run, settings).engine.decoder.groups([mpdl_jax.Decoding()] * 2)) == loops
@@ -100,7 +100,9 @@ def refuse(_):
 def test_a_failing_kernel_is_named_and_the_plain_one_is_used(spoil, cause, toy_run, monkeypatch, capsys):
     run = RunFolder.open(toy_run)
     pretend(monkeypatch, "h100", spoil)
-    assert not training_devices(with_overrides(run.config, FUSED), run.architecture).platform.fused_attention
+    assert not training_devices(
+        with_overrides(run.config, FUSED), run.architecture, run.tokenizer.template
+    ).platform.fused_attention
     message = capsys.readouterr().err
     assert cause in message and "goes on with plain attention" in message
 
@@ -108,12 +110,12 @@ def test_a_failing_kernel_is_named_and_the_plain_one_is_used(spoil, cause, toy_r
 def test_a_frequent_tokens_gradient_is_summed_in_float32():
     """The token is in sources only, and the head is another table, so all its gradient comes from the lookup."""
     tower = small_tower()
-    tower.own_head = nnx.data(nnx.Param(tower.head))
+    tower.backbone.own_head = nnx.data(nnx.Param(tower.backbone.head))
     pair = Example(np.zeros(2, np.int32), np.ones(1, np.int32), X_TO_S.tag, 1e-3, 0)
     batches = micro_batches([pair] * 1000, rows=128)
     expected, found = (loss_and_gradients(cast_linears(tower, kind), batches)[1] for kind in ("float32", "bfloat16"))
     for table in ("embedding", "position_embedding"):
-        ours, exact = (np.float32(getattr(gradients, table)[...][0]) for gradients in (found, expected))
+        ours, exact = (np.float32(getattr(gradients.backbone, table)[...][0]) for gradients in (found, expected))
         assert 0 < np.linalg.norm(ours - exact) < 0.05 * np.linalg.norm(exact)
 
 

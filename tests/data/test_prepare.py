@@ -40,7 +40,7 @@ def test_tcfc_and_gyafc_are_read_as_shipped(folder, tokenizer):
         (("transfer_s0", "transfer_s1"), transfer_rows()),
     ):
         train, held_out = (
-            set(zip(*(texts_of(getattr(split, side), tokenizer) for side in sides), strict=True))
+            set(zip(*(getattr(split, side).texts() for side in sides), strict=True))
             for split in (data.train, data.validation)
         )
         assert train | held_out == set(expected)
@@ -68,10 +68,7 @@ def test_over_long_rows_are_counted_and_test_text_in_training_is_warned_of(folde
 def test_subsets_are_nested_and_seeded(folder, tokenizer):
     def subset(size, seed=0):
         return set(
-            texts_of(
-                prepare(PAPER.model_copy(update={"transfer_size": size}), tokenizer, folder, seed).train.transfer_s0,
-                tokenizer,
-            )
+            prepare(PAPER.model_copy(update={"transfer_size": size}), tokenizer, folder, seed).train.transfer_s0.texts()
         )
 
     assert len(subset(5)) == 5
@@ -104,7 +101,7 @@ def test_the_cache_is_used_and_is_redone_when_stale_or_damaged(folder, tokenizer
 
     def contexts():
         calls.clear()
-        return texts_of(prepare(PAPER, tokenizer, folder, 0).train.contexts, tokenizer), len(calls)
+        return prepare(PAPER, tokenizer, folder, 0).train.contexts.texts(), len(calls)
 
     first, _ = contexts()
     assert contexts() == (first, 0)

@@ -57,9 +57,7 @@ def test_a_judge_from_10000_and_200_lines_is_balanced(toy_run):
 
 def test_the_svms_accuracy_on_the_shakespeare_test_split(real_data_dir, hub):
     base = load_base_model(str(hub("distilgpt2")))
-    corpus = judge_corpus(
-        prepare_transfer(DataSpec(transfer="shakespeare"), base.tokenizer, real_data_dir), base.tokenizer
-    )
-    about = svm_judge(corpus, base.tokenizer, base.tensors["wte.weight"]).about
+    corpus = judge_corpus(prepare_transfer(DataSpec(transfer="shakespeare"), base.tokenizer, real_data_dir))
+    about = svm_judge(corpus, base.tokenizer, base.embeddings).about
     assert about["held_out"] == [1462, 1462]
     assert about["accuracy"] == pytest.approx(80.6, abs=0.5)

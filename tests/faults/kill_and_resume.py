@@ -10,9 +10,14 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from mpdl_jax.runs.saving import UNFINISHED
 from tests.toy import assert_same_run, config_file, finish, read_log, start, wait_until, write_toy
 
 STEPS_PER_KILL = 12
+
+
+def is_saving(run):
+    return any((run / "checkpoints").glob(UNFINISHED))
 
 
 def kill_and_resume(folder, config, kills):
@@ -35,14 +40,12 @@ def kill_and_resume(folder, config, kills):
         else:
             wait_until(lambda target=target: len(read_log(run)) >= target, process)
             if in_save:
-                wait_until((run / "checkpoints/partial").exists, process)
+                wait_until(lambda: is_saving(run), process)
             time.sleep(rng.uniform(0, 0.02))
         process.kill()
         process.communicate()
         stage = "in the dual stage" if len(read_log(run)) > steps // 2 else "in the freeze stage"
-        moments[
-            "while starting" if kill % 10 == 9 else "in a save" if (run / "checkpoints/partial").exists() else stage
-        ] += 1
+        moments["while starting" if kill % 10 == 9 else "in a save" if is_saving(run) else stage] += 1
     finish(start(*command, run))
     assert_same_run(run, folder / "whole")
     assert read_log(run, "pseudo.jsonl") == read_log(folder / "whole", "pseudo.jsonl")

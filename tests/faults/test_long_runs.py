@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mpdl_jax.method import Pseudo
 from mpdl_jax.runs.health import WINDOW_STEPS, Health
-from mpdl_jax.training.pseudo import Pseudo
 from tests.toy import CONTEXTS, HANG_SECONDS, config_file, finish, start, wait_until
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory use from /proc")

@@ -71,6 +71,8 @@ def test_saves_happen_by_elapsed_time_and_machine_settings_are_kept(run_copy, to
             "machine.save_minutes=0.00000001",
             "--set",
             "machine.keep_checkpoints=3",
+            "--set",
+            "machine.keep_best=false",
         )
     )
     assert steps_saved(run_copy) == [STEPS + 1, STEPS + 2, STEPS + 3]
@@ -116,7 +118,7 @@ def test_a_write_that_fails_leaves_the_last_good_checkpoint(run_copy, toy_run):
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (40_000, 40_000))
     _, errors = finish(process, 2)
     assert "Free some disk space" in errors and "Traceback" not in errors
-    assert steps_saved(run_copy) == [FREEZE_STEPS, STEPS]  # A late write may leave `partial`, until the next save.
+    assert steps_saved(run_copy) == [FREEZE_STEPS, STEPS]
     np.testing.assert_equal(stored_arrays(run_copy), stored_arrays(toy_run))
 
 
@@ -124,13 +126,15 @@ FAILING_SAVES = """
 import pathlib, resource, sys, time
 import jax.numpy as jnp
 from data_pipeline.errors import UserError
-from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.saving import Saver
 
 arrays = {str(number): jnp.arange(2000.0 * (1 + number % 8)) for number in range(40)}
 resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 for attempt in range(8):
     try:
-        Checkpoints(pathlib.Path(sys.argv[1], str(attempt))).save(1, {"forward": arrays}, keep=1)
+        saver = Saver(pathlib.Path(sys.argv[1], str(attempt)), keep=1)
+        saver.save(1, {"forward": arrays})
+        saver.wait()
     except UserError:
         print("refused")
     time.sleep(0.1)

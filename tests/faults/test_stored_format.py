@@ -11,8 +11,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import mpdl_jax
-from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.runs.folder import FORMAT, read_manifest
+from mpdl_jax.runtime.flat import named_arrays
 from tests.toy import read_log
 from tests.training.steps import trained
 
@@ -39,5 +39,6 @@ def test_format_1s_shared_adam_state_is_split_with_nothing_lost(tmp_path, monkey
     new = named_arrays(trained(Path("run")).engine.state.optimizer)
     assert old.pop("discriminators.count") == new.pop("discriminators.style.count") == 500
     assert new.pop("discriminators.context.count") == 500 - 350
+    assert (new.pop("applied_in_a_row"), new.pop("skipped_in_a_row")) == (old.pop("streak"), 0)
     renamed = {re.sub(r"^discriminators\.(mu|nu)\.(\w+)", r"discriminators.\2.\1", name): old[name] for name in old}
     np.testing.assert_equal(*jax.device_get((new, renamed)))

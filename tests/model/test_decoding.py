@@ -1,4 +1,3 @@
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -7,38 +6,32 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpdl_jax.decoding.decode import Prompts, as_sentences, as_text, decode, decode_stacked
+from mpdl_jax.decoding.beam import beam_search
 from mpdl_jax.decoding.decoder import row_keys
-from mpdl_jax.decoding.loop import Loop
+from mpdl_jax.decoding.loop import TokenLoop
 from mpdl_jax.decoding.sampling import choose, sample
+from mpdl_jax.decoding.text import as_sentences
 from mpdl_jax.decoding.top_k import top_k
 from mpdl_jax.method.mappings import S_TO_Y, X_TO_S
-from mpdl_jax.runtime.platform import CPU, Platform
 from mpdl_jax.settings.config import Decoding
-from tests.model.towers import END, sentences, small_tower
+from tests.model.towers import END, ON_ACCELERATOR, ON_CPU, decode, sentences, small_tower
 from tests.plain import REPLY_S1, PlainTower
 
 MOST, ROWS = 10, 16
-ON_CPU, ON_ACCELERATOR = Loop(END, MOST, replace(CPU, skip_padding_from=0)), Loop(END, MOST, Platform("gpu", "float32"))
 SAMPLING = Decoding(top_k=0, temperature=3.0, min_tokens=3, no_repeat_ngram=2)
 SOURCES = sentences(np.resize([1, 10, 4, 7, 2], ROWS))
-_decode = jax.jit(decode, static_argnums=(2, 3))
 
 
 def ending_tower(form="joint"):
     """Some of its texts end early and some do not."""
     tower = small_tower(form, seed=3)
-    tower.embedding[...] = tower.embedding[...].at[END].add(0.6 * tower.embedding[...][:END].mean(0))
+    table = tower.backbone.embedding
+    table[...] = table[...].at[END].add(0.6 * table[...][:END].mean(0))
     return tower
 
 
-def prompts(sources, seed=0, mapping=X_TO_S):
-    tags = np.tile(np.float32(mapping.tag), (ROWS, 1))
-    return Prompts(as_text(sources, ROWS, MOST, END), tags, row_keys(seed, "test", 0, ROWS))
-
-
-def run(tower, sources, decoding, loop=ON_CPU, seed=0):
-    text = _decode(tower, prompts(sources, seed), decoding, loop)
+def run(tower, sources, decoding, platform=ON_CPU, seed=0):
+    (text,) = decode([(tower, X_TO_S, sources, decoding, seed)], platform)
     return [sentence.tolist() for sentence in as_sentences(text)[: len(sources)]]
 
 
@@ -48,12 +41,12 @@ def repeats(tokens, size):
 
 
 @pytest.mark.parametrize("form", ["joint", "routed"])
-@pytest.mark.parametrize("loop", [ON_CPU, ON_ACCELERATOR])
-def test_cached_decoding_equals_uncached(form, loop):
+@pytest.mark.parametrize("platform", [ON_CPU, ON_ACCELERATOR])
+def test_cached_decoding_equals_uncached(form, platform):
     tower = ending_tower(form)
     expected = [PlainTower(tower, END).greedy(source, REPLY_S1, MOST) for source in SOURCES]
     assert len({tuple(tokens) for tokens in expected}) > 2
-    assert run(tower, SOURCES, Decoding(), loop) == expected
+    assert run(tower, SOURCES, Decoding(), platform) == expected
 
 
 @settings(max_examples=25)
@@ -81,9 +74,8 @@ def test_a_short_prompt_gets_the_same_greedy_reply_beside_a_long_one():
 )
 def test_two_towers_in_one_loop_give_what_each_gives_alone(form, both):
     towers = [ending_tower(form), small_tower(form, seed=4)]
-    asked = [prompts(SOURCES), prompts(SOURCES[:4:-1], 1, S_TO_Y)]
-    together = jax.jit(decode_stacked, static_argnums=(2, 3))(towers, asked, both, ON_ACCELERATOR)
-    alone = [_decode(*one, ON_CPU) for one in zip(towers, asked, both, strict=True)]
+    asked = [(towers[0], X_TO_S, SOURCES, both[0], 0), (towers[1], S_TO_Y, SOURCES[:4:-1], both[1], 1)]
+    together, alone = decode(asked, ON_ACCELERATOR), [decode([one], ON_CPU)[0] for one in asked]
     assert not np.array_equal(alone[0].tokens, alone[1].tokens)
     np.testing.assert_equal(*jax.device_get((together, alone)))
 
@@ -120,15 +112,15 @@ def plain_beam_search(tower, source, decoding):
 
 
 @pytest.mark.parametrize(
-    ("decoding", "loop"),
+    ("decoding", "platform"),
     [
         (Decoding(beams=3, length_penalty=0.5), ON_CPU),
         (Decoding(beams=2, length_penalty=2.2, min_tokens=4, no_repeat_ngram=2), ON_ACCELERATOR),
     ],
 )
-def test_beam_search_equals_a_plain_search(decoding, loop):
+def test_beam_search_equals_a_plain_search(decoding, platform):
     tower = ending_tower()
-    assert run(tower, SOURCES[:5], decoding, loop) == [
+    assert run(tower, SOURCES[:5], decoding, platform) == [
         plain_beam_search(PlainTower(tower, END), s, decoding) for s in SOURCES[:5]
     ]
 
@@ -145,7 +137,10 @@ def test_beam_search_equals_a_plain_search(decoding, loop):
 )
 def test_tokens_are_drawn_with_the_right_shares(decoding, expected):
     chosen = choose(
-        jnp.log(jnp.tile(jnp.array([0.1, 0.5, 0.15, 0.25]), (20_000, 1))), row_keys(0, "test", 0, 20_000), [decoding]
+        jnp.log(jnp.tile(jnp.array([0.1, 0.5, 0.15, 0.25]), (20_000, 1))),
+        row_keys(0, "test", 0, 20_000),
+        jnp.zeros(20_000, int),
+        [decoding],
     )
     np.testing.assert_allclose(
         np.bincount(chosen, minlength=4) / 20_000, np.divide(expected, sum(expected)), atol=0.012
@@ -160,7 +155,20 @@ def test_no_work_is_done_once_every_row_has_ended():
         return jax.nn.one_hot(jnp.where(step >= ends, 1, 0), 2), ends
 
     text = sample(
-        advance, jnp.array([1, 3]), jnp.zeros((2, 2), jnp.uint32), jnp.ones(2, bool), [Decoding()], Loop(1, 40)
+        advance, jnp.array([1, 3]), jnp.zeros((2, 2), jnp.uint32), jnp.ones(2, bool), [Decoding()], TokenLoop(1, 40)
     )
     assert text.lengths.tolist() == [1, 3]
     assert len(steps) == 4
+
+
+@pytest.mark.parametrize("decoding", [Decoding(), Decoding(beams=2), Decoding(min_tokens=2)])
+def test_any_of_several_tokens_ends_a_turn(decoding):
+    def advance(tokens, cache, step):
+        return jnp.where(step >= 1, jnp.array([[0.0, -9, 9, -9]]), jnp.array([[9.0, -9, -9, 0]])), cache
+
+    loop, wanted = TokenLoop(1, 4, other_ends=(2,)), jnp.ones(1, bool)
+    if decoding.beams > 1:
+        text = beam_search(lambda *inputs: (advance(*inputs)[0].repeat(2, 0), ()), (), wanted, decoding, loop)
+    else:
+        text = sample(advance, (), jnp.zeros((1, 2), jnp.uint32), wanted, [decoding], loop)
+    assert as_sentences(text)[0].tolist() == [0] * max(decoding.min_tokens, 1) and text.finished.all()

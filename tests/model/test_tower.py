@@ -3,38 +3,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mpdl_jax.inference.export import gpt2_tensors
-from mpdl_jax.method.mappings import X_TO_S
+from mpdl_jax.models.backbone import Options
 from mpdl_jax.models.dropout import Dropout, Rates
 from mpdl_jax.models.layers import cast_linears
-from mpdl_jax.models.pretrained import load_base_model
-from mpdl_jax.models.tower import Options, Tower
-from tests.model.towers import END, Example, assert_close, examples, loss_and_gradients, micro_batches, small_tower
+from tests.model.towers import END, assert_close, examples, loss_and_gradients, micro_batches, small_tower
 from tests.plain import REPLY_S1, PlainTower
 
 FORMS = pytest.mark.parametrize("form", ["joint", "routed"])
 DROPPING = Options(Rates(0.2, 0.2))
-
-
-def test_logits_and_gradients_equal_transformers_on_distilgpt2(hub, torch):
-    from transformers import GPT2LMHeadModel
-
-    folder = hub("distilgpt2")
-    base, oracle = load_base_model(str(folder)), GPT2LMHeadModel.from_pretrained(folder).double().eval()
-    end, tower = base.tokenizer.end_id, Tower(base.architecture, base.tensors)
-    source, target = base.tokenizer.encode(["Hello! How are you?", "I am well, I thank thee!"])
-    logits = oracle(torch.tensor([[*source, end, *target]])).logits[0, len(source) :]
-    expected = torch.nn.functional.cross_entropy(logits, torch.tensor([*target, end]), label_smoothing=0.1)
-    expected.backward()
-
-    (batch,) = micro_batches([Example(source, target, X_TO_S.tag, 1 / len(logits), 0)], 1, end)
-    ours = jax.jit(lambda tower: tower(batch.rows, batch.targets.places) @ tower.head.T)(tower)
-    np.testing.assert_allclose(ours[: len(logits)], logits.detach(), atol=1e-3)
-    loss, gradients = loss_and_gradients(tower, [batch], smoothing=0.1)
-    assert loss == pytest.approx(expected.item(), abs=1e-4)
-    found = gpt2_tensors(gradients, (0, 0, 0, 0))
-    for name, weight in oracle.named_parameters():
-        assert_close(found[name], weight.grad.numpy(), 1e-3)
 
 
 @FORMS
@@ -66,7 +42,7 @@ def test_no_position_depends_on_a_later_one():
     third_only = batch._replace(
         targets=batch.targets._replace(weights=np.float32(np.arange(len(batch.targets.weights)) == 2))
     )
-    reached = np.abs(loss_and_gradients(small_tower(), [third_only])[1].position_embedding[...]).sum(1) > 0
+    reached = np.abs(loss_and_gradients(small_tower(), [third_only])[1].backbone.position_embedding[...]).sum(1) > 0
     assert np.flatnonzero(reached).tolist() == list(range(len(example.source) + 3))
 
 

@@ -1,5 +1,7 @@
 """Small towers and batches for the model's tests."""
 
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -7,13 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from data_pipeline.packing import Examples, Packer
+from data_pipeline.template import Template
+from mpdl_jax.decoding.decoder import Decoder, Pass, row_keys
 from mpdl_jax.method.mappings import X_TO_S
-from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.likelihood import weighted_nll
-from mpdl_jax.models.tower import PLAIN, Tower
+from mpdl_jax.models.backbone import PLAIN
+from mpdl_jax.models.families.gpt2 import GPT2Architecture
+from mpdl_jax.models.incremental import Decodable
+from mpdl_jax.models.likelihood import token_losses
+from mpdl_jax.models.tensors import from_tensors
+from mpdl_jax.models.tower import Tower
+from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.runtime.platform import CPU, Platform
 from tests.tiny import tiny_tensors
 
 VOCABULARY, END = 12, 11
+TEMPLATE = Template.plain(END)
+ON_CPU, ON_ACCELERATOR = replace(CPU, skip_padding_from=0), Platform("gpu", "float32")
 
 
 class Example(NamedTuple):
@@ -30,12 +41,10 @@ def as_groups(chosen):
 
 
 def small_tower(form="joint", seed=0):
-    tower = Tower(
-        Architecture(2, 32, 4, 128, VOCABULARY, 128), tiny_tensors(vocabulary=VOCABULARY, seed=seed, scale=0.3), form
-    )
-    tower = jax.tree.map(jnp.asarray, tower)
-    tower.tags[...] = jnp.asarray(np.random.default_rng(seed).normal(0, 0.3, (4, 32)), jnp.float32)
-    return tower
+    sizes = GPT2Architecture(n_layer=2, n_embd=32, n_head=4, vocab_size=VOCABULARY, n_positions=128)
+    backbone = from_tensors(sizes, tiny_tensors(vocabulary=VOCABULARY, seed=seed, scale=0.3))
+    tags = np.random.default_rng(seed).normal(0, 0.3, (4, 32)).astype(np.float32)
+    return jax.tree.map(jnp.asarray, Tower(backbone, tags, None, form))
 
 
 def sentences(lengths, seed=0):
@@ -48,17 +57,27 @@ def examples(count=6):
     return [Example(*pair, X_TO_S.tag, 0.5 + number, 0, noise=number) for number, pair in enumerate(pairs)]
 
 
-def micro_batches(chosen, rows=2, end_id=END):
-    return list(Packer(32, (rows,), 1, end_id).pack(as_groups(chosen)))
+def micro_batches(chosen, rows=2, template=TEMPLATE):
+    return list(Packer(32, (rows,), 1, template).pack(as_groups(chosen)))
 
 
-_gradient = jax.jit(jax.value_and_grad(lambda *arguments: weighted_nll(*arguments).sum()), static_argnums=(2, 3))
+_gradient = jax.jit(jax.value_and_grad(lambda *arguments: token_losses(*arguments).sum()), static_argnums=(2, 3))
 
 
 def loss_and_gradients(tower, batches, options=PLAIN, smoothing=0.0):
     return jax.tree.map(
         lambda *parts: np.sum(parts, 0), *(_gradient(tower, batch, options, smoothing) for batch in batches)
     )
+
+
+def decode(passes, platform, template=TEMPLATE, base=None, rows=16, most=10):
+    """Each pass is (tower, mapping, sources, settings, seed). They share one loop."""
+    decoder = Decoder(replace(Devices.of(jax.devices()), platform=platform), template, most, together=True)
+    asked = (
+        Pass(tower, mapping.tag, decoder.put(sources, rows), row_keys(seed, "test", 0, rows), settings)
+        for tower, mapping, sources, settings, seed in passes
+    )
+    return decoder(partial(Decodable, base=base), *asked)
 
 
 def assert_close(first, second, tolerance=1e-4):

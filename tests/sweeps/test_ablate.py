@@ -114,12 +114,21 @@ def test_seeds_tasks_a_dry_run_and_a_failure(ablate, tmp_path):
     ]
 
 
-def test_other_settings_get_another_folder(toy, toy_run):
-    assert runs.plan(with_overrides(toy, {"name": "run"}), [System()], 1, toy_run.parent)[0].folder == toy_run
-    assert (
-        runs.plan(with_overrides(toy, {"name": "run", "training.steps": 7}), [System()], 1, toy_run.parent)[0].folder
-        != toy_run
-    )
+def test_other_settings_get_another_folder(toy_run):
+    def folder(typed):
+        return runs.plan(toy_run / "config.yaml", {"name": "run"} | typed, [System()], 1, toy_run.parent)[0].folder
+
+    assert folder({}) == toy_run != folder({"training.steps": 7})
+
+
+def test_a_folders_name_is_what_it_was_in_format_1():
+    assert runs._identity(mpdl_jax.load_config("sample")) == "c880e183"
+
+
+def test_a_typed_setting_beats_a_sweeps_variant(toy_run, tmp_path, capsys):
+    (run,) = runs.plan(toy_run / "config.yaml", {"model.form": "joint"}, [System(("srjt",))], 1, tmp_path)
+    assert (run.config.model.form, run.config.method.dual) == ("joint", "inverse")
+    assert "typed model.form" in capsys.readouterr().err
 
 
 def test_scores_of_another_test_file_do_not_finish_a_run(toy, run_copy):

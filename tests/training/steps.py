@@ -2,10 +2,12 @@
 
 import jax
 
+from mpdl_jax.method.algorithm import pseudo_losses, pseudo_pairs, supervised_losses
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.runs.journal import metrics_row
 from mpdl_jax.settings.loading import with_overrides
-from mpdl_jax.training.start import build_algorithm, resume
+from mpdl_jax.training.memory import Planner
+from mpdl_jax.training.start import resume
+from mpdl_jax.training.trainer import Trainer
 from tests.toy import STEPS
 
 NEXT = STEPS + 1
@@ -15,13 +17,25 @@ NO_DROPOUT = {"model.dropout": 0.0, "model.attention_dropout": 0.0}
 def trained(toy_run, overrides=None):
     stored = RunFolder.open(toy_run)
     config = with_overrides(stored.config, {"training.steps": 9999} | (overrides or {}))
-    return build_algorithm(resume(config, RunFolder(toy_run, stored.manifest, config)))
+    return Trainer.of(resume(config, RunFolder(toy_run, stored.manifest, config)))
 
 
-def take_step(algorithm, number=NEXT):
-    step = algorithm.step(number)
-    return metrics_row(step._replace(outcome=jax.device_get(step.outcome)), 0.0), step.pseudo
+def take_step(trainer, number=NEXT):
+    step = trainer.step(number)
+    return trainer.metrics(step), step.made
+
+
+def dual_losses(trainer, number=NEXT):
+    """The batch, the pseudo text and the pairs of a step that is not taken."""
+    algorithm, batch = trainer.engine.algorithm, trainer.batch(number)
+    made = pseudo_pairs(algorithm, trainer.engine, batch)
+    return batch, made, supervised_losses(algorithm, batch, True) | pseudo_losses(algorithm, batch, made)
 
 
 def snapshot(tree):
     return [array.copy() for array in jax.device_get(jax.tree.leaves(tree))]
+
+
+def resident_bytes(engine):
+    template = engine.decoder.template
+    return Planner(engine.config, engine.programs, template, engine.state, engine.frozen, None).resident_bytes()

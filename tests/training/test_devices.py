@@ -32,7 +32,7 @@ from tests.toy import (
     styled,
     wait_until,
 )
-from tests.training.steps import NEXT, take_step, trained
+from tests.training.steps import NEXT, resident_bytes, take_step, trained
 
 FOUR = {"JAX_NUM_CPU_DEVICES": "4"}
 
@@ -133,6 +133,7 @@ def test_collectives_on_four_devices(toy_run):
     assert replicated["reduce"]["reduced"] == pytest.approx(
         replicated["weights"], abs=20
     )  # Each gradient once, and the losses.
+    assert replicated["discriminator"]["reduced"] == pytest.approx(replicated["style_weights"], abs=20)
     assert sharded["decode"]["top"] > 0 == sharded["decode"]["nested"]
     assert replicated["share_on_one_device"] == 1
     assert sharded["share_on_one_device"] < 0.3
@@ -141,8 +142,8 @@ def test_collectives_on_four_devices(toy_run):
 def test_a_dual_step_reads_from_the_device_once_and_compiles_nothing(toy_run, monkeypatch):
     from jax._src.array import ArrayImpl
 
-    algorithm = trained(toy_run)
-    take_step(algorithm)
+    trainer = trained(toy_run)
+    take_step(trainer)
     reads, stray, compiles = [], [], []
     inside, device_get, as_array, value = threading.local(), jax.device_get, np.asarray, ArrayImpl._value
 
@@ -164,15 +165,19 @@ def test_a_dual_step_reads_from_the_device_once_and_compiles_nothing(toy_run, mo
     monkeypatch.setattr(ArrayImpl, "_value", property(lambda array: value.fget(watch(array))))
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiles.append(event))
     for number in range(NEXT + 1, NEXT + 21):
-        algorithm.step(number)
-    algorithm.step(1)
+        trainer.step(number)
+    trainer.step(1)
     assert (len(reads), stray, compiles) == (20, [], [])
 
 
 def test_the_programs_lower_for_a_tpu_with_no_host_callback(toy_run):
     stored, devices = RunFolder.open(toy_run), Devices.of(jax.devices())
     run = Lowering(
-        stored.config, stored.architecture, replace(devices, platform=Platform("tpu", "bfloat16")), backend="tpu"
+        stored.config,
+        stored.architecture,
+        stored.tokenizer.template,
+        replace(devices, platform=Platform("tpu", "bfloat16")),
+        backend="tpu",
     )
     programs = {"decode": run.decoding(next(run.token_loops())[1]), "gradient": run.gradient(2), **dict(run.update())}
     for name, lowered in programs.items():
@@ -184,7 +189,7 @@ def test_the_programs_lower_for_a_tpu_with_no_host_callback(toy_run):
 def test_the_micro_batch_shrinks_to_fit_the_device(toy_run, monkeypatch):
     roomy = trained(toy_run, {"machine.micro_batch_tokens": None}).engine
     rows = max(roomy.packer.sizes)
-    resident = memory.resident_bytes(roomy.programs, roomy.state)
+    resident = resident_bytes(roomy)
     scratch = memory.scratch_bytes(roomy.compiled.accumulate[rows])
     monkeypatch.setattr(Devices, "memory_limit", lambda _: (resident + 0.7 * scratch) / memory.USABLE_SHARE)
     tight = trained(toy_run, {"machine.micro_batch_tokens": None}).engine

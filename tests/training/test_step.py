@@ -1,5 +1,6 @@
 import copy
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -9,12 +10,13 @@ import pytest
 import mpdl_jax
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.weights import Weights
+from mpdl_jax.method import paper_algorithm
+from mpdl_jax.method.algorithm import supervised_losses
 from mpdl_jax.method.mappings import X_TO_S, Towers
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.settings.config import Method, Training
+from mpdl_jax.settings.config import Config, Training
 from mpdl_jax.settings.loading import with_overrides
-from mpdl_jax.training.discrimination import NO_LESSONS
-from mpdl_jax.training.optimizer import learning_rate, loss_weights
+from mpdl_jax.training.optimizer import learning_rate
 from tests import plain
 from tests.model.towers import assert_close
 from tests.toy import CONTEXTS, FREEZE_STEPS, STEPS, everyday_replies, read_log, styled, write_rows
@@ -22,12 +24,12 @@ from tests.training.steps import NEXT, NO_DROPOUT, snapshot, take_step, trained
 
 
 def test_the_steps_loss_equals_the_plain_formula(toy_run):
-    algorithm = trained(toy_run, NO_DROPOUT)
-    state, embeddings = algorithm.engine.state, RunFolder.open(toy_run).embeddings()
-    forward, backward = (plain.PlainTower(tower, algorithm.tokenizer.end_id) for tower in state.towers)
-    d_x, d_y = copy.deepcopy(jax.tree.map(np.array, state.discriminators))
-    row, pseudo = take_step(algorithm)
-    batch = algorithm.sample(NEXT)
+    trainer = trained(toy_run, NO_DROPOUT)
+    state, embeddings = trainer.engine.state, RunFolder.open(toy_run).embeddings()
+    forward, backward = (plain.PlainTower(tower, trainer.tokenizer.end_id) for tower in state.towers)
+    d_x, d_y = copy.deepcopy(jax.tree.map(np.array, state.discriminators)).values()
+    row, pseudo = take_step(trainer)
+    batch = trainer.batch(NEXT)
 
     def nll(tower, tag, sources, targets, weights=(1,) * 7):
         terms = [weight * tower.nll(s, t, tag, 0.01) for s, t, weight in zip(sources, targets, weights, strict=True)]
@@ -57,45 +59,54 @@ def test_the_steps_loss_equals_the_plain_formula(toy_run):
 
 
 def test_the_update_equals_optax_adamw(toy_run):
-    algorithm = trained(toy_run)
-    engine, training = algorithm.engine, algorithm.engine.config.training
-    engine.accumulate(engine.pack(algorithm.losses(algorithm.sample(NEXT), {}, NEXT), NEXT), NEXT)
+    trainer = trained(toy_run)
+    engine, training = trainer.engine, trainer.engine.config.training
+    engine.add_losses(supervised_losses(engine.algorithm, trainer.batch(NEXT), True))
+    engine.accumulate(engine.pack_pending(NEXT), NEXT)
     gradients = jax.tree.map(lambda array: np.array(array[0]), Towers(*(totals.gradients for totals in engine.totals)))
     towers, moments = jax.tree.map(np.array, (engine.state.towers, engine.state.optimizer.towers))
     is_tag = jax.tree.map(lambda weight: weight.shape == (4, 32), towers)
     decays = jax.tree.map(lambda weight, tag: weight.ndim > 1 and not tag, towers, is_tag)
-    oracle = optax.adamw(learning_rate(training, NEXT), weight_decay=training.weight_decay, mask=decays)
+    oracle = optax.adamw(
+        training.learning_rate * (training.warmup_steps / NEXT) ** 0.5, weight_decay=training.weight_decay, mask=decays
+    )
     clipped, _ = optax.clip_by_global_norm(training.clip_norm).update(gradients, None)
     changes, _ = oracle.update(clipped, (moments, *oracle.init(towers)[1:]), towers)
     expected = jax.tree.map(
         lambda w, change, tag: w + change * (training.tag_rate_factor if tag else 1), towers, changes, is_tag
     )
-    engine.update({}, NO_LESSONS, NEXT)
+    engine.apply_gradients(NEXT)
     assert_close(engine.state.towers, expected, 1e-6)
     assert not any(array.any() for array in snapshot(engine.totals))
 
 
 def test_each_discriminator_counts_its_own_steps(toy_run, toy):
     """Adam's first step moves a weight by the rate. Under D_ỹ's count, D_x's would be nearly twice that."""
-    algorithm = trained(toy_run)
-    engine = algorithm.engine
+    trainer = trained(toy_run)
+    engine = trainer.engine
     moments = engine.state.optimizer.discriminators
-    assert (moments.context.count, moments.style.count) == (STEPS - FREEZE_STEPS, STEPS)
-    fresh = moments._replace(context=jax.tree.map(lambda array: 0 * array, moments.context))
+    assert (moments["context"].count, moments["style"].count) == (STEPS - FREEZE_STEPS, STEPS)
+    fresh = moments | {"context": jax.tree.map(lambda array: 0 * array, moments["context"])}
     engine.state = engine.state._replace(optimizer=engine.state.optimizer._replace(discriminators=fresh))
-    before = snapshot(engine.state.discriminators.context)
-    take_step(algorithm)
+    before = snapshot(engine.state.discriminators["context"])
+    take_step(trainer)
     moves = [
-        np.abs(new - old).max() for new, old in zip(snapshot(engine.state.discriminators.context), before, strict=True)
+        np.abs(new - old).max()
+        for new, old in zip(snapshot(engine.state.discriminators["context"]), before, strict=True)
     ]
     assert max(moves) == pytest.approx(toy.training.discriminator_rate, rel=0.01)
 
 
 def test_schedules():
-    rates = [learning_rate(Training(learning_rate=1, warmup_steps=100), step) for step in (50, 100, 400)]
-    assert rates == [0.5, 1, 0.5]
-    assert learning_rate(Training(learning_rate=1, warmup_steps=10, decay_steps=110), 60) == pytest.approx(0.55)
-    assert [loss_weights(Method(), step)[2] for step in (300, 650, 1000, 8000)] == [0, 0.25, 0.5, 0.5]
+    rates = [learning_rate(Training(learning_rate=1, warmup_steps=100))(step) for step in (50, 100, 400)]
+    assert rates == pytest.approx([0.5, 1, 0.5])
+    assert learning_rate(Training(learning_rate=1, warmup_steps=10, decay_steps=110))(60) == pytest.approx(0.55)
+    assert [paper_algorithm(Config()).terms["dual_1"].weight_at(step) for step in (300, 650, 1000, 8000)] == [
+        0,
+        0.25,
+        0.5,
+        0.5,
+    ]
 
 
 def test_the_dual_stage_teaches_what_the_same_run_without_it_does_not_learn(toy_run, toy, tmp_path):
@@ -122,11 +133,15 @@ def test_the_log_has_each_step_once_and_dual_terms_only_past_the_freeze(toy_run)
 
 
 def test_pseudo_pairs_change_with_the_weights_and_the_step(toy_run):
-    algorithm = trained(toy_run)
-    engine, batch = algorithm.engine, algorithm.sample(NEXT)
+    trainer = trained(toy_run)
+    engine, batch = trainer.engine, trainer.batch(NEXT)
 
     def texts(step):
-        return [text.tolist() for made in algorithm.queue_chains(batch, step).read().values() for text in made.texts]
+        return [
+            text.tolist()
+            for made in engine.decode_chains(engine.algorithm.chains, replace(batch, step=step)).values()
+            for text in made.texts
+        ]
 
     before = texts(NEXT)
     assert texts(NEXT) == before != texts(NEXT + 1)

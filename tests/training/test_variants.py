@@ -7,20 +7,26 @@ import pytest
 from data_pipeline.prepared import Sentences
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.weights import Weights
+from mpdl_jax.method import paper_algorithm
+from mpdl_jax.method.batch import draw_batch
 from mpdl_jax.method.mappings import FORWARD, REWRITE, S_TO_Y, X_TO_S, Y_TO_S
-from mpdl_jax.models.discriminators import Discriminator
+from mpdl_jax.models.discriminators import Classifier, classify
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
-from mpdl_jax.settings.variants import variant_settings, with_variants
-from mpdl_jax.training.start import build_algorithm, start_new
+from mpdl_jax.settings.variants import variant_settings
+from mpdl_jax.training.start import start_new
 from tests import plain
 from tests.toy import CONTEXTS, FREEZE_STEPS
-from tests.training.steps import NEXT, snapshot, take_step, trained
+from tests.training.steps import dual_losses, snapshot, take_step, trained
 
 
 @pytest.fixture
 def variant(toy_run, toy):
-    return lambda name, more=None: trained(toy_run, variant_settings(toy)[name] | (more or {}))
+    return lambda name, more=None: trained(toy_run, variant_settings(name, toy) | (more or {}))
+
+
+def with_variants(config, names):
+    return with_overrides(config, variant_settings(*names, config))
 
 
 def changed(before, after):
@@ -37,25 +43,25 @@ def test_without_a_discriminator_its_weight_is_one(variant, name, one, other):
 
 
 def test_pred_trains_the_discriminators_first_and_then_freezes_them(variant, toy_run):
-    algorithm, joint = variant("pred", {"method.discriminator_pretrain_steps": 20}), trained(toy_run)
-    before = snapshot(algorithm.engine.state.discriminators)
-    take_step(algorithm, FREEZE_STEPS + 1)
-    pretrained = snapshot(algorithm.engine.state.discriminators)
-    take_step(algorithm, FREEZE_STEPS + 2)
+    trainer, joint = variant("pred", {"method.discriminator_pretrain_steps": 20}), trained(toy_run)
+    before = snapshot(trainer.engine.state.discriminators)
+    take_step(trainer, FREEZE_STEPS + 1)
+    pretrained = snapshot(trainer.engine.state.discriminators)
+    take_step(trainer, FREEZE_STEPS + 2)
     take_step(joint)
     assert changed(before, pretrained)
-    assert not changed(pretrained, snapshot(algorithm.engine.state.discriminators))
+    assert not changed(pretrained, snapshot(trainer.engine.state.discriminators))
     assert changed(before, snapshot(joint.engine.state.discriminators))
 
 
 @pytest.mark.parametrize(("kind", "layers"), [("ffn", 0), ("transformer2", 2), ("transformer8", 8)])
 def test_only_the_transformer_discriminators_see_word_order(kind, layers):
     rng = np.random.default_rng(0)
-    discriminator = Discriminator(kind, 8, rng)
+    discriminator = Classifier(kind, 8, rng)
     discriminator.last.weight = discriminator.second.weight
     discriminator.last.bias = discriminator.second.bias
     tokens, embeddings = np.array([[1, 2, 3, 0], [3, 2, 1, 0], [1, 2, 3, 4]]), rng.normal(size=(5, 8))
-    same, reordered, padded = jax.jit(Discriminator.__call__)(discriminator, embeddings, tokens, np.full(3, 3)).tolist()
+    same, reordered, padded = jax.jit(classify)(discriminator, embeddings, tokens, np.full(3, 3)).tolist()
     assert len(discriminator.encoder.blocks if discriminator.encoder else []) == layers
     assert same == pytest.approx(padded, abs=1e-6)
     assert (abs(same - reordered) > 1e-5) == bool(layers)
@@ -63,18 +69,17 @@ def test_only_the_transformer_discriminators_see_word_order(kind, layers):
 
 @pytest.mark.parametrize("name", ["unpaired", "s2s-bt"])
 def test_unpaired_never_sees_an_aligned_pair(variant, name):
-    algorithm = variant(name)
+    trainer = variant(name)
     nothing = Sentences.of([])
-    vars(algorithm.corpora).update(transfer_s0=nothing, transfer_s1=nothing)
-    batch = algorithm.sample(NEXT)
-    pseudo = algorithm.queue_chains(batch, NEXT).read()
-    denoise_s, denoise_y, back_s, back_y = algorithm.losses(batch, pseudo, NEXT)["tra"]
+    vars(trainer.corpora).update(transfer_s0=nothing, transfer_s1=nothing)
+    _, pseudo, losses = dual_losses(trainer)
+    denoise_s, denoise_y, back_s, back_y = losses["tra"]
     assert [term.mapping for term in (denoise_s, denoise_y, back_s, back_y)] == [Y_TO_S, S_TO_Y] * 2
     for term in (denoise_s, denoise_y):
         pairs = [(source.tolist(), target.tolist()) for source, target in zip(term.sources, term.targets, strict=True)]
         assert all(set(source) <= set(target) for source, target in pairs)
         assert any(source != target for source, target in pairs)
-    backward = plain.PlainTower(algorithm.engine.state.towers.backward, algorithm.tokenizer.end_id)
+    backward = plain.PlainTower(trainer.engine.state.towers.backward, trainer.tokenizer.end_id)
     assert [y.tolist() for y in back_s.sources] == [backward.greedy(s, plain.REWRITE_S0, 9) for s in back_s.targets]
     assert ("x" in pseudo) == (name == "unpaired")
 
@@ -91,22 +96,21 @@ def test_a_pipeline_has_no_dual_stage_and_rewrites_its_everyday_reply(variant, t
 
 
 def test_srjt_trains_only_the_forward_mapping_on_contexts_from_the_inverse_model(variant):
-    algorithm = variant("srjt", {"model.form": "joint", "method.reply_pass.top_k": 1})
-    batch, before = algorithm.sample(NEXT), snapshot(algorithm.engine.state.discriminators)
-    losses = algorithm.losses(batch, algorithm.queue_chains(batch, NEXT).read(), NEXT)
-    backward = plain.PlainTower(algorithm.engine.state.towers.backward, algorithm.tokenizer.end_id)
+    trainer = variant("srjt", {"model.form": "joint", "method.reply_pass.top_k": 1})
+    (batch, _, losses), before = dual_losses(trainer), snapshot(trainer.engine.state.discriminators)
+    backward = plain.PlainTower(trainer.engine.state.towers.backward, trainer.tokenizer.end_id)
     (term,) = losses["dual_1"]
     assert (term.mapping, losses["tra"], "dual_2" in losses) == (X_TO_S, [], False)
     assert [x.tolist() for x in term.sources] == [backward.greedy(s, plain.REPLY_S0, 9) for s in batch.s_sty]
-    row, _ = take_step(algorithm)
+    row, _ = take_step(trainer)
     assert row["loss"] == pytest.approx(row["loss_dia"] + 0.5 * row["loss_dual_1"])
-    assert not changed(before, snapshot(algorithm.engine.state.discriminators))
+    assert not changed(before, snapshot(trainer.engine.state.discriminators))
 
 
 @pytest.mark.parametrize(("name", "layers"), [("transformer2", 2), ("transformer8", 8)])
 def test_transformer_variants_build_their_encoders(toy, tmp_path, name, layers):
     built = start_new(with_variants(toy, [name]), tmp_path).state.discriminators
-    assert [len(discriminator.encoder.blocks) for discriminator in built] == [layers, layers]
+    assert [len(discriminator.encoder.blocks) for discriminator in built.values()] == [layers, layers]
 
 
 @pytest.mark.parametrize("name", ["routed", "srjt"])
@@ -115,6 +119,7 @@ def test_routed_variants_build_routed_towers(toy, tmp_path, name):
 
 
 def test_denoising_adds_an_everyday_rewrite_to_the_forward_tower(toy, tmp_path):
-    algorithm = build_algorithm(start_new(with_overrides(toy, {"method.denoising_weight": 0.3}), tmp_path))
-    *_, term = algorithm.losses(algorithm.sample(1), {}, 1)["tra"]
+    config = with_overrides(toy, {"method.denoising_weight": 0.3})
+    start = start_new(config, tmp_path)
+    *_, term = paper_algorithm(config).terms["tra"].pairs(draw_batch(config, start.data.train, start.tokenizer, 1), {})
     assert (term.mapping, term.weights) == ((FORWARD, REWRITE, 0), 0.3)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -118,9 +119,39 @@ def test_a_mistake_is_a_short_error_before_any_training(tmp_path, mpdl, argument
 
 def test_a_typed_setting_wins_over_a_variant(mpdl, monkeypatch):
     trained = []
-    monkeypatch.setattr("mpdl_jax.training.loop.train", lambda config, *_, **__: trained.append(config.method))
-    mpdl("train", "sample", "--variant", "srjt", "--set", "method.dual_weight=1", "--no-eval")
-    assert (trained[0].dual, trained[0].dual_weight) == ("inverse", 1)
+    monkeypatch.setattr("mpdl_jax.training.loop.train", lambda config, *_, **__: trained.append(config))
+    mpdl(
+        "train",
+        "sample",
+        "--variant",
+        "srjt",
+        "--set",
+        "method.dual_weight=1",
+        "--set",
+        "model.form=joint",
+        "--no-eval",
+    )
+    mpdl("train", "sample", "--variant", "srjt", "--no-eval")
+    assert [(c.name, c.method.dual, c.method.dual_weight, c.model.form) for c in trained] == [
+        ("sample-srjt", "inverse", 1, "joint"),
+        ("sample-srjt", "inverse", 0.5, "routed"),
+    ]
+    assert load_config("shakespeare_cpu", variants=["srjt"]).method.dual_weight == 0.5  # The preset has 1.
+
+
+def test_the_command_of_a_format_1_run_resumes_it_though_its_variant_beat_a_typed_form(mpdl, tmp_path, monkeypatch):
+    run = shutil.copytree(ROOT / "tests/faults/stored/format1/run", tmp_path / "old")
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("form: joint", "form: routed"))
+    trained = []
+    monkeypatch.setattr("mpdl_jax.training.loop.train", lambda config, *_, **__: trained.append(config))
+    result = mpdl("train", "sample", "--variant", "srjt", "--set", "model.form=joint", "--out", run, "--no-eval")
+    assert trained[0].model.form == "routed" and "stays routed" in result.err
+
+
+def test_help_imports_nothing_slow():
+    _, imports = finish(start("--help", program=("-X", "importtime", "-m", "mpdl_jax")))
+    names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "typer" in names and not names & {"jax", "flax", "ml_dtypes", "transformers", "sklearn", "matplotlib"}
 
 
 def test_training_leaves_an_installed_pytorch_unimported_and_importable(run_copy, torch):

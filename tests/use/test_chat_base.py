@@ -1,0 +1,167 @@
+"""A whole run with adapters on a tiny chat model."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import mpdl_jax
+from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.settings.variants import variant_settings
+from tests.accelerators.cards import pretend
+from tests.chat_models import write_chat_model
+from tests.model.towers import assert_close
+from tests.toy import (
+    CONTEXTS,
+    assert_same_run,
+    config_file,
+    everyday_replies,
+    finish,
+    read_log,
+    start,
+    stored_arrays,
+    styled,
+)
+from tests.training.steps import take_step, trained
+
+GREEDY, STEPS = mpdl_jax.Decoding(), 260
+CHAT = ["where cat", "I see the dog", CONTEXTS[5]]
+
+
+@pytest.fixture(scope="module")
+def chat(toy, made_once):
+    base = made_once("chat base", lambda folder: write_chat_model(folder, num_hidden_layers=1))
+    settings = {"model.base": str(base), "model.adapter_rank": 8, "model.system_prompt": "thou art a cat"}
+    settings |= {"model.dropout": 0.0, "model.attention_dropout": 0.0, "evaluation.gpt2": toy.model.base}
+    settings |= {"training.steps": STEPS, "method.freeze_steps": 200, "training.adapter_rate_factor": 3}
+    return with_overrides(toy, settings | {"machine.micro_batch_tokens": 128, "machine.save_every": STEPS - 2})
+
+
+@pytest.fixture(scope="module")
+def chat_run(chat, made_once):
+    return made_once("chat run", lambda folder: mpdl_jax.train(with_overrides(chat, {"machine.out": str(folder)})))
+
+
+def transformers_replies(folder, conversations, system=()):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, model, replies = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder), []
+    for turns in conversations:
+        messages = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
+        inputs = tokenizer.apply_chat_template([*system, *messages], add_generation_prompt=True, return_tensors="pt")
+        made = model.generate(inputs["input_ids"], do_sample=False, max_new_tokens=9)
+        replies.append(tokenizer.decode(made[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+    return replies
+
+
+def test_before_any_step_it_gives_the_bases_own_greedy_replies(chat, tmp_path, mpdl, torch):
+    mpdl("train", config_file(tmp_path, chat), "--steps", 0, "--no-eval", "--out", "run")
+    asked, system = (
+        [*([context] for context in CONTEXTS[:40:15]), CHAT],
+        {"role": "system", "content": "thou art a cat"},
+    )
+    expected = transformers_replies(chat.model.base, asked, [system])
+    model = mpdl_jax.load(tmp_path / "run")
+    assert model.reply(asked, "s0", decoding=GREEDY) == model.reply(asked, "s1", decoding=GREEDY) == expected
+    with pytest.raises(mpdl_jax.UserError, match="odd number of turns"):
+        model.reply([CHAT[:2]])
+
+
+def test_it_learns_every_mapping_that_a_user_gets(chat_run):
+    model, everyday = mpdl_jax.load(chat_run), [everyday_replies(context)[0] for context in CONTEXTS[:16]]
+
+    def share_right(found, expected):
+        return np.mean([text.split()[-2:] == other.split()[-2:] for text, other in zip(found, expected, strict=True)])
+
+    fancy = list(map(styled, everyday))
+    assert share_right(model.reply(CONTEXTS[:16], "s0", decoding=GREEDY), everyday) > 0.8
+    assert share_right(model.reply(CONTEXTS[:16], "s1", decoding=GREEDY), fancy) > 0.8
+    assert share_right(model.rewrite(everyday, "s1", decoding=GREEDY), fancy) > 0.8
+    assert share_right(model.rewrite(fancy, "s0", decoding=GREEDY), everyday) > 0.8
+    assert model.reply(CONTEXTS[:16], strength=0, decoding=GREEDY) == model.reply(CONTEXTS[:16], "s0", decoding=GREEDY)
+
+
+def test_it_stores_only_what_was_trained_and_is_scored_in_gpt2s_tokens(chat_run, toy, tmp_path, mpdl):
+    assert all(
+        "adapters" in name for name in stored_arrays(chat_run) if name.startswith(("forward", "optimizer.towers"))
+    )
+    assert not (chat_run / "embeddings.safetensors").exists()
+    run = shutil.copytree(chat_run, tmp_path / "run")
+    scores = mpdl_jax.evaluate(run, {"generation.rerank": 2})
+    alone = json.loads(
+        mpdl("evaluate", "--predictions", run / "predictions.jsonl", "--base-model", toy.model.base, "--json").out
+    )
+    assert all(scores["s1"][key] == alone["s1"][key] for key in ("bleu1", "bleu2", "distinct"))
+    assert (run / "report.html").is_file()
+
+
+def test_its_export_gives_the_same_greedy_replies_in_transformers(chat_run, tmp_path, mpdl, torch):
+    mpdl("export", chat_run, "out", "--strength", 0.8)
+    asked = [*([context] for context in CONTEXTS[:40:15]), CHAT]
+    assert transformers_replies(tmp_path / "out", asked) == mpdl_jax.load(chat_run).reply(
+        asked, decoding=GREEDY, strength=0.8
+    )
+
+
+def test_it_resumes_exactly_and_says_when_its_base_is_gone_or_changed(chat, chat_run, tmp_path, mpdl):
+    run, base = shutil.copytree(chat_run, tmp_path / "run"), shutil.copytree(chat.model.base, tmp_path / "base")
+    shutil.rmtree(run / f"checkpoints/{STEPS}")
+    mpdl("train", run / "config.yaml", "--out", run, "--base-model", base, "--no-eval")
+    assert_same_run(run, chat_run)
+    tensors = load_file(base / "model.safetensors")
+    save_file(tensors | {"model.norm.weight": 2 * tensors["model.norm.weight"]}, base / "model.safetensors")
+    assert "is not the base that" in mpdl("export", run, "out", code=2).err
+    shutil.rmtree(base)
+    errors = mpdl("export", run, "out", code=2).err
+    assert "cannot find its base" in errors and "model.base in" in errors
+
+
+def test_a_hub_base_is_named_by_its_revision(hub, toy, tmp_path):
+    snapshot = hub("distilgpt2")
+    settings = {"model.base": "distilgpt2", "model.adapter_rank": 1, "training.steps": 0, "machine.out": str(tmp_path)}
+    manifest = json.loads((mpdl_jax.train(with_overrides(toy, settings)) / "run.json").read_text())
+    assert manifest["base"] == ["distilgpt2", snapshot.name]
+    (tmp_path / "run.json").write_text(json.dumps(manifest | {"base": ["distilgpt2", "0" * 40]}))
+    errors = finish(start("export", tmp_path, tmp_path / "out", env={"HF_HUB_OFFLINE": "1"}), 2)[1]
+    assert f"distilgpt2 at revision {'0' * 40}" in errors
+
+
+def test_a_card_runs_the_step_over_a_16_bit_base(chat_run, monkeypatch):
+    expected, _ = take_step(trained(chat_run), STEPS + 1)
+    calls = pretend(monkeypatch, "h100")
+    trainer = trained(chat_run)
+    found, _ = take_step(trainer, STEPS + 1)
+    assert trainer.engine.frozen.embeddings.dtype == trainer.engine.frozen.base.compute_type == "bfloat16"
+    assert len(calls) > 1 and found["loss_dia"] == pytest.approx(expected["loss_dia"], rel=0.02)
+    assert found["loss_dual_1"] > 0 and "skipped" not in found
+
+
+def test_a_sharded_step_on_two_devices_is_the_same(chat_run, tmp_path):
+    run = shutil.copytree(chat_run, tmp_path / "run")
+    shutil.rmtree(run / f"checkpoints/{STEPS}")
+    options = ("--out", run, "--no-eval", "--set", "machine.shard_state=true", "--set", "machine.validate_every=0")
+    finish(start("train", run / "config.yaml", *options, env={"JAX_NUM_CPU_DEVICES": "2"}))
+    assert read_log(run)[-1]["loss"] == pytest.approx(read_log(chat_run)[-1]["loss"], rel=1e-3)
+    assert_close(stored_arrays(run), stored_arrays(chat_run), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["no-dx", "pred", "unpaired", "pipeline", "srjt"])
+def test_a_variant_takes_a_step(chat, chat_run, name):
+    settings = variant_settings(name, with_overrides(chat, {"training.steps": 2})) | {"model.form": "joint"}
+    row, _ = take_step(trained(chat_run, settings), chat.method.freeze_steps + 1)
+    assert np.isfinite(row["loss"]) and ("loss_dual_1" in row) == (name != "pipeline")
+
+
+def test_the_routed_form_needs_a_base_without_a_prefix(chat, toy, tmp_path, mpdl):
+    assert "model.form=joint" in mpdl("train", config_file(tmp_path, chat), "--variant", "routed", code=2).err
+    settings = {"model.adapter_rank": 2, "model.form": "routed", "method.dual": "none", "machine.validate_every": 0}
+    mpdl("train", config_file(tmp_path, toy, settings), "--steps", 40, "--no-eval")
+    log = read_log(tmp_path / "runs/toy")
+    assert log[-1]["loss"] < 0.97 * log[0]["loss"]
+
+
+def test_adapters_have_no_dropout_unless_it_is_asked_for():
+    model = mpdl_jax.load_config("sample", {"model.adapter_rank": 8, "model.dropout": 0.2}).model
+    assert (model.dropout, model.attention_dropout) == (0.2, 0)
