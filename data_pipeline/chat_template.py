@@ -13,7 +13,7 @@ from data_pipeline.template import Ids, Template
 from data_pipeline.tokenizer import Tokenizer
 
 # They begin and end with each kind of character, since a template's text can merge with some kinds only.
-PROBES = ("Zebras hum, don't they?", "47 quokkas (or so)", '"Émile" owes us 9')
+PROBES = ("47 quokkas (or so)", "the zebras hum, don't they?", '"Émile" owes us 9')
 # Qwen3 would think aloud before it replies, and Llama 3.2 would get another prompt every day.
 PREAMBLE = '{%- set enable_thinking = false -%}{%- set date_string = "26 Jul 2024" -%}'
 SYSTEM_TURN = (
@@ -34,7 +34,8 @@ def chat_tokenizer(folder: Path, system_prompt: str | None, end_ids: Sequence[in
         text = loaded.apply_chat_template(_messages(PROBES[:1]), tokenize=False)
     except Exception as error:  # Jinja, tokenizers and transformers each raise their own kinds.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
-        raise UserError(f"Cannot use the chat template in {folder}: {cause}. Choose another --base-model.") from error
+        advice = "Choose another --base-model" + ", or unset model.system_prompt" * (system_prompt is not None)
+        raise UserError(f"Cannot use the chat template in {folder}: {cause}. {advice}.") from error
     if system_prompt and system_prompt.strip() not in text:
         raise UserError(f"The chat template in {folder} has no place for a system prompt. Unset model.system_prompt.")
     return Tokenizer(tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str()), template)
@@ -44,21 +45,21 @@ def _read_template(loaded: Any, end_ids: Sequence[int]) -> Template:
     def encode(text: str) -> Ids:
         return tuple(loaded.encode(text, add_special_tokens=False))
 
-    def around(turns: Sequence[str], lead: str, lead_tokens: int) -> tuple[Ids, ...] | None:
+    def around(turns: Sequence[str], lead: str, lead_tokens: int, first: int = 0) -> tuple[Ids, ...] | None:
         ids = loaded.apply_chat_template(_messages(turns), add_generation_prompt=len(turns) % 2, return_dict=False)
-        return _split(tuple(ids), [encode(lead + turn)[lead_tokens:] for turn in turns])
+        return _split(tuple(ids), [encode(lead + turn)[lead_tokens:] for turn in turns[first:]])
 
     # After a space, byte-level BPE joins it to the first word. After a line break, SentencePiece must add none.
-    for lead in (("", 0), (" ", 0), ("\n", len(encode("\n")))):
+    for lead in ((" ", 0), ("", 0), ("\n", len(encode("\n")))):
         found, *others = {around([probe], *lead) for probe in PROBES}
-        if found and found[1] and not others:
+        # A sentence has one set of ids, whether it is read as a message or as a reply.
+        if found and found[1] and not others and (reply := around(PROBES[:2], *lead, first=1)):
             break
     else:
-        raise ValueError("it changes a message's tokens, or puts nothing after it")
+        raise ValueError("it changes a message's tokens, ends it with nothing, or gives a reply other tokens")
     prefix, suffix = found
     special = {number for number, token in loaded.added_tokens_decoder.items() if token.special}
-    after_reply = (around(PROBES[:2], *lead) or [()])[-1]
-    ends = [*[number for number in after_reply if number in special][:1], *end_ids, loaded.eos_token_id]
+    ends = [*[number for number in reply[-1] if number in special][:1], *end_ids, loaded.eos_token_id]
     ends = [number for number in dict.fromkeys(ends) if number is not None]
     if not ends:
         raise ValueError("no token ends a turn")

@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,10 @@ from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # The tests compare exact results, so they ignore a GPU.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # A tiny model spends its time compiling, not running.
+os.environ["PJRT_NPROC"] = os.environ["OMP_NUM_THREADS"] = "1"  # Each worker has one core.
+if version("jaxlib").startswith(("0.7.", "0.8.", "0.9.", "0.10.")):  # XLA aborts at a flag that it no longer has.
+    # Together they more than halve the time to compile the toy model.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 REAL_DATA_DIR = os.environ.get("MPDL_DATA_DIR")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -70,8 +70,9 @@ class Run:
         except (OSError, ValueError):
             return False
         wanted = self.config.model_dump(include={"seed", "generation", "evaluation"})
-        if not self.is_sfusion:  # `mpdl evaluate` may since have scored another test file.
+        if not self.is_sfusion:  # `mpdl evaluate` may since have scored another test file, or another step.
             wanted["test_checksum"] = read_manifest(self.folder).checksums.get("test")
+            wanted["step"] = self.config.training.steps
         scores["evaluation"] = Evaluation().model_dump() | scores.get("evaluation", {})  # Older scores lack newer keys.
         return all(scores.get(key) == value for key, value in wanted.items())
 

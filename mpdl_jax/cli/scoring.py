@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from mpdl_jax.evaluation.evaluate import Evaluated
     from mpdl_jax.evaluation.scoring import Scorer
 
-TOKENIZER = "distilbert/distilgpt2"  # Every GPT-2 and DialoGPT has this vocabulary.
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 BaseModel = Annotated[
-    str | None, Option(metavar="NAME_OR_DIR", help="For files: gives the tokenizer and the SVM's embeddings.")
+    str | None,
+    Option(metavar="NAME_OR_DIR", help="For files: a GPT-2, which gives the tokenizer and the SVM's embeddings."),
 ]
 DataDir = Annotated[str | None, Option(metavar="DIR", envvar="MPDL_DATA_DIR", help="Holds the named corpora.")]
 Assignments = Annotated[
@@ -154,7 +154,7 @@ def _file_scorer(base_model: str | None, transfer: str | None, changes: Flat) ->
 
     config = with_overrides(Config(), changes)
     return scorer_for_files(
-        base_model or TOKENIZER,
+        base_model,
         transfer.split(PAIR) if transfer else (),
         data_folder(config),
         config.evaluation,

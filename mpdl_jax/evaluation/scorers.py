@@ -13,7 +13,7 @@ from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.evaluation.judges import ByStyle, JudgeCorpus, svm_judge
 from mpdl_jax.evaluation.scoring import Scorer
 from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.pretrained import load_base_model, load_tokenizer
+from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_tokenizer
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Evaluation
 
@@ -66,8 +66,10 @@ def scorer_for_run(run: RunFolder, data: PreparedData, settings: Evaluation | No
     return scorer_for(data, gpt2.tokenizer, gpt2.embeddings, settings)
 
 
-def scorer_for_files(base_model: str, transfer: Sequence[str], data_dir: Path, settings: Evaluation) -> Scorer:
+def scorer_for_files(base_model: str | None, transfer: Sequence[str], data_dir: Path, settings: Evaluation) -> Scorer:
     """It has judges only if it is given a transfer corpus."""
+    if base_model is None or not scores_with_own_tokens(load_architecture(base_model)):
+        base_model = settings.gpt2
     if not transfer:
         return Scorer(load_tokenizer(base_model))
     base = load_base_model(base_model)

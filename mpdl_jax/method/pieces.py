@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Float
 
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizer import Tokens
@@ -51,7 +51,7 @@ class Chain:
     start: str
     passes: tuple[Mapping, ...]
     # The name of a discriminator, or a function that gives each row a weight. None gives them all 1.
-    weight: str | Callable[[Batch, Pseudo], Float[ArrayLike, " rows"]] | None = None
+    weight: str | Callable[[Batch, Pseudo], Sequence[float] | Float[np.ndarray, " rows"]] | None = None
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Architecture(BaseModel):
     model_types: ClassVar[dict[str, str]] = {}  # Each with the name of its class in transformers.
     tensor_prefix: ClassVar[str]  # Of every name but the head's.
     transposed: ClassVar[bool] = False  # Whether checkpoints hold the blocks' matrices as [inputs, outputs].
+    drops_states: ClassVar[bool] = False  # Whether it has more dropout than attention's.
     # Keys that would change the logits, with the values that we implement.
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
 

@@ -22,7 +22,7 @@ from data_pipeline.storage import read_json
 from data_pipeline.template import Template
 from data_pipeline.tokenizer import END_OF_TEXT, Tokenizer, read_backend
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, Flat, read_config, with_overrides
+from mpdl_jax.settings.loading import CONFIG, Flat, out_path, read_config, with_overrides
 
 if TYPE_CHECKING:  # They import JAX, which `mpdl --help` must not wait for.
     from mpdl_jax.models.architecture import Architecture
@@ -62,7 +62,7 @@ def data_folder(config: Config) -> Path:
 
 
 def out_folder(config: Config) -> Path:
-    return Path(config.machine.out or f"runs/{config.name}").expanduser()
+    return out_path(config.machine.out, config.name)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,10 @@ class RunFolder:
         except UserError as error:
             cause = str(error).splitlines()[0].partition(" Give ")[0]
             raise UserError(f"{self.path} holds only adapters, and cannot find its base. {cause}\n{advice}") from error
-        if base.checksum() != self.manifest.checksums.get("base_model") or base.architecture != self.architecture:
+        if (
+            base.checksum() != self.manifest.checksums.get("base_model")
+            or base.architecture.describe() != self.architecture.describe()
+        ):
             raise UserError(
                 f"{name} is not the base that {self.path} was trained on: its checksum or config differs.\n{advice}"
             )

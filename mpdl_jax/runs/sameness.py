@@ -1,6 +1,5 @@
 """Whether a config, its corpora and its algorithm are the experiment that a folder holds."""
 
-import os
 from collections.abc import Mapping
 
 from data_pipeline.errors import UserError
@@ -22,9 +21,6 @@ def as_resumed(stored: RunFolder, config: Config) -> Config:
         if key not in (*config.machine.model_fields_set, "out")
         and (key != "data_dir" or data_folder(stored.config).is_dir())
     }
-    if config.model.init_from and stored.config.model.init_from and not os.path.isdir(config.model.init_from):  # noqa: PTH112
-        # The run that this one started from is gone, and with it the settings that the command took from there.
-        kept |= inherited_settings(stored.config) | {"model.init_from": stored.config.model.init_from}
     config = with_overrides(config, kept)
     was, now = flatten(stored.config.model_dump()), flatten(config.model_dump())
     changed = [key for key in was if was[key] != now[key] and not key.startswith(FREE)]

@@ -48,10 +48,13 @@ class Saver:
             self._manager.save(step, args=ocp.args.Composite(**trees), force=True)
 
     def check(self) -> None:
-        """Raises if the save under way has failed."""
-        if self._manager:
-            with self._explaining_failure():
-                self._manager.check_for_errors()
+        """Raises if a save has ended in failure.
+
+        Not by the manager's `check_for_errors`: that can take the error from Orbax's own thread, which then sees none
+        and deletes the older checkpoints. Several processes must wait together, so they find out at the next save.
+        """
+        if self._manager and jax.process_count() == 1 and not self._manager.is_saving_in_progress():
+            self.wait()
 
     def wait(self) -> None:
         if self._manager:

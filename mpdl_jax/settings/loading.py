@@ -1,7 +1,6 @@
 """Presets, YAML files and dotted overrides -> a checked config, and back to YAML."""
 
 import difflib
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,14 +33,14 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, 
     Overrides beat the variants, which beat the source.
     """
     written, typed = _read_source(source), flatten(overrides or {})
-    inherited = _inherited((written | typed).get("model.init_from"))
+    inherited = _inherited(with_overrides(Config(), written | typed), variants)
     # A run's own config.yaml says what it inherited, so only a newly typed init_from outranks the source.
     settings = written | inherited if "model.init_from" in typed else inherited | written
     plain = with_overrides(Config(), settings | typed)
     for name in variants:
         settings |= variant_settings(name, plain)
     defaults = ADAPTER_DEFAULTS if plain.model.adapter_rank else {}
-    config = with_overrides(Config(), defaults | settings | typed | {"name": "-".join([plain.name, *variants])})
+    config = with_overrides(Config(), defaults | settings | typed | {"name": _name(plain, variants)})
     # A preset's machine settings are defaults: a resumed run keeps its own.
     return _marking_given(config, typed) if _preset(source) else config
 
@@ -67,11 +66,20 @@ def _read_source(source: str | Path) -> Flat:
     return settings
 
 
-def _inherited(run: object) -> Flat:
-    """Nothing if the run is gone. Resuming does not need it, and a new run says that it does."""
-    if not isinstance(run, str) or not (path := Path(os.path.expanduser(run), CONFIG)).is_file():  # noqa: PTH111
+def _inherited(config: Config, variants: Sequence[str]) -> Flat:
+    """A resumed run has these settings itself, so the run that it started from may be gone."""
+    if not config.model.init_from:
         return {}
-    return inherited_settings(read_config(path))
+    folders = (Path(config.model.init_from).expanduser(), out_path(config.machine.out, _name(config, variants)))
+    return next((inherited_settings(read_config(f / CONFIG)) for f in folders if (f / CONFIG).is_file()), {})
+
+
+def _name(config: Config, variants: Sequence[str]) -> str:
+    return "-".join([config.name, *variants])
+
+
+def out_path(out: str | None, name: str) -> Path:
+    return Path(out or f"runs/{name}").expanduser()
 
 
 def inherited_settings(config: Config) -> Flat:

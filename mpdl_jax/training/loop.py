@@ -96,6 +96,9 @@ def train(
             loop.run(profile)
         elif start.state:  # A run of no steps is its base model, ready to be tried and scored.
             saver.save(0, checkpoint_items(start.state))
+            saver.wait()
+            if backup:
+                back_up(folder, backup)
     return folder
 
 

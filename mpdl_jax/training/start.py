@@ -23,7 +23,7 @@ from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_tokenizer
 from mpdl_jax.models.tensors import blank_backbone
 from mpdl_jax.runs.best import choose_step
-from mpdl_jax.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints
+from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS, Checkpoints
 from mpdl_jax.runs.folder import EMBEDDINGS, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
 from mpdl_jax.runs.migration import restore_optimizer
 from mpdl_jax.runs.sameness import SOURCES, as_resumed, require_same, require_same_model
@@ -64,9 +64,11 @@ def resolve(config: Config) -> Config:
         key: [str(Path(name).expanduser().absolute()) if is_path(name) else name for name in flat[key]]
         for key in SOURCES
     }
-    for key in ("model.base", "model.init_from", "evaluation.gpt2"):
-        if flat[key] and os.path.isdir(folder := os.path.expanduser(flat[key])):  # noqa: PTH111, PTH112 (these never raise)
+    for key in ("model.base", "evaluation.gpt2"):
+        if os.path.isdir(folder := os.path.expanduser(flat[key])):  # noqa: PTH111, PTH112 (these never raise)
             changes[key] = str(Path(folder).absolute())
+    if config.model.init_from:
+        changes["model.init_from"] = str(Path(config.model.init_from).expanduser().absolute())
     if config.machine.data_dir:
         changes["machine.data_dir"] = str(data_folder(config).absolute())
     if config.lacks_pairs:
@@ -129,6 +131,7 @@ def _start_from(other: RunFolder, config: Config, folder: Path, algorithm: Algor
     for item in WEIGHTS if same_kind else WEIGHTS[:2]:
         items[item] = checkpoints.restore(step, item, items[item])
     note = "" if same_kind else " The discriminators are of another kind, so they start untrained."
+    note += " Your own discriminators start untrained." * (OWN_DISCRIMINATORS in items)
     err.print(printable(f"Starting from the weights of {other.path} at step {step}.{note}"))
     return Start(run, algorithm, tokenizer, data, devices, from_items(items), frozen, 0)
 
@@ -165,6 +168,9 @@ def require_fitting(config: Config, architecture: Architecture, template: Templa
     if 2 * config.data.max_tokens + len(template.prefix + template.suffix) + 1 > architecture.positions:
         advice = "Lower data.max_tokens" + ", or shorten model.system_prompt" * bool(config.model.system_prompt)
         raise UserError(f"{config.model.base} has only {architecture.positions} positions. {advice}.")
+    default = 0 if config.model.adapter_rank else Config().model.dropout
+    if not architecture.drops_states and config.model.dropout not in (0, default):
+        warn(f"model.dropout has no effect on a {architecture.model_type} model. It has only model.attention_dropout.")
     if config.model.form == "routed" and template.prefix:
         raise UserError(
             f"{config.model.base} needs its template's tokens before a source, and the routed form has no place for "

@@ -25,9 +25,8 @@ def test_memory_stays_flat_over_2000_steps(toy, tmp_path):
         "machine.save_every": 100,
         "machine.validate_every": 100,
     }
-    optimized = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}  # This many steps repay the compiler's time.
     config, used = config_file(tmp_path, toy, settings), []
-    process = start("train", config, "--no-eval", cwd=tmp_path, env=optimized, stderr=subprocess.DEVNULL)
+    process = start("train", config, "--no-eval", cwd=tmp_path, stderr=subprocess.DEVNULL)
     try:
         for step in (100, 2100):
             wait_until((tmp_path / f"runs/toy/checkpoints/{step}").exists, process)

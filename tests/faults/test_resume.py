@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import mpdl_jax
+from mpdl_jax.runs import saving
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
@@ -145,6 +146,22 @@ def test_writes_still_under_way_when_one_fails_print_no_traceback(tmp_path):
     done = subprocess.run([sys.executable, "-c", FAILING_SAVES, tmp_path], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["refused"] * 8
     assert "Traceback" not in done.stderr
+
+
+def test_a_background_save_that_fails_is_noticed_and_deletes_nothing(tmp_path, monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError("No space left on device")
+
+    saver, items = saving.Saver(tmp_path, keep=1), {"forward": {"weight": np.ones(3)}}
+    saver.save(1, items)
+    saver.wait()
+    monkeypatch.setattr(saving, "checksums", full_disk)
+    for step in range(2, 6):
+        saver.save(step, items)
+        with pytest.raises(mpdl_jax.UserError, match="No space left"):
+            for _ in range(10**8):
+                saver.check()
+        assert Checkpoints(tmp_path).newest_whole(["forward"]) == 1
 
 
 def test_space_is_checked_before_training(toy, tmp_path, mpdl, monkeypatch):

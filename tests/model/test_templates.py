@@ -52,6 +52,10 @@ def test_a_base_without_a_template_is_spoken_to_like_dialogpt_after_its_start_to
     [
         ("{{ raise_exception('no system role') }}", "no system role"),
         ("{{ messages[-1].content | upper }}</s>", "changes a message's tokens"),
+        (
+            "{% for m in messages %}{{ ' ' * (m.role == 'user') }}{{ m.content }}</s>{% endfor %}",
+            "a reply other tokens",
+        ),
         ("{{ messages[-1].content }}</s>", "no place for a system prompt"),
     ],
 )

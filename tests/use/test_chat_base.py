@@ -118,6 +118,16 @@ def test_it_resumes_exactly_and_says_when_its_base_is_gone_or_changed(chat, chat
     assert "cannot find its base" in errors and "model.base in" in errors
 
 
+def test_a_run_that_started_from_it_resumes_when_it_is_gone(chat_run, toy, tmp_path, mpdl):
+    shutil.copytree(chat_run, tmp_path / "first")
+    command = ("train", "sample", "--init-from", "first", "--dialogue", *toy.data.dialogue, "--no-eval", "--steps", 0)
+    mpdl(*command, "--set", "data.max_tokens=30", "--backup", "drive")
+    shutil.rmtree(tmp_path / "first")
+    mpdl(*command, "--set", "data.max_tokens=30")
+    assert (tmp_path / "drive/checkpoints/0").is_dir()
+    assert "system_prompt was" in mpdl(*command, "--set", "model.system_prompt=no", code=2).err
+
+
 def test_a_hub_base_is_named_by_its_revision(hub, toy, tmp_path):
     snapshot = hub("distilgpt2")
     settings = {"model.base": "distilgpt2", "model.adapter_rank": 1, "training.steps": 0, "machine.out": str(tmp_path)}

@@ -25,6 +25,7 @@ class GPT2Architecture(Architecture):
     model_types: ClassVar = {"gpt2": "GPT2LMHeadModel"}
     tensor_prefix: ClassVar = "transformer."
     transposed: ClassVar = True
+    drops_states: ClassVar = True
     implemented: ClassVar = {
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast"),  # All the same.
         "scale_attn_weights": (True,),

@@ -158,8 +158,6 @@ class LlamaBlock(nnx.Module):
 
 
 class Llama(Backbone):
-    """As in transformers, only attention has dropout."""
-
     sizes: LlamaArchitecture
 
     def __init__(self, sizes: LlamaArchitecture) -> None:

@@ -16,10 +16,11 @@ from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.families import parse_architecture
 from mpdl_jax.models.pretrained.checkpoint_names import fit_tensors
 from mpdl_jax.models.pretrained.folder import CONFIG
-from mpdl_jax.models.pretrained.locate import locate_config, locate_model
-from mpdl_jax.models.pretrained.tokenizer_files import read_tokenizer
+from mpdl_jax.models.pretrained.locate import complete_cache, locate_config, locate_model
+from mpdl_jax.models.pretrained.tokenizer_files import chat_template_in, read_tokenizer
 from mpdl_jax.models.pretrained.weights import read_tensors
 from mpdl_jax.models.tensors import Tensors, embedding_name, from_tensors
+from mpdl_jax.terminal import warn
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,8 @@ def load_architecture(name: str, revision: str | None = None) -> Architecture:
 
 def load_tokenizer(name: str, system_prompt: str | None = None) -> Tokenizer:
     is_gpt2 = load_architecture(name).model_type == "gpt2"
+    if not (is_gpt2 or chat_template_in(locate_model(name, weights=False))):
+        complete_cache(name)
+        if not chat_template_in(locate_model(name, weights=False)):
+            warn(f"{name} has no chat template, so it gets each source with only the end token after it.")
     return read_tokenizer(locate_model(name, weights=False), is_gpt2, system_prompt)

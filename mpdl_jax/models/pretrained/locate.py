@@ -1,6 +1,7 @@
 """From a model's name to a folder on this machine."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from data_pipeline.errors import UserError
@@ -37,6 +38,13 @@ def locate_model(name: str, *, weights: bool = True, option: str = "--base-model
     if missing := _missing(folder, weights):
         raise UserError(f"The model {name} has no {missing}. Add it, or give another model as {option}.")
     return folder
+
+
+def complete_cache(name: str) -> None:
+    """A cached copy may lack the files that a model need not have. This fetches them, if the hub can be reached."""
+    if _local_folder(name, "--base-model") is None:
+        with suppress(UserError):
+            _download(_SHORT_NAMES.get(name, name), None, False, "--base-model")
 
 
 def locate_config(name: str, revision: str | None = None) -> Path:

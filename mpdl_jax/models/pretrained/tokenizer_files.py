@@ -14,15 +14,17 @@ from data_pipeline.tokenizer import END_OF_TEXT, Tokenizer, read_backend
 from mpdl_jax.models.pretrained.folder import CONFIG
 
 
-def read_tokenizer(folder: Path, is_gpt2: bool, system_prompt: str | None) -> Tokenizer:
-    def optional(name: str) -> dict[str, Any]:
-        return read_json(folder / name) if (folder / name).is_file() else {}
+def chat_template_in(folder: Path) -> str:
+    if (jinja := folder / "chat_template.jinja").is_file():
+        return read_text(jinja)
+    return str(_optional(folder, "tokenizer_config.json").get("chat_template") or "")
 
-    settings = optional("special_tokens_map.json") | optional("tokenizer_config.json")
-    named = [optional(name).get("eos_token_id") for name in ("generation_config.json", CONFIG)]
+
+def read_tokenizer(folder: Path, is_gpt2: bool, system_prompt: str | None) -> Tokenizer:
+    settings = _optional(folder, "special_tokens_map.json") | _optional(folder, "tokenizer_config.json")
+    named = [_optional(folder, name).get("eos_token_id") for name in ("generation_config.json", CONFIG)]
     end_ids = [n for one in named for n in (one if isinstance(one, list) else [one]) if type(n) is int and n >= 0]
-    jinja = folder / "chat_template.jinja"
-    chat = str(read_text(jinja) if jinja.is_file() else settings.get("chat_template") or "")
+    chat = chat_template_in(folder)
     # DialoGPT's template, and that of our GPT-2 exports, has no roles: it only spells out the plain format.
     if "role" in chat if is_gpt2 else chat:
         return chat_tokenizer(folder, system_prompt, end_ids)
@@ -30,7 +32,7 @@ def read_tokenizer(folder: Path, is_gpt2: bool, system_prompt: str | None) -> To
         raise UserError(f"{folder} has no chat template, so it takes no system prompt. Unset model.system_prompt.")
 
     backend = read_backend(folder)
-    _add_tokens(backend, optional("added_tokens.json"), settings, folder)
+    _add_tokens(backend, _optional(folder, "added_tokens.json"), settings, folder)
     ends = [backend.token_to_id(token) for token in (_content(settings.get("eos_token")), END_OF_TEXT) if token]
     ends += [number for number in end_ids if number < backend.get_vocab_size()]
     if (end_id := next((number for number in ends if number is not None), None)) is None:
@@ -55,6 +57,10 @@ def _add_tokens(backend: tokenizers.Tokenizer, added: dict[str, Any], settings: 
             (backend.add_special_tokens if token in special else backend.add_tokens)([token])
             if backend.token_to_id(token) != number:
                 raise UserError(f"The added tokens in {folder} do not follow its vocabulary. Save the tokenizer again.")
+
+
+def _optional(folder: Path, name: str) -> dict[str, Any]:
+    return read_json(folder / name) if (folder / name).is_file() else {}
 
 
 def _content(token: object) -> str:
