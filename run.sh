@@ -106,8 +106,9 @@ case $1 in
     "$python" -m ruff check .
     "$python" -m ruff format --check .
     "$python" -c 'from importlinter.cli import lint_imports_command as main; main()' --no-logo
-    "$python" -m mypy
-    exec "$python" -m pytest --numprocesses 2 --dist worksteal "${@:2}"
+    "$python" -m mypy & # While the tests wait for their first model.
+    "$python" -m pytest --numprocesses 2 --dist worksteal "${@:2}"
+    wait $!
     ;;
   *) exec "$python" -P -m mpdl_jax train "$@" ;;
 esac

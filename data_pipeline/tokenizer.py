@@ -31,6 +31,12 @@ class Tokenizer:
         backend.no_truncation()
         self._backend = backend
 
+    @cached_property
+    def rows_needed(self) -> int:
+        """Of an embedding. A special token that the template does not use never occurs, so it needs none."""
+        special = {number for number, token in self._backend.get_added_tokens_decoder().items() if token.special}
+        return max({*self._backend.get_vocab().values()} - special | {*self.template.ids}) + 1
+
     def token(self, number: int) -> str:
         return self._backend.id_to_token(number) or ""
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -15,6 +16,7 @@ os.environ["PJRT_NPROC"] = os.environ["OMP_NUM_THREADS"] = "1"  # Each worker ha
 if version("jaxlib").startswith(("0.7.", "0.8.", "0.9.", "0.10.")):  # XLA aborts at a flag that it no longer has.
     # Together they more than halve the time to compile the toy model.
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+gc.set_threshold(100_000)  # As the commands do.
 REAL_DATA_DIR = os.environ.get("MPDL_DATA_DIR")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -129,10 +129,12 @@ def losses(run):
     ]
 
 
-def stored_arrays(path):
+def stored_arrays(path, discriminators=None):
     run, checkpoints = RunFolder.open(path), Checkpoints(path / "checkpoints")
     layout = checkpoint_items(
-        state_layout(run.config, run.architecture, run.tokenizer.template, Devices.of(jax.devices()[:1]))
+        state_layout(
+            run.config, run.architecture, run.tokenizer.template, Devices.of(jax.devices()[:1]), discriminators
+        )
     )
     step = checkpoints.steps()[-1]
     restored = {
@@ -143,6 +145,6 @@ def stored_arrays(path):
     return {name: np.asarray(array) for name, array in named_arrays(restored).items()}
 
 
-def assert_same_run(first, second):
+def assert_same_run(first, second, discriminators=None):
     assert losses(first) == losses(second)
-    np.testing.assert_equal(stored_arrays(first), stored_arrays(second))
+    np.testing.assert_equal(stored_arrays(first, discriminators), stored_arrays(second, discriminators))

@@ -1,5 +1,6 @@
 """What every command shares: a mistake ends in a few lines and exit code 2, not in a traceback."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -30,6 +31,7 @@ def run_script(command: Callable[..., None], name: str) -> None:
 def run(app: typer.Typer, name: str) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    gc.set_threshold(100_000)  # Importing and tracing make many objects and little garbage.
     try:
         app(join_file_pairs(sys.argv[1:]), prog_name=name)
     except (UserError, OSError) as error:

@@ -92,7 +92,7 @@ class RunFolder:
                 raise UserError(f"The tokenizer in {self.path} has no {END_OF_TEXT} token. Copy the run again.")
             template = Template.plain(end_id)
         tokenizer = Tokenizer(backend, template)
-        if tokenizer.vocabulary_size > self.architecture.vocabulary_size:
+        if tokenizer.rows_needed > self.architecture.vocabulary_size:
             raise UserError(f"The tokenizer in {self.path} has more tokens than its model. Copy the run again.")
         return tokenizer
 

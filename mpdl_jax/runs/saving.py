@@ -1,10 +1,14 @@
 """Writes checkpoints in the background, and rotates them, with Orbax's manager."""
 
 import json
+import logging
 import re
 import shutil
+import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +34,7 @@ class Saver:
         """Returns once the arrays are on the host."""
         self.wait()
         ocp, self._step = orbax(), step
+        _ignore_late_writes()
         policies = ocp.checkpoint_managers
         self._remove_unfinished()
         options = ocp.CheckpointManagerOptions(
@@ -94,3 +99,21 @@ def _blank_markers(folder: Path, inside: str) -> None:
     """Orbax writes this machine's path into them."""
     for marker in folder.glob(f"{inside}commit_success.txt"):
         marker.write_bytes(b"")
+
+
+@cache
+def _ignore_late_writes() -> None:
+    """When one write fails, Orbax closes its event loop under the others, and has no setting to keep them quiet.
+
+    Without this, eight saves of 40 arrays to a full disk printed 172 tracebacks.
+    """
+    report = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        error = unraisable.exc_value
+        if not (isinstance(error, RuntimeError) and str(error) == "Event loop is closed"):
+            report(unraisable)
+
+    sys.unraisablehook = hook
+    logging.getLogger("asyncio").addFilter(lambda record: not re.search("orbax|OCDBT", record.getMessage()))
+    warnings.filterwarnings("ignore", r"coroutine '\w*serialize.*' was never awaited")

@@ -107,7 +107,8 @@ def parse_assignments(assignments: Iterable[str]) -> Flat:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise UserError(f"--set needs KEY=VALUE, such as training.steps=100, not {assignment!r}.")
-        settings |= flatten({key.strip(): _parse_yaml(value, f"--set {key}")})
+        is_text = key.strip() == "model.system_prompt" and value != "null"  # YAML would cut it at ` #` or `: `.
+        settings |= flatten({key.strip(): value if is_text else _parse_yaml(value, f"--set {key}")})
     return settings
 
 

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import mpdl_jax
 from mpdl_jax.runs.saving import UNFINISHED
 from tests.toy import assert_same_run, config_file, finish, read_log, start, wait_until, write_toy
 
@@ -30,7 +31,7 @@ def kill_and_resume(folder, config, kills):
         "machine.validate_every": 0,
     }
     command, run = ("train", config_file(folder, config, settings), "--no-eval", "--out"), folder / "killed"
-    finish(start(*command, folder / "whole"))
+    mpdl_jax.train(mpdl_jax.load_config(command[1], {"machine.out": str(folder / "whole")}))
     for kill in range(kills):
         process = start(*command, run)
         # A random time would nearly always fall in the imports, so wait for a random point of progress first.

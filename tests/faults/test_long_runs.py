@@ -7,6 +7,7 @@ import pytest
 
 from mpdl_jax.method import Pseudo
 from mpdl_jax.runs.health import WINDOW_STEPS, Health
+from tests.tiny import write_tiny_model
 from tests.toy import CONTEXTS, HANG_SECONDS, config_file, finish, start, wait_until
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory use from /proc")
@@ -19,9 +20,11 @@ def megabytes(process):
 @needs_proc
 def test_memory_stays_flat_over_2000_steps(toy, tmp_path):
     settings = {
-        "training.steps": 2200,
+        "model.base": str(write_tiny_model(tmp_path / "base", layers=1, width=8)),
+        "training.steps": 2130,
         "training.batch_size": 1,
         "method.freeze_steps": 50,
+        "machine.micro_batch_tokens": 32,
         "machine.save_every": 100,
         "machine.validate_every": 100,
     }

@@ -96,11 +96,13 @@ def test_the_loss_scale_carries_over(toy, tmp_path):
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, shutil.rmtree])
-def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(run_copy, toy_run, mpdl, damage):
-    damage(run_copy / f"checkpoints/{STEPS}/backward")
+def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(run_copy, tmp_path, mpdl, damage):
+    mpdl(*go_on(run_copy, "--steps", STEPS + 5))
+    whole = shutil.copytree(run_copy, tmp_path / "whole")
+    damage(run_copy / f"checkpoints/{STEPS + 5}/backward")
     errors = mpdl(*go_on(run_copy)).err
-    assert "is damaged" in errors and f"Resuming after step {FREEZE_STEPS}" in errors
-    assert_same_run(run_copy, toy_run)
+    assert "is damaged" in errors and f"Resuming after step {STEPS}" in errors
+    assert_same_run(run_copy, whole)
 
 
 def test_with_no_whole_checkpoint_nothing_is_written_over(run_copy, mpdl):

@@ -47,6 +47,7 @@ def assert_equal_to_transformers(folder, torch, precision):
     from transformers import AutoModelForCausalLM
 
     base, oracle = load_base_model(str(folder)), AutoModelForCausalLM.from_pretrained(folder, dtype=precision).eval()
+    oracle.get_input_embeddings().padding_idx = None  # SmolLM2 pads with its end token, whose gradient it would drop.
     template = base.tokenizer.template
     source, target = base.tokenizer.encode(["how are you?", "I am good, aye!"])
     prompt = [*template.prefix, *source, *template.suffix]

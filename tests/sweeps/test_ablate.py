@@ -46,7 +46,7 @@ def ablate(mpdl, toy, tmp_path, monkeypatch):
     return run
 
 
-def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, tmp_path):
+def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, tmp_path, ablate):
     def script():
         return start(
             "--no-dx",
@@ -74,8 +74,8 @@ def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, t
         stored_arrays(forked), {k: v for k, v in stored_arrays(alone).items() if not k.startswith(OPTIMIZER)}
     )
     assert not list(forked.rglob(OPTIMIZER))
-    again, errors = finish(script())
-    assert again == output and errors.count("already finished") == 2
+    again, trained = ablate("--no-dx")
+    assert again.out == output and again.err.count("already finished") == 2 and not trained
 
 
 def test_every_table_and_the_figure_build(ablate, tmp_path):

@@ -5,13 +5,23 @@ import pytest
 
 from experiments.speed.command import check_same_work
 from experiments.speed.workload import Timings
+from mpdl_jax.method import S_TO_Y, X_TO_S, Pairs
+from mpdl_jax.models.pretrained import load_base_model
+from mpdl_jax.runtime.flat import named_arrays
+from mpdl_jax.settings.loading import with_overrides
+from tests.chat_models import write_chat_model
+from tests.model.test_adapters import loss_and_gradients, trained_tower
+from tests.model.towers import examples
 from tests.toy import ROOT, finish, start
+from tests.training.steps import NO_DROPOUT
 
 
-def test_the_benchmark_runs_offline_and_all_three_compute_the_same_loss(torch, tmp_path):
+def test_the_benchmark_runs_offline_and_all_three_compute_the_same_loss(torch, toy, tmp_path):
     options = [
-        "--random-weights",
-        "tiny",
+        "--base-model",
+        toy.model.base,
+        "--set",
+        f"data.dialogue={toy.data.dialogue[0]}",
         "--batch-size",
         2,
         "--repeats",
@@ -21,6 +31,7 @@ def test_the_benchmark_runs_offline_and_all_three_compute_the_same_loss(torch, t
         "--no-tuned-compile",
         "--json",
     ]
+    options += ["--set", f"data.transfer={toy.data.transfer[0]}"]
     options += ["--set", "data.max_tokens=9", "--set", "machine.micro_batch_tokens=32"]
     results = json.loads(
         finish(start(*options, program=[ROOT / "experiments/benchmark.py"], env={"HF_HUB_OFFLINE": "1"}, cwd=tmp_path))[
@@ -41,6 +52,26 @@ def test_the_hosts_work_is_timed_on_several_devices(tmp_path):
     )
     assert results["devices"] == 2
     assert 0 < results["host_wait_ms"] < results["host_wait_at_most_ms"] < results["host_ms"]
+
+
+def test_peft_with_our_adapters_computes_our_loss_and_trains_them(torch, toy, tmp_path):
+    pytest.importorskip("peft")
+    from experiments.speed.torch_baselines import Tuned
+
+    base = load_base_model(str(write_chat_model(tmp_path)))
+    config, towers = (
+        with_overrides(toy, NO_DROPOUT | {"model.adapter_rank": 3}),
+        [trained_tower(base, n) for n in (0, 1)],
+    )
+    rival = Tuned(base, list(map(named_arrays, towers)), config, "cpu", "float32", 64, compiled=False)
+    rival.smoothing, pair = 0.0, examples()[0]
+    for mapping in (X_TO_S, S_TO_Y):
+        own = pair._replace(tag=mapping.tag, weight=1 / (len(pair.target) + 1))
+        expected, _ = loss_and_gradients(base, towers[mapping.tower], [[own]])
+        assert rival.loss([Pairs(mapping, [pair.source], [pair.target])], backward=True) == pytest.approx(
+            expected, rel=1e-4
+        )
+    assert all(weight.grad is not None for weight in rival.weights) and len(rival.weights) == 2 * 2 * (2 * 7 + 4)
 
 
 def test_another_loss_stops_the_benchmark():

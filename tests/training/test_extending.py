@@ -13,7 +13,7 @@ from mpdl_jax.method import X_TO_S, X_TO_Y, Chain, Discriminator, Pairs, Term, p
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.settings.loading import with_overrides
 from tests import plain
-from tests.toy import ROOT, assert_same_run, config_file, losses, read_log
+from tests.toy import ROOT, assert_same_run, config_file, read_log
 from tests.training.steps import NO_DROPOUT, trained
 
 
@@ -43,8 +43,7 @@ def test_the_worked_example_is_logged_plotted_and_resumed(toy, toy_run, tmp_path
         figures, "_curve", lambda axes, log, key, *rest: curves.append(key) or draw(axes, log, key, *rest)
     )
     mpdl(*command, "--extend", "mine.py")
-    assert losses(tmp_path / "parts") == losses(whole)
-    assert_same_run(tmp_path / "parts", whole)
+    assert_same_run(tmp_path / "parts", whole, mine["algorithm"](config).discriminators)
     assert {"loss_self_training", "loss_entropy", "weight_direct"} <= set(curves)
     assert "The chain direct" in (tmp_path / "parts/report.html").read_text()
     assert mpdl_jax.load(whole).reply(["what red cat"], rerank=2) != [""]

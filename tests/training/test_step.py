@@ -15,7 +15,7 @@ from mpdl_jax.method.algorithm import supervised_losses
 from mpdl_jax.method.mappings import X_TO_S, Towers
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Config, Training
-from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.settings.loading import to_yaml, with_overrides
 from mpdl_jax.training.optimizer import learning_rate
 from tests import plain
 from tests.model.towers import assert_close
@@ -109,14 +109,17 @@ def test_schedules():
     ]
 
 
-def test_the_dual_stage_teaches_what_the_same_run_without_it_does_not_learn(toy_run, toy, tmp_path):
+def test_the_dual_stage_teaches_what_the_same_run_without_it_does_not_learn(toy_run, run_copy, toy):
     def share_right(run):
         generator = Generator(Weights(RunFolder.open(run)))
         made = generator.decode(X_TO_S, generator.encode(CONTEXTS), mpdl_jax.Decoding(), 0).sentences
         replies = generator.weights.run.tokenizer.decode(made)
         return np.mean([reply in map(styled, everyday_replies(c)) for c, reply in zip(CONTEXTS, replies, strict=True)])
 
-    without = mpdl_jax.train(with_overrides(toy, {"method.freeze_steps": STEPS, "machine.out": str(tmp_path / "run")}))
+    config = with_overrides(toy, {"method.freeze_steps": STEPS, "machine.out": str(run_copy)})
+    shutil.rmtree(run_copy / f"checkpoints/{STEPS}")  # Up to the freeze, the two runs are the same.
+    (run_copy / "config.yaml").write_text(to_yaml(config))
+    without = mpdl_jax.train(config)
     assert share_right(toy_run) >= 0.9
     assert share_right(without) <= 0.3
 

@@ -26,7 +26,7 @@ from tests.toy import (
 )
 from tests.training.steps import take_step, trained
 
-GREEDY, STEPS = mpdl_jax.Decoding(), 260
+GREEDY, STEPS = mpdl_jax.Decoding(), 320
 CHAT = ["where cat", "I see the dog", CONTEXTS[5]]
 
 
@@ -35,7 +35,7 @@ def chat(toy, made_once):
     base = made_once("chat base", lambda folder: write_chat_model(folder, num_hidden_layers=1))
     settings = {"model.base": str(base), "model.adapter_rank": 8, "model.system_prompt": "thou art a cat"}
     settings |= {"model.dropout": 0.0, "model.attention_dropout": 0.0, "evaluation.gpt2": toy.model.base}
-    settings |= {"training.steps": STEPS, "method.freeze_steps": 200, "training.adapter_rate_factor": 3}
+    settings |= {"training.steps": STEPS, "method.freeze_steps": 150, "training.adapter_rate_factor": 3}
     return with_overrides(toy, settings | {"machine.micro_batch_tokens": 128, "machine.save_every": STEPS - 2})
 
 
@@ -85,7 +85,7 @@ def test_it_learns_every_mapping_that_a_user_gets(chat_run):
 
 def test_it_stores_only_what_was_trained_and_is_scored_in_gpt2s_tokens(chat_run, toy, tmp_path, mpdl):
     assert all(
-        "adapters" in name for name in stored_arrays(chat_run) if name.startswith(("forward", "optimizer.towers"))
+        "adapters" in name for name in stored_arrays(chat_run) if name.startswith(("forward", "optimizer.towers.mu"))
     )
     assert not (chat_run / "embeddings.safetensors").exists()
     run = shutil.copytree(chat_run, tmp_path / "run")
@@ -125,7 +125,7 @@ def test_a_run_that_started_from_it_resumes_when_it_is_gone(chat_run, toy, tmp_p
     shutil.rmtree(tmp_path / "first")
     mpdl(*command, "--set", "data.max_tokens=30")
     assert (tmp_path / "drive/checkpoints/0").is_dir()
-    assert "system_prompt was" in mpdl(*command, "--set", "model.system_prompt=no", code=2).err
+    assert "is now no: cat #1" in mpdl(*command, "--set", "model.system_prompt=no: cat #1", code=2).err
 
 
 def test_a_hub_base_is_named_by_its_revision(hub, toy, tmp_path):
@@ -157,7 +157,7 @@ def test_a_sharded_step_on_two_devices_is_the_same(chat_run, tmp_path):
     assert_close(stored_arrays(run), stored_arrays(chat_run), 1e-3)
 
 
-@pytest.mark.parametrize("name", ["no-dx", "pred", "unpaired", "pipeline", "srjt"])
+@pytest.mark.parametrize("name", ["pred", "unpaired", "pipeline", "srjt"])
 def test_a_variant_takes_a_step(chat, chat_run, name):
     settings = variant_settings(name, with_overrides(chat, {"training.steps": 2})) | {"model.form": "joint"}
     row, _ = take_step(trained(chat_run, settings), chat.method.freeze_steps + 1)

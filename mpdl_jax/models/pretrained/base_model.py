@@ -50,7 +50,7 @@ def load_base_model(
     tokenizer = tokenizer or load_tokenizer(name, system_prompt)
     folder = locate_model(name, revision=revision)
     architecture, tensors = fit_tensors(read_tensors(folder), architecture, folder)
-    if tokenizer.vocabulary_size > architecture.vocabulary_size:
+    if tokenizer.rows_needed > architecture.vocabulary_size:
         raise UserError(
             f"The tokenizer for {folder} has {tokenizer.vocabulary_size} tokens, but the embedding has only "
             f"{architecture.vocabulary_size} rows. Use the tokenizer that the model was trained with."
