@@ -52,7 +52,7 @@ class Engine:
         self.compiled, self.packer, self.decoder = fitted, fitted.packer, fitted.decoder
         self.state, self.frozen, self._base = state, frozen, flatten_modules(frozen.base)
         self._pending: Losses = {}
-        self._scratch = ScratchMemory(self.devices.platform)
+        self._scratch = ScratchMemory(self.devices.platform, frozen.embeddings.shape[1])
         layout = flatten_modules(Towers(*(programs.totals_layout(tower) for tower in state.towers)))
         zeros = partial(jax.tree.map, lambda array: jnp.zeros(array.shape, array.dtype), layout)
         self._totals = jax.jit(zeros, out_shardings=jax.tree.map(lambda array: array.sharding, layout))()
