@@ -18,7 +18,7 @@ from data_pipeline.tokenizer import Tokenizer
 
 ROLES = {"dialogue": "dialogue", "transfer": "transfer", "text": "style_text", "test": "test"}
 TELLING_WORDS = 5  # Shorter texts recur by chance.
-Rows = Int[np.ndarray, " rows"]
+RowNumbers = Int[np.ndarray, " rows"]
 
 
 def find_sources(spec: DataSpec, data_dir: Path) -> dict[Kind, Source]:
@@ -83,7 +83,7 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
     return PreparedData(train, _corpora(parts, held_out), whole, test, rewrite_test, statistics, checksums, warnings)
 
 
-def _corpora(parts: dict[Kind, Tokenized], rows: dict[Kind, Rows]) -> Corpora:
+def _corpora(parts: dict[Kind, Tokenized], rows: dict[Kind, RowNumbers]) -> Corpora:
     def side(kind: Kind, number: int) -> Sentences:
         return parts[kind].side(number).subset(rows[kind]) if kind in parts else Sentences.of([])
 
@@ -91,14 +91,14 @@ def _corpora(parts: dict[Kind, Tokenized], rows: dict[Kind, Rows]) -> Corpora:
     return Corpora(side("dialogue", 0), side("dialogue", 1), side("transfer", 0), side("transfer", 1), style_text)
 
 
-def _subset(rows: Rows, size: int, seed: int, kind: Kind) -> Rows:
+def _subset(rows: RowNumbers, size: int, seed: int, kind: Kind) -> RowNumbers:
     """Under one seed, a smaller subset is part of every larger one."""
     if size > len(rows):
         raise UserError(f"data.{kind}_size is {size}, but the {kind} corpus has {len(rows)} training rows. Lower it.")
     return np.sort(randomness(seed, f"{kind} subset").permutation(rows)[:size])
 
 
-def _leaks(test: list[TestRow], parts: dict[Kind, Tokenized], training: dict[Kind, Rows]) -> list[str]:
+def _leaks(test: list[TestRow], parts: dict[Kind, Tokenized], training: dict[Kind, RowNumbers]) -> list[str]:
     texts = sorted({text for row in test for text in row[1:] if len(text.split()) >= TELLING_WORDS})
     prints = np.array([fingerprint(text) for text in texts], np.uint64)
     warnings = []

@@ -20,6 +20,7 @@ from mpdl_jax.models.pretrained import BaseModel
 from mpdl_jax.settings.config import Config, Decoding
 
 warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Its successor is not in every version.
+warnings.filterwarnings("ignore", "Already found a `peft_config`")  # One adapter for each tower is meant.
 
 Pair = tuple[Tokens, Tokens, tuple[float, float, float, float], Any]  # source, target, tag, weight of each target token
 
@@ -59,9 +60,9 @@ class Plain:
             total += loss.detach()
         return float(total)
 
-    def update(self, terms: Sequence[Pairs], lessons: Sequence[tuple[Sequence[Tokens], Sequence[Tokens]]]) -> None:
+    def update(self, terms: Sequence[Pairs], examples: Sequence[tuple[Sequence[Tokens], Sequence[Tokens]]]) -> None:
         self.loss(terms, backward=True)
-        for side, sides in enumerate(lessons):
+        for side, sides in enumerate(examples):
             for sign, texts in zip((1, -1), sides, strict=True):
                 if all(sides):
                     (-functional.logsigmoid(sign * self.discriminate(side, texts)).mean() / 2).backward()

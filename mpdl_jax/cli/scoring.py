@@ -12,7 +12,7 @@ from typer import Argument, Option
 from data_pipeline.errors import UserError
 from data_pipeline.storage import read_json
 from mpdl_jax.cli.train_options import PAIR, Files
-from mpdl_jax.cli.use import Step
+from mpdl_jax.cli.use import StepOption
 from mpdl_jax.evaluation.predictions import Row, read_predictions
 from mpdl_jax.inference.settings import scoring_changes
 from mpdl_jax.runs.folder import PREDICTIONS, REPLIES, SCORES, RunFolder
@@ -46,7 +46,7 @@ def evaluate(
     data_dir: DataDir = None,
     assignments: Assignments = None,
     as_json: Json = False,
-    step: Step = None,
+    step: StepOption = None,
 ) -> None:
     """Score a run on its test set, or score anyone's predictions."""
     if run is not None and not (predictions or transfer or base_model):

@@ -27,7 +27,7 @@ Beam = Annotated[int | None, Option(min=1, help="Beam search with N beams.")]
 Temperature = Annotated[float | None, Option(help="Of sampling.")]
 Strength = Annotated[float | None, Option(help="For the target style: 0 is S0, 1 is S1, and more is stronger.")]
 Rerank = Annotated[int | None, Option(min=1, help="Sample N replies and keep the best.")]
-Step = Annotated[str | None, Option(metavar="N|best", help="A kept checkpoint; by default the newest.")]
+StepOption = Annotated[str | None, Option(metavar="N|best", help="A kept checkpoint; by default the newest.")]
 Seed = Annotated[int, Option(min=0, help="Of sampling.")]
 
 
@@ -43,7 +43,7 @@ def generate(
     strength: Strength = None,
     rerank: Rerank = None,
     seed: Seed = 0,
-    step: Step = None,
+    step: StepOption = None,
 ) -> None:
     """Reply to each line."""
     folder = RunFolder.open(run)
@@ -68,7 +68,7 @@ def rewrite(
     temperature: Temperature = None,
     strength: Strength = None,
     seed: Seed = 0,
-    step: Step = None,
+    step: StepOption = None,
 ) -> None:
     """Say each line in a style."""
     folder = RunFolder.open(run)
@@ -83,7 +83,12 @@ def rewrite(
 
 
 def chat(
-    run: Run, style: Style = "s1", strength: Strength = None, rerank: Rerank = None, seed: Seed = 0, step: Step = None
+    run: Run,
+    style: Style = "s1",
+    strength: Strength = None,
+    rerank: Rerank = None,
+    seed: Seed = 0,
+    step: StepOption = None,
 ) -> None:
     """Chat in the terminal, switching styles as you go."""
     folder = RunFolder.open(run)
@@ -114,7 +119,7 @@ def chat(
 
 
 def serve(
-    run: Run, port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 7860, step: Step = None
+    run: Run, port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 7860, step: StepOption = None
 ) -> None:
     """Open a web page with replies in both styles, and rewriting."""
     folder = RunFolder.open(run)
@@ -129,7 +134,7 @@ def export(
     style: Style = "s1",
     rewrites: Annotated[bool, Option("--rewrite", help="The mapping that rewrites, not the one that replies.")] = False,
     strength: Strength = None,
-    step: Step = None,
+    step: StepOption = None,
 ) -> None:
     """Write one mapping as a plain model folder for transformers."""
     from mpdl_jax.inference.export import export as write

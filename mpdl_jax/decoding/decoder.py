@@ -37,10 +37,10 @@ class LanguageModel(Protocol):
     def advance(self, tokens: Int[Array, " rows"], cache: Any, step: Int[Array, ""]) -> tuple[Logits, Any]: ...
 
 
-class Weights(Protocol):
+class PassWeights(Protocol):
     """A pytree with the weights of one token loop's passes."""
 
-    def cast(self, compute_type: str) -> "Weights": ...
+    def cast(self, compute_type: str) -> "PassWeights": ...
 
     def incremental(self, tags: Tags, template: Template, platform: Platform, steps: int) -> LanguageModel: ...
 
@@ -76,7 +76,7 @@ class Decoder:
         text = as_text(sentences, self.devices.round_up(rows), width or self.max_tokens, self.template.end_id)
         return self.devices.put(text, self.devices.by_rows)
 
-    def __call__(self, weights_of: Callable[[list[Any]], Weights], *passes: Pass) -> list[Text]:
+    def __call__(self, weights_of: Callable[[list[Any]], PassWeights], *passes: Pass) -> list[Text]:
         """For passes of one shape that do not depend on each other. Each text stays on the devices.
 
         An empty or unfinished source gives an empty text at no cost, so empty rows can pad a batch.
@@ -105,9 +105,9 @@ class Decoder:
 
     @flat_jit(static_argnums=(0, 5))
     def program(
-        self, weights: Weights, tags: Tags, sources: list[Text], keys: list[Keys], settings: tuple[Decoding, ...]
+        self, weights: PassWeights, tags: Tags, sources: list[Text], keys: list[Keys], settings: tuple[Decoding, ...]
     ) -> list[Text]:
-        def local(weights: Weights, tags: Tags, sources: list[Text], keys: list[Keys]) -> list[Text]:
+        def local(weights: PassWeights, tags: Tags, sources: list[Text], keys: list[Keys]) -> list[Text]:
             model = weights.incremental(tags, self.template, self.devices.platform, self.loop.steps)
             loop, joined = self.loop._replace(shed_to=model.shed_to), jax.tree.map(_joined, *sources)
             lengths = joined.lengths * joined.finished
