@@ -1,5 +1,7 @@
 """A data spec -> the corpora of a run."""
 
+import hashlib
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
 from data_pipeline.batches import randomness
-from data_pipeline.corpora import Source, describe_missing, locate, sources_of
+from data_pipeline.corpora import RewriteCases, Source, describe_missing, locate, sources_of
 from data_pipeline.errors import UserError
 from data_pipeline.files import open_file
 from data_pipeline.prepared import Corpora, CorpusStatistics, PreparedData, Sentences, TestRow
@@ -40,6 +42,17 @@ def prepare(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, seed: int) -> 
 def prepare_transfer(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path) -> PreparedData:
     """The transfer corpus alone, which is all that judges need."""
     return _prepare({"transfer": locate(spec.transfer, "transfer", data_dir, spec.styles)}, spec, tokenizer, 0)
+
+
+def checksums_of_tests(spec: DataSpec, data_dir: Path) -> dict[str, str | None]:
+    """Of what scoring would read now: the test file, and the transfer corpus's test split if it has one."""
+    cases = locate(spec.transfer, "transfer", data_dir, spec.styles).read_rewrite_test() if spec.transfer else ([], [])
+    test = records_checksum(locate(spec.test, "test", data_dir, spec.styles).read()) if spec.test else None
+    return {"test_checksum": test, "rewrite_test_checksum": cases_checksum(cases)}
+
+
+def cases_checksum(cases: RewriteCases) -> str | None:
+    return hashlib.sha256(json.dumps(cases).encode()).hexdigest() if any(cases) else None
 
 
 def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, seed: int) -> PreparedData:

@@ -1,9 +1,11 @@
 """Where caches live, how small files are read, and how a file is replaced without ever being half written."""
 
+import hashlib
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,25 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def set_aside(paths: Sequence[Path], archive: Path, label: str) -> Path:
+    """Moves files and folders into a folder in `archive` that is named by the files' content.
+
+    They are whole there before the first of them goes, so a kill loses nothing.
+    """
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()
+    if not (target := archive / f"{label}-{digest[:8]}").exists():
+        (scratch := archive / f".{uuid.uuid4().hex}").mkdir(parents=True)
+        for path in paths:
+            if path.is_dir():
+                shutil.copytree(path, scratch / path.name, symlinks=True)
+            else:
+                shutil.copy2(path, scratch / path.name)
+        scratch.rename(target)
+    for path in paths:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return target
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from mpdl_jax.cli.app import run_script
 from mpdl_jax.cli.scoring import Assignments, DataDir, allowed_changes
 from mpdl_jax.cli.use import Run, open_generator
 from mpdl_jax.evaluation.evaluate import rewrite_scores
-from mpdl_jax.evaluation.predictions import Row, cleaned
+from mpdl_jax.evaluation.predictions import Row
 from mpdl_jax.evaluation.scorers import scorer_for_run
 from mpdl_jax.evaluation.tables import print_summary
 from mpdl_jax.runs.folder import RunFolder, data_folder
@@ -54,7 +54,7 @@ def tune_decoding(
         replies = generator.reply([row.context for row in rows], SHAKESPEARE, config.generation, config.seed)
         for row, reply in zip(rows, replies, strict=True):
             row.predictions[SHAKESPEARE].append(reply)
-        scores = scorer.scores(cleaned(rows))
+        scores = scorer.scores(rows)
     print_summary(scores | {"styles": config.data.styles, "split": "validation"})
 
 

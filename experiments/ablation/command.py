@@ -11,20 +11,21 @@ from data_pipeline.prepare import find_sources, prepare
 from data_pipeline.prepared import PreparedData
 from experiments.ablation import results, studies
 from experiments.ablation.cost import cost_table
+from experiments.ablation.recipe import choose_recipe
 from experiments.ablation.runs import Run, execute, plan
 from experiments.ablation.studies import Study, System
 from mpdl_jax.cli.app import run_script
-from mpdl_jax.cli.train_options import TrainOptions, choose_source, with_train_options
-from mpdl_jax.evaluation.compare import compare, comparison_tables
-from mpdl_jax.evaluation.predictions import read_predictions
+from mpdl_jax.cli.train_options import TrainOptions, with_train_options
+from mpdl_jax.evaluation.compare import compare
 from mpdl_jax.evaluation.published import published_scores
 from mpdl_jax.evaluation.scorers import scorer_for_run
+from mpdl_jax.evaluation.systems import read_replies, warnings_about
 from mpdl_jax.evaluation.tables import print_table
 from mpdl_jax.models.pretrained import load_tokenizer
-from mpdl_jax.runs.folder import PREDICTIONS, RunFolder, data_folder, notices
+from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import load_config
-from mpdl_jax.terminal import err, out, printable, warn
+from mpdl_jax.terminal import err, printable, warn
 from mpdl_jax.training.start import resolve
 
 SWITCHES, BASELINES = "Switches, which combine into one variant", "Baselines, a row each"
@@ -52,7 +53,12 @@ def ablate(
     table: Annotated[list[int] | None, Option(metavar="6|8|9|10", help="Rebuild this table of the paper.")] = None,
     figure: Annotated[int | None, Option(metavar="6", help="Rebuild this figure of the paper.")] = None,
     seeds: Annotated[int, Option(min=1, help="Repeat every run with this many seeds.")] = 1,
-    preset: Annotated[str, Option(metavar="NAME", help="A preset or a config file.")] = "tcfc_formal",
+    preset: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="A preset or a config file; by default tcfc_formal, or the recipe for your own files."
+        ),
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs and estimate their cost.")] = False,
     task: Annotated[
         str | None, Option(metavar="I/N", help="Train only share I of N, counted from 0, as in a job array.")
@@ -83,12 +89,14 @@ def ablate(
     if len(asked) == 1 and not (table or figure or seeds > 1):
         raise UserError("Name a variant such as --no-dx, a baseline such as --srjt, or --table 8. See --help.")
 
-    source, typed = choose_source(preset, options)
+    source, typed = choose_recipe(preset, options)
     if 10 in (table or ()):  # J needs both judges.
         typed |= {"evaluation.bert": True}
     config = resolve(load_config(source, typed))
     find_sources(config.data, data_folder(config))
-    data = prepare(config.data, load_tokenizer(config.model.base), data_folder(config), config.seed)
+    data = prepare(
+        config.data, load_tokenizer(config.model.base, config.model.system_prompt), data_folder(config), config.seed
+    )
     sizes = {"dialogue": len(data.train.contexts), "transfer": len(data.train.transfer_s0)}
     chosen = [studies.table(number, sizes.__getitem__) for number in table or ()]
     chosen += [studies.figure6(sizes.__getitem__)] if figure else []
@@ -134,6 +142,8 @@ def _complete(run: Run, runs: Sequence[Run], scored: bool) -> bool:
         stored = RunFolder.open(run.folder)
         RunFolder(run.folder, stored.manifest, run.config).data()  # Refuses corpora that have changed since.
     err.print(printable(f"{run.folder}: {'already finished' if finished else run.system.name}"), style="bold")
+    if scored and (result := run.current_result()):
+        result.make_latest()
     return finished or execute(run, runs, scored)
 
 
@@ -150,33 +160,20 @@ def _show(
     if System() in missing:
         return warn(f"{study.title}: the full model failed, so there is nothing to compare with.")
     systems = {
-        s.name: [read_predictions(r.folder / PREDICTIONS) for r in runs if r.system == s]
-        for s in study.systems
-        if s not in missing
+        system.name: [read_replies(run.folder) for run in runs if run.system == system]
+        for system in study.systems
+        if system not in missing
     }
-    full = RunFolder.open(runs[0].folder)
-    comparison = compare(scorer_for_run(full, data, config.evaluation), systems)
-    seeds = len(systems["mpdl"])
-    notes = [
-        f"{config.name}, {config.training.steps} steps of {config.training.batch_size}, "
-        f"{f'mean ± standard deviation of {seeds} seeds' if seeds > 1 else 'one seed'}."
-    ]
-    notes += [
-        *notices(config),
-        *(f"{system.name} failed and is left out." for system in study.systems if system in missing),
-    ]
-    table = results.study_table(study, comparison, config.data.styles, bool(published_scores(config, data)))
-    stem = root / "tables" / f"{config.name}-{study.name}"
-    results.write_results(stem, study, table, comparison, notes, sizes)
-
-    for differences in comparison_tables(
-        {key: comparison[key] for key in study.styles if key in comparison}, config.data.styles
-    ):
-        print_table(differences)
-    if study.name.startswith(("table", "figure")):
-        print_table(table)
-    out.print("Differences are against mpdl. Their intervals cover the choice of test contexts, not of the seed.")
-    return out.print("\n".join(map(printable, [*notes, f"Saved as {stem}.md, .tex, .csv and .json, with plots."])))
+    warnings = warnings_about(systems, config.machine.data_dir)
+    warnings += [f"{system.name} failed and is left out." for system in study.systems if system in missing]
+    for warning in warnings:
+        warn(warning)
+    notes = [f"The recipe is {config.name}, {config.training.steps} steps of {config.training.batch_size}.", *warnings]
+    scorer = scorer_for_run(RunFolder.open(runs[0].folder), data, config.evaluation)
+    comparison = compare(scorer, systems, config.data.styles, notes)
+    comparison = results.for_study(study, comparison, bool(published_scores(config, data)))
+    comparison.print()
+    return results.write_results(root / "tables" / f"{config.name}-{study.name}", study, comparison, sizes)
 
 
 def main() -> None:

@@ -20,9 +20,10 @@ from data_pipeline.storage import write_text
 from experiments.ablation.studies import System
 from experiments.environment import child_environment
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import SCORES, format_1_config, read_manifest
+from mpdl_jax.runs.folder import format_1_config
 from mpdl_jax.runs.lock import LOCK
-from mpdl_jax.settings.config import Config, Evaluation
+from mpdl_jax.runs.results import Result
+from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import (
     CONFIG,
     Flat,
@@ -65,16 +66,11 @@ class Run:
     def is_finished(self, scored: bool) -> bool:
         if not scored:
             return self.done_steps >= self.config.training.steps and not self.is_sfusion
-        try:
-            scores = json.loads((self.folder / SCORES).read_bytes())
-        except (OSError, ValueError):
-            return False
-        wanted = self.config.model_dump(include={"seed", "generation", "evaluation"})
-        if not self.is_sfusion:  # `mpdl evaluate` may since have scored another test file, or another step.
-            wanted["test_checksum"] = read_manifest(self.folder).checksums.get("test")
-            wanted["step"] = self.config.training.steps
-        scores["evaluation"] = Evaluation().model_dump() | scores.get("evaluation", {})  # Older scores lack newer keys.
-        return all(scores.get(key) == value for key, value in wanted.items())
+        return self.current_result() is not None
+
+    def current_result(self) -> Result | None:
+        """`mpdl evaluate` may since have scored another step, seed or test file, which moved this one aside."""
+        return next((result for result in Result.every(self.folder) if not result.differences(self.config)), None)
 
 
 def plan(source: str | Path, typed: Flat, systems: Sequence[System], seeds: int, root: Path) -> list[Run]:
@@ -120,6 +116,7 @@ def execute(run: Run, everything: Sequence[Run], scored: bool) -> bool:
     succeeded = _call(module, run.config, run.folder)
     if succeeded and trains and not run.is_sfusion:  # A run that someone else finished stays as it is.
         run.checkpoints.keep_only_weights()
+        err.print(printable(f"{run.folder} keeps only its last weights, without the optimizer's state."))
     return succeeded
 
 

@@ -1,5 +1,6 @@
 """One SFusion run, as ablate.py starts it. It is scored by the same code and judges as the others."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,11 +12,11 @@ from data_pipeline.storage import write_text
 from experiments.sfusion.training import Baseline
 from mpdl_jax.cli.app import run_script
 from mpdl_jax.evaluation.evaluate import Evaluated, answer, cases, describe, write_results
-from mpdl_jax.evaluation.predictions import cleaned
 from mpdl_jax.evaluation.scorers import scorer_for, scores_with_own_tokens
 from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.runs.folder import data_folder
 from mpdl_jax.runs.lock import claimed
+from mpdl_jax.runs.results import has_results
 from mpdl_jax.runtime import process
 from mpdl_jax.settings.loading import CONFIG, load_config, to_yaml
 
@@ -28,16 +29,23 @@ def sfusion(config_file: Path, out: Annotated[Path, Option()]) -> None:
     base = load_base_model(config.model.base)  # For its tokenizer, and for the judge's embeddings.
     data = prepare(config.data, base.tokenizer, data_folder(config), config.seed)
     with claimed(out, marker=CHECKSUMS):
-        if (out / CHECKSUMS).is_file() and (out / CHECKSUMS).read_text() != str(data.checksums):
+        if (out / CHECKSUMS).is_file() and _without_test((out / CHECKSUMS).read_text()) != _without_test(
+            data.checksums
+        ):
             raise UserError(f"{out} was trained on other corpora. Restore them, or choose another --out.")
         write_text(out / CHECKSUMS, str(data.checksums))
-        write_text(out / CONFIG, to_yaml(config))
+        if not has_results(out):  # A finished run's settings are a record.
+            write_text(out / CONFIG, to_yaml(config))
         baseline = Baseline(config, data.train, base.tokenizer)
         baseline.train(out)
         rows = answer(cases(data, config), baseline.reply)
         gpt2 = base if scores_with_own_tokens(base.architecture) else load_base_model(config.evaluation.gpt2)
-        scores = scorer_for(data, gpt2.tokenizer, gpt2.embeddings, config.evaluation).scores(cleaned(rows))
-        write_results(out, Evaluated(scores | describe(config, data, baseline.steps), rows))
+        scores = scorer_for(data, gpt2.tokenizer, gpt2.embeddings, config.evaluation).scores(rows)
+        write_results(out, config, Evaluated(scores | describe(out, config, data, baseline.steps), rows))
+
+
+def _without_test(checksums: object) -> str:
+    return re.sub(r", 'test': '\w+'", "", str(checksums))
 
 
 def main() -> None:

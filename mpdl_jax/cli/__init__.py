@@ -2,14 +2,14 @@
 
 import typer
 
-from mpdl_jax.cli import check, data, scoring, sheets, train, use
+from mpdl_jax.cli import check, data, prepare, scoring, sheets, train, use
 from mpdl_jax.cli.app import new_app, run
 
 
 def build_app() -> typer.Typer:
     app = new_app("Teach a dialogue model to reply in a style for which no dialogue exists.")
     panels = {
-        "Train": (train.train, train.prepare, data.data, check.check),
+        "Train": (train.train, prepare.prepare, data.data, check.check),
         "Use": (use.generate, use.rewrite, use.chat, use.serve, use.export),
         "Evaluate": (
             scoring.evaluate,

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from data_pipeline.corpora import locate
 from data_pipeline.records import FIELDS, Corpus
+from mpdl_jax.cli.train_options import StyleNames
 from mpdl_jax.terminal import out, printable, warn
 
 SAMPLES = 5
@@ -29,9 +30,7 @@ def data(
     file2: Annotated[str | None, Argument(help="The second of two line-aligned files.")] = None,
     dump: Annotated[bool, Option("--dump", help="Print the records, one JSON array a line.")] = False,
     data_dir: Annotated[Path, Option(envvar="MPDL_DATA_DIR", help="Holds the named corpora.")] = Path("data"),
-    styles: Annotated[
-        tuple[str, str] | None, Option(metavar="S0 S1", help="Your style names, if the file uses them.")
-    ] = None,
+    styles: StyleNames = None,
 ) -> None:
     """Show what is understood of a corpus."""
     names = [file, file2] if file2 else [file]

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from data_pipeline.errors import UserError
-from data_pipeline.storage import read_json
-from mpdl_jax.cli.train_options import PAIR, Files
+from mpdl_jax.cli.systems import LineStyle, Prefix, Test, name_systems, read_systems
+from mpdl_jax.cli.train_options import PAIR, Files, StyleNames
 from mpdl_jax.cli.use import StepOption
-from mpdl_jax.evaluation.predictions import Row, read_predictions
 from mpdl_jax.inference.settings import scoring_changes
-from mpdl_jax.runs.folder import PREDICTIONS, REPLIES, SCORES, RunFolder
+from mpdl_jax.runs.folder import MANIFEST, RunFolder, data_folder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import Flat, parse_assignments, with_overrides
-from mpdl_jax.terminal import err, out, printable
+from mpdl_jax.terminal import err, out, printable, warn
 
 if TYPE_CHECKING:
     from mpdl_jax.evaluation.evaluate import Evaluated
@@ -33,80 +31,100 @@ DataDir = Annotated[str | None, Option(metavar="DIR", envvar="MPDL_DATA_DIR", he
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="evaluation.*, generation.*, data.test or seed.")
 ]
-Systems = Annotated[list[Path], Argument(metavar="RUN_OR_FILE...", help="Run folders or prediction files.")]
 
 
 def evaluate(
     run: Annotated[Path | None, Argument(help="A run folder.")] = None,
     predictions: Annotated[
-        Path | None, Option(metavar="FILE", help="Score this file, in SRJT's format, instead.")
+        Path | None, Option(metavar="FILE", help="Score this file instead: SRJT's format, or one reply a line.")
     ] = None,
+    test: Test = None,
+    style: LineStyle = None,
+    styles: StyleNames = None,
     transfer: Files = None,
     base_model: BaseModel = None,
     data_dir: DataDir = None,
     assignments: Assignments = None,
     as_json: Json = False,
     step: StepOption = None,
+    backup: Annotated[Path | None, Option(metavar="DIR", help="Then copy the run and its results here.")] = None,
 ) -> None:
-    """Score a run on its test set, or score anyone's predictions."""
-    if run is not None and not (predictions or transfer or base_model):
-        return score_run(run, allowed_changes(assignments, data_dir), as_json, step)
-    if run is not None or step or predictions is None:
-        raise UserError("Name a run folder, or else --predictions FILE with --transfer and --base-model if wanted.")
+    """Score a run on its test set, or score anyone's predictions. With both, the run lends its judges and test file."""
+    if run is not None and not (predictions or transfer or base_model or style or styles):
+        changes = allowed_changes(assignments, data_dir) | ({"data.test": test} if test else {})
+        from mpdl_jax.runs.backup import backed_up_after, restore
+
+        if backup:
+            restore(backup, run, RunFolder.open(run).config)
+        with backed_up_after(run, backup):
+            return score_run(run, changes, as_json, step)
+    if step or backup or predictions is None:
+        raise UserError(
+            "Name a run folder, or --predictions FILE. --step and --backup are only for a run's own replies, "
+            "and --style, --styles, --transfer and --base-model are only for a file."
+        )
     from mpdl_jax.evaluation.tables import print_summary
 
-    rows = read_predictions(predictions)
-    scores = _file_scorer(base_model, transfer, _judge_changes(assignments, data_dir)).scores(rows)
+    changes = _judge_changes(assignments, data_dir)
+    folder = RunFolder.open(run, changes) if run else None
+    found = read_systems({"": [predictions]}, test, styles, style, data_dir, folder.config if folder else None)
+    (replies,) = found.systems[""]
+    scores = _scorer(folder, base_model, transfer, changes).scores(replies.rows)
+    scores |= {"styles": found.styles, "made_from": replies.origin, "notices": found.warnings}
     return out.print(json.dumps(scores, indent=1)) if as_json else print_summary(scores)
 
 
 def report(run: Annotated[Path, Argument(help="A run folder.")], data_dir: DataDir = None) -> None:
     """Write report.html again, from the run's scores if it has them."""
-    if not ((run / SCORES).is_file() and (run / REPLIES).is_file()):
-        return score_run(run, allowed_changes(None, data_dir))
-    from mpdl_jax.evaluation.evaluate import Evaluated
-    from mpdl_jax.evaluation.report import write_report
-    from mpdl_jax.inference.weights import Weights
-    from mpdl_jax.runs.checkpoints import Checkpoints
+    from mpdl_jax.evaluation.report import report_again
+    from mpdl_jax.runs.results import Result
 
-    folder = RunFolder.open(run, allowed_changes(None, data_dir))
-    evaluated = Evaluated(read_json(run / SCORES), read_predictions(run / REPLIES))
-    scored = evaluated.scores.get("step")
-    weights = Weights(folder, step=scored if scored in Checkpoints(run / "checkpoints").steps() else None)
-    return out.print(printable(str(write_report(weights, folder.data(), evaluated))))
+    if (result := next(Result.readable([RunFolder.open(run).path]), None)) is None:
+        return score_run(run, allowed_changes(None, data_dir))
+    path, evaluated = report_again(result, data_dir)
+    _warn_of_differences(evaluated)
+    return out.print(printable(str(path)))
 
 
 def compare(
-    systems: Systems,
+    systems: Annotated[
+        list[Path] | None, Argument(metavar="[RUN_OR_FILE]...", help="Run folders or prediction files, a system each.")
+    ] = None,
+    with_seeds: Annotated[
+        list[str] | None, Option("--system", metavar="NAME=SEED1,SEED2", help="A system, with a run or file a seed.")
+    ] = None,
+    test: Test = None,
+    style: LineStyle = None,
+    styles: StyleNames = None,
+    prefix: Prefix = None,
     transfer: Files = None,
     base_model: BaseModel = None,
     data_dir: DataDir = None,
     assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
-    """Put systems side by side, each with a paired bootstrap test against the first."""
+    """Put systems side by side under the same judges, each tested against the first."""
     from mpdl_jax.evaluation.compare import compare as compare_systems
-    from mpdl_jax.evaluation.compare import comparison_tables
-    from mpdl_jax.evaluation.scorers import scorer_for_run
-    from mpdl_jax.evaluation.tables import print_table
-    from mpdl_jax.runs.folder import notices
+    from mpdl_jax.evaluation.table_files import save, table_paths
 
-    if len(systems) < 2:
+    paths, changes = name_systems(systems or (), with_seeds or ()), _judge_changes(assignments, data_dir)
+    if sum(map(len, paths.values())) < 2:
         raise UserError("Name at least two run folders or prediction files.")
-    rows, changes = read_systems(systems, PREDICTIONS), _judge_changes(assignments, data_dir)
-    runs = [RunFolder.open(path, changes) for path in systems if path.is_dir()]
-    if runs and not (transfer or base_model):  # The first run's judges judge all.
-        scorer = scorer_for_run(runs[0], runs[0].data())
-    else:
-        scorer = _file_scorer(base_model, transfer, changes)
-    comparison = compare_systems(scorer, {name: [found] for name, found in rows.items()})
+    if prefix:
+        table_paths(prefix)
+    found = read_systems(paths, test, styles, style, data_dir)
+    results = [replies.result for seeds in found.systems.values() for replies in seeds if replies.result]
+    judging = next((RunFolder.open(r.run, changes) for r in results if (r.run / MANIFEST).is_file()), None)
+    scorer = _scorer(judging, base_model, transfer, changes)
+    comparison = compare_systems(scorer, found.systems, found.styles, found.warnings)
     if as_json:
-        out.print(json.dumps(comparison, indent=1))
+        out.print(json.dumps(dict(sorted(comparison.figures.items())), indent=1))
     else:
-        for table in comparison_tables(comparison, runs[0].config.data.styles if runs else ("S0", "S1")):
-            print_table(table)
-    for notice in {notice for run in runs for notice in notices(run.config)}:
-        err.print(notice, style="yellow")
+        comparison.print()
+    for notice in dict.fromkeys(notice for result in results for notice in result.scores.get("notices", ())):
+        err.print(printable(notice), style="yellow")
+    if prefix:
+        save(comparison, prefix)
 
 
 def score_run(path: Path, changes: Flat | None = None, as_json: bool = False, step: str | None = None) -> None:
@@ -116,22 +134,19 @@ def score_run(path: Path, changes: Flat | None = None, as_json: bool = False, st
     from mpdl_jax.runtime import process
 
     def show(found: Evaluated) -> None:
+        if as_json:
+            _warn_of_differences(found)
         out.print(json.dumps(found.scores, indent=1)) if as_json else print_summary(found.scores, found.rows)
 
     process.start()
     evaluate_and_report(run, step, show)
 
 
-def read_systems(paths: Sequence[Path], file_in_run: str) -> dict[str, list[Row]]:
-    systems: dict[str, list[Row]] = {}
-    for number, path in enumerate(paths, 1):
-        if path.is_dir() and not (path / file_in_run).is_file():
-            raise UserError(f"{path} has no {file_in_run}. Run `mpdl evaluate {path}` first.")
-        name = path.name if path.name and [other.name for other in paths].count(path.name) == 1 else str(path)
-        systems[f"{name} ({number})" if name in systems else name] = read_predictions(
-            path / file_in_run if path.is_dir() else path
-        )
-    return systems
+def _warn_of_differences(evaluated: Evaluated) -> None:
+    from mpdl_jax.runs.results import caveats
+
+    for caveat in caveats(evaluated.scores["differences"]):
+        warn(caveat)
 
 
 def allowed_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
@@ -148,14 +163,14 @@ def _judge_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
     return allowed_changes(assignments, data_dir)
 
 
-def _file_scorer(base_model: str | None, transfer: str | None, changes: Flat) -> Scorer:
-    from mpdl_jax.evaluation.scorers import scorer_for_files
-    from mpdl_jax.runs.folder import data_folder
+def _scorer(run: RunFolder | None, base_model: str | None, transfer: str | None, changes: Flat) -> Scorer:
+    """The run's judges, unless others are named."""
+    from mpdl_jax.evaluation.scorers import scorer_for_files, scorer_for_run
 
+    if run and not (transfer or base_model):
+        run = RunFolder.open(run.path, changes | {"data.test": None})  # The judges do not need it, and it may be gone.
+        return scorer_for_run(run, run.data())
     config = with_overrides(Config(), changes)
     return scorer_for_files(
-        base_model,
-        transfer.split(PAIR) if transfer else (),
-        data_folder(config),
-        config.evaluation,
+        base_model, transfer.split(PAIR) if transfer else (), data_folder(config), config.evaluation
     )

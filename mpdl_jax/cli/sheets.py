@@ -7,31 +7,42 @@ from typing import Annotated
 from typer import Argument, Option
 
 from data_pipeline.errors import UserError
-from mpdl_jax.cli.scoring import DataDir, Json, Systems, read_systems
+from mpdl_jax.cli.scoring import DataDir, Json
+from mpdl_jax.cli.systems import UNNAMED, Prefix, Test, name_systems, read_systems
+from mpdl_jax.cli.train_options import StyleNames
 from mpdl_jax.cli.use import Run, Seed, Style, open_generator
-from mpdl_jax.runs.folder import REPLIES, RunFolder
+from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.terminal import out, printable
+from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.terminal import out, printable, warn
 
 NewSheet = Annotated[Path, Option("--out", metavar="SHEET.csv", help="A new file.")]
 
 
 def rating_sheet(
-    systems: Systems,
+    systems: Annotated[list[Path], Argument(metavar="RUN_OR_FILE...", help="Run folders or prediction files.")],
     sheet: NewSheet,
     style: Style = "s1",
+    styles: StyleNames = None,
+    scale: Annotated[str, Option(metavar="LOW-HIGH", help="Such as 1-5.")] = "0-1",
     contexts: Annotated[int, Option(min=1, help="How many to draw.")] = 100,
+    test: Test = None,
+    data_dir: DataDir = None,
     seed: Seed = 0,
 ) -> None:
     """Write a blind, shuffled sheet on which people rate several systems."""
-    from mpdl_jax.evaluation.rating import key_path, write_rating_sheet
+    from mpdl_jax.evaluation.rating_sheet import About, Scale, key_path, write_rating_sheet
 
-    config = next((RunFolder.open(path).config for path in systems if path.is_dir()), Config())
-    items = write_rating_sheet(sheet, read_systems(systems, REPLIES), config.style_index(style), contexts, seed)
+    chosen, found = Scale.parse(scale), read_systems(name_systems(systems), test, styles, style, data_dir)
+    index = with_overrides(Config(), {"data.styles": found.styles}).style_index(style)
+    if found.styles == UNNAMED:
+        warn("The sheet cannot tell raters which style is meant. Name the styles, as in --styles informal formal.")
+    about = About(scale=chosen, style=found.styles[index], notes=found.warnings)
+    items = write_rating_sheet(sheet, found.systems, index, contexts, seed, about)
     out.print(
         printable(
-            f"{sheet} has {items} replies to rate from 0 to 1. Give each rater a copy, "
-            f"and keep {key_path(sheet)} to yourself."
+            f"{sheet} has {items} replies to rate {chosen}. Give each rater a copy, "
+            f"and keep {key_path(sheet)} and {About.path(key_path(sheet))} to yourself."
         )
     )
 
@@ -39,14 +50,26 @@ def rating_sheet(
 def ratings(
     sheets: Annotated[list[Path], Argument(metavar="SHEET...", help="One filled sheet for each rater.")],
     key: Annotated[Path, Option(metavar="SHEET.key.json", help="Written beside the blank sheet.")],
+    scale: Annotated[
+        str | None, Option(metavar="LOW-HIGH", help="By default the one that the sheet asked for.")
+    ] = None,
+    prefix: Prefix = None,
     as_json: Json = False,
 ) -> None:
-    """Read filled rating sheets: means, variances and agreement."""
+    """Read filled rating sheets: means, intervals, tests and agreement."""
     from mpdl_jax.evaluation.rating import rating_table, read_ratings
+    from mpdl_jax.evaluation.rating_sheet import Scale
+    from mpdl_jax.evaluation.table_files import save
     from mpdl_jax.evaluation.tables import print_table
 
-    results = read_ratings(key, sheets)
-    out.print(json.dumps(results, indent=1)) if as_json else print_table(rating_table(results))
+    results, comparison = read_ratings(key, sheets, Scale.parse(scale) if scale else None)
+    if as_json:
+        out.print(json.dumps(results, indent=1))
+    else:
+        print_table(rating_table(results))
+        comparison.print()
+    if prefix:
+        save(comparison, prefix)
 
 
 def context_sheet(

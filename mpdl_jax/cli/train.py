@@ -1,28 +1,22 @@
-"""`mpdl train` and `mpdl prepare`."""
+"""`mpdl train`."""
 
 import gc
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from data_pipeline.errors import UserError
 from mpdl_jax.cli.cluster_options import Automatic, Coordinator, Processes, ProcessId, require_all_or_none
 from mpdl_jax.cli.extension import load_extension
+from mpdl_jax.cli.prepare import fetch_judges
 from mpdl_jax.cli.scoring import score_run
-from mpdl_jax.cli.train_options import TrainOptions, choose_config, with_train_options
-from mpdl_jax.runs.folder import data_folder
+from mpdl_jax.cli.train_options import Source, TrainOptions, choose_config, with_train_options
+from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import preset_names
-from mpdl_jax.terminal import err, out, printable, warn
-
-if TYPE_CHECKING:
-    from mpdl_jax.models.architecture import Architecture
-
-Source = Annotated[
-    str | None,
-    Argument(metavar="[PRESET | CONFIG.yaml]", help=f"Presets: {', '.join(preset_names())}."),
-]
+from mpdl_jax.settings.loading import Flat, flatten
+from mpdl_jax.terminal import err, printable, warn
 
 
 @with_train_options
@@ -36,7 +30,7 @@ def train(
         Path | None, Option(metavar="FILE.py", help="Run this file for its algorithm(config) and callback(metrics).")
     ] = None,
     backup: Annotated[
-        Path | None, Option(metavar="DIR", help="Copy each checkpoint here, and resume from here if the run is gone.")
+        Path | None, Option(metavar="DIR", help="Copy checkpoints and results here, and resume from here if need be.")
     ] = None,
     profile: Annotated[bool, Option("--profile", help="Write a trace of three steps into the run folder.")] = False,
     cluster: Automatic = False,
@@ -53,9 +47,11 @@ def train(
 
     import jax
 
+    from mpdl_jax.runs.backup import backed_up_after
     from mpdl_jax.runtime import process
     from mpdl_jax.runtime.cluster import Cluster, leave_and_score
     from mpdl_jax.training import loop
+    from mpdl_jax.training.start import resolve
 
     process.start(Cluster(coordinator, processes, process_id) if cluster or coordinator else None)
     config = config or choose_config(None, options, variant or ())
@@ -82,49 +78,38 @@ def train(
         )
     except loop.Stopped as stopped:
         raise Exit(128 + stopped.signal_number) from None
-    if options.no_eval or jax.process_index() > 0:
+    if jax.process_index() > 0:
         return
-    if jax.process_count() > 1:
-        leave_and_score(folder)
+    changes = _scoring_changes(folder, resolve(config))
+    if jax.process_count() > 1 and not options.no_eval:
+        settings = [f"--set={key}={json.dumps(value)}" for key, value in changes.items()]
+        leave_and_score(folder, settings + [f"--backup={backup}"] * bool(backup))
+    with backed_up_after(folder, backup):
+        if not options.no_eval:
+            _score(folder, changes)
+
+
+def _scoring_changes(folder: Path, config: Config) -> Flat:
+    """Where the command differs from a run that was already finished."""
+    stored, given = flatten(RunFolder.open(folder).config.model_dump()), flatten(config.model_dump())
+    keys = [key for key in given if key.startswith(("generation.", "evaluation.", "data.test"))]
+    if changes := {key: given[key] for key in keys if given[key] != stored[key]}:
+        err.print(
+            printable(
+                f"The run is finished, so its config.yaml keeps its own {', '.join(changes)}. Yours hold only for "
+                "the scores of this command. To change the run's defaults, edit that file."
+            )
+        )
+    return changes
+
+
+def _score(folder: Path, changes: Flat) -> None:
+    from mpdl_jax.runtime.process import release_freed_memory
+
     gc.collect()
-    process.release_freed_memory()
+    release_freed_memory()
     try:
-        score_run(folder)
+        score_run(folder, changes)
     except Exception:
         err.print(printable(f"The training is saved. To score it again: mpdl evaluate {folder}"))
         raise
-
-
-@with_train_options
-def prepare(options: TrainOptions, source: Source = None) -> None:
-    """Download and tokenise all that a run needs, so that it can train on a node with no network."""
-    from data_pipeline.prepare import find_sources
-    from data_pipeline.prepare import prepare as prepare_data
-    from mpdl_jax.models.pretrained import load_architecture, load_tokenizer, locate_model
-
-    config = choose_config(source, options)
-    find_sources(config.data, data_folder(config))
-    architecture = load_architecture(config.model.base)
-    tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
-    locate_model(config.model.base)
-    if not options.no_eval:
-        fetch_judges(config, architecture)
-    data = prepare_data(config.data, tokenizer, data_folder(config), config.seed)
-    for corpus in data.statistics:
-        out.print(printable(str(corpus)))
-    for warning in data.warnings:
-        warn(warning)
-
-
-def fetch_judges(config: Config, architecture: "Architecture") -> None:
-    """Now, not after hours of training."""
-    from mpdl_jax.evaluation.scorers import scores_with_own_tokens
-    from mpdl_jax.models.pretrained import locate_model
-
-    if not scores_with_own_tokens(architecture):
-        locate_model(config.evaluation.gpt2, option="--set evaluation.gpt2")
-    if config.evaluation.bert:
-        try:
-            locate_model(config.evaluation.bert_model, option="--set evaluation.bert_model")
-        except UserError as error:
-            raise UserError(f"{error}\nOr leave the BERT judge out with --set evaluation.bert=false.") from error

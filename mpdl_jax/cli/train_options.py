@@ -8,17 +8,30 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from data_pipeline.corpora import describe_missing, sources_of, wanted_files
 from data_pipeline.errors import UserError
 from mpdl_jax.runs.folder import RunFolder, data_folder, format_1_config, out_folder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, Flat, load_config, parse_assignments, preset_names, with_overrides
+from mpdl_jax.settings.loading import (
+    CONFIG,
+    Flat,
+    flatten,
+    load_config,
+    parse_assignments,
+    preset_names,
+    with_overrides,
+)
 from mpdl_jax.terminal import err, printable_lines, warn
 
 PAIR = "\0"  # Joins an option's two files; no argument can hold it.
 Files = Annotated[str | None, Option(metavar="FILE [FILE2]", help="Pairs of one text in both styles, S0 first.")]
+Source = Annotated[
+    str | None, Argument(metavar="[PRESET | CONFIG.yaml]", help=f"Presets: {', '.join(preset_names())}.")
+]
+StyleNames = Annotated[tuple[str, str] | None, Option(metavar="S0 S1", help="Your names for the two styles.")]
+OWN_PRESETS = ("_own_cpu", "_own")  # For one's own files, on a CPU and on an accelerator.
 KEYS = {
     "out": "machine.out",
     "data_dir": "machine.data_dir",
@@ -33,6 +46,7 @@ KEYS = {
     "transfer": "data.transfer",
     "style_text": "data.style_text",
     "test": "data.test",
+    "styles": "data.styles",
 }
 
 
@@ -44,7 +58,7 @@ class TrainOptions:
     )
     base_model: Annotated[str | None, Option(metavar="NAME_OR_DIR", help="A GPT-2, Llama, SmolLM2 or Qwen.")] = None
     init_from: Annotated[str | None, Option(metavar="RUN", help="Start from this run's weights.")] = None
-    steps: Annotated[int | None, Option(min=0, help="Updates in all. May be raised on resume.")] = None
+    steps: Annotated[int | None, Option(min=0, help="Updates in all. The schedule follows.")] = None
     freeze_steps: Annotated[int | None, Option(min=0, help="Updates before the dual stage.")] = None
     batch_size: Annotated[int | None, Option(min=1, help="The paper's b, over all devices.")] = None
     save_every: Annotated[int | None, Option(min=1, help="Steps between checkpoints.")] = None
@@ -53,6 +67,7 @@ class TrainOptions:
     transfer: Files = None
     style_text: Annotated[str | None, Option(metavar="FILE", help="Text in the target style.")] = None
     test: Annotated[str | None, Option(metavar="FILE", help="Rows of style, context and reply.")] = None
+    styles: StyleNames = None
     no_eval: Annotated[bool, Option("--no-eval", help="Leave out the scores and the report.")] = False
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, by dotted key.")
@@ -61,7 +76,9 @@ class TrainOptions:
     @property
     def overrides(self) -> Flat:
         given = {key: getattr(self, name) for name, key in KEYS.items() if getattr(self, name) is not None}
-        given |= {key: value.split(PAIR) for key, value in given.items() if key.startswith("data.")}
+        given |= {
+            key: value.split(PAIR) for key, value in given.items() if key.startswith("data.") and isinstance(value, str)
+        }
         return parse_assignments(self.assignments or ()) | given
 
 
@@ -109,18 +126,29 @@ def choose_config(source: str | None, options: TrainOptions, variants: Sequence[
     return config
 
 
-def choose_source(source: str | None, options: TrainOptions) -> tuple[str, Flat]:
-    """The preset or file to load, and the settings that go over it."""
+def _on_a_cpu() -> bool:
+    import jax
+
+    return jax.default_backend() == "cpu"
+
+
+def choose_source(
+    source: str | None,
+    options: TrainOptions,
+    folder_of: Callable[[Config], Path] = out_folder,
+    on_a_cpu: Callable[[], bool] = _on_a_cpu,
+) -> tuple[str, Flat]:
+    """The preset or file to load, and the settings that go over it. `folder_of` is where a config would train."""
     overrides = options.overrides
     if source is None:
-        return _without_a_preset(overrides)
+        return _without_a_preset(overrides, folder_of, on_a_cpu)
     config = load_config(source, overrides)
     folder, missing = data_folder(config), describe_missing(config.data, data_folder(config))
     named = config.machine.data_dir or sources_of(config.data) != sources_of(load_config(source).data)
     some_present = any(path.exists() for _, path in wanted_files(config.data, folder))
     if not missing or named or some_present or source not in preset_names():
         return source, overrides
-    if (out_folder(config) / CONFIG).is_file() and RunFolder.open(out_folder(config)).config.name == config.name:
+    if (folder_of(config) / CONFIG).is_file() and RunFolder.open(folder_of(config)).config.name == config.name:
         return source, overrides  # The real run, whose data folder is stored with it.
     err.print(
         printable_lines(f"{missing}\nNone of them is here, so this runs the built-in sample instead of {source}."),
@@ -129,11 +157,9 @@ def choose_source(source: str | None, options: TrainOptions) -> tuple[str, Flat]
     return "sample", overrides
 
 
-def _without_a_preset(overrides: Flat) -> tuple[str, Flat]:
-    import jax
-
-    from mpdl_jax.runtime.platform import choose_platform
-
+def _without_a_preset(
+    overrides: Flat, folder_of: Callable[[Config], Path], on_a_cpu: Callable[[], bool]
+) -> tuple[str, Flat]:
     data = with_overrides(Config(), overrides).data
     if "model.base" in overrides and sources_of(data) == sources_of(Config().data):
         err.print("No preset or text was named, so this tries the base on the built-in sample.", style="yellow")
@@ -145,11 +171,11 @@ def _without_a_preset(overrides: Flat) -> tuple[str, Flat]:
     name = re.sub(r"[^\w+-]+", "_", Path(files[-1]).name.split(".")[0]).strip("_+-")[:50] or "mine"
     style = "styled" if name in ("s0", "everyday") else name
     overrides = {"name": name, "data.styles": ["everyday", style]} | overrides
-    presets = ["_own_cpu", "_own"] if choose_platform(jax.local_devices()[0]).kind == "cpu" else ["_own", "_own_cpu"]
+    presets = list(OWN_PRESETS if on_a_cpu() else reversed(OWN_PRESETS))
     config = load_config(presets[0], overrides)
-    if (out_folder(config) / CONFIG).is_file():  # A run that moves to another kind of device keeps its settings.
-        rate = RunFolder.open(out_folder(config)).config.training.learning_rate
-        presets.sort(key=lambda preset: load_config(preset, overrides).training.learning_rate != rate)
+    if (folder_of(config) / CONFIG).is_file():  # A run that moves to another kind of device keeps its settings.
+        stored = flatten(RunFolder.open(folder_of(config)).config.model_dump()).items()
+        presets.sort(key=lambda preset: len(flatten(load_config(preset, overrides).model_dump()).items() - stored))
         config = load_config(presets[0], overrides)
     training = config.training
     err.print(

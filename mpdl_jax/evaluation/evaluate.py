@@ -1,7 +1,7 @@
 """A run -> predictions.jsonl and scores.json."""
 
-import json
 import math
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +11,16 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.prepared import PreparedData, RewriteCase
-from data_pipeline.storage import write_text
 from mpdl_jax.evaluation import metrics
-from mpdl_jax.evaluation.predictions import STYLES, Row, cleaned, group, write_predictions
+from mpdl_jax.evaluation.predictions import STYLES, Row, cleaned, group, unanswered, write_predictions
 from mpdl_jax.evaluation.published import published_scores
 from mpdl_jax.evaluation.scorers import scorer_for_run
 from mpdl_jax.evaluation.scoring import Scorer, Scores
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.method.mappings import FORWARD, REPLY, Mapping
-from mpdl_jax.runs.folder import PREDICTIONS, REPLIES, SCORES, notices
+from mpdl_jax.runs.folder import notices
+from mpdl_jax.runs.results import PREDICTIONS, REPLIES, origin, store_results
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err
 
@@ -41,31 +41,31 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
         cases(data, config),
         lambda contexts, style: generator.reply(contexts, style, config.generation, config.seed),
     )
-    scores = scorer.scores(cleaned(rows))
+    scores = scorer.scores(rows)
     for style in STYLES:
         if not (style and config.method.dual == "none") and (perplexity := _perplexity(generator, rows, style)):
             scores.setdefault("reference_perplexity", {})[f"s{style}"] = perplexity
     if config.method.transfer != "none":
         scores["rewrite"] = rewrite_scores(generator, scorer, data, STYLES)
-    return Evaluated(scores | describe(config, data, generator.weights.step), rows)
+    scores |= describe(run.path, config, data, generator.weights.step)
+    scores["notices"] += map(str, run.manifest.changes)
+    return Evaluated(scores, rows)
 
 
-def write_results(folder: Path, evaluated: Evaluated) -> None:
-    write_predictions(folder / PREDICTIONS, cleaned(evaluated.rows))
-    write_predictions(folder / REPLIES, evaluated.rows)
-    write_text(folder / SCORES, json.dumps(evaluated.scores, indent=1) + "\n")
+def write_results(run: Path, config: Config, evaluated: Evaluated) -> Evaluated:
+    """Returns them as they are stored."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_predictions(Path(scratch, PREDICTIONS), cleaned(evaluated.rows))
+        write_predictions(Path(scratch, REPLIES), evaluated.rows)
+        return Evaluated(store_results(run, Path(scratch), evaluated.scores, config.machine.data_dir), evaluated.rows)
 
 
-def describe(config: Config, data: PreparedData, step: int) -> Scores:
+def describe(run: Path, config: Config, data: PreparedData, step: int) -> Scores:
     tested = config.evaluation.split == "test" and bool(data.test)
     return {
         "styles": list(config.data.styles),
         "split": "test" if tested else "validation",
-        "test_checksum": data.checksums.get("test"),
-        "step": step,
-        "seed": config.seed,
-        "generation": config.generation.model_dump(),
-        "evaluation": config.evaluation.model_dump(),
+        **origin(run, config, data, step),
         "sample": bool(notices(config)),
         "notices": notices(config),
         "published": published_scores(config, data),
@@ -75,15 +75,12 @@ def describe(config: Config, data: PreparedData, step: int) -> Scores:
 def cases(data: PreparedData, config: Config) -> list[Row]:
     """The contexts to answer, with their references. Held-out contexts have none in the style, so none are used."""
     if config.evaluation.split == "test" and data.test:
-        rows = group(
-            Row(context, ([reply] * (1 - style), [reply] * style), ([], [])) for style, context, reply in data.test
-        )
+        rows = unanswered(data.test)
     else:
         rows = group(Row(context, ([], []), ([], [])) for context in data.validation.contexts.texts())
     if not rows:
         raise UserError(
-            "There is no test file, and too little dialogue to hold any out. "
-            "Use `mpdl evaluate RUN --set data.test=FILE`."
+            "There is no test file, and too little dialogue to hold any out. Use `mpdl evaluate RUN --test FILE`."
         )
     return _spread(rows, config.evaluation.max_contexts)
 

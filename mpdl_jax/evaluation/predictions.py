@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
+from data_pipeline.prepared import TestRow
 from data_pipeline.readers.objects import json_lines, parse_json
 from data_pipeline.storage import write_text
+from data_pipeline.text import restore
 
 STYLES = (0, 1)
 _CLEAN_UP = [(f" {mark}", mark) for mark in ".?!,"] + [
@@ -33,22 +35,57 @@ def clean_up(text: str) -> str:
     return text
 
 
+def as_scored(text: str) -> str:
+    """Read as a test file is, then cleaned up as by SRJT. To the end, so that cleaning twice changes nothing."""
+    while (changed := clean_up(restore(text))) != text:
+        text = changed
+    return text
+
+
 def cleaned(rows: Iterable[Row]) -> list[Row]:
     def clean(sides: tuple[list[str], list[str]]) -> tuple[list[str], list[str]]:
-        return list(map(clean_up, sides[0])), list(map(clean_up, sides[1]))
+        return list(map(as_scored, sides[0])), list(map(as_scored, sides[1]))
 
-    return group(Row(clean_up(row.context), clean(row.references), clean(row.predictions)) for row in rows)
+    return group(Row(as_scored(row.context), clean(row.references), clean(row.predictions)) for row in rows)
 
 
 def group(rows: Iterable[Row]) -> list[Row]:
-    """Joins rows with identical contexts."""
+    """Joins rows whose contexts are scored as one."""
     grouped: dict[str, Row] = {}
     for row in rows:
-        joined = grouped.setdefault(row.context, Row(row.context, ([], []), ([], [])))
+        joined = grouped.setdefault(as_scored(row.context), Row(row.context, ([], []), ([], [])))
         for style in STYLES:
             joined.references[style].extend(row.references[style])
             joined.predictions[style].extend(row.predictions[style])
     return list(grouped.values())
+
+
+def in_style(style: int, texts: Sequence[str]) -> tuple[list[str], list[str]]:
+    return ([], list(texts)) if style else (list(texts), [])
+
+
+def unanswered(test: Iterable[TestRow]) -> list[Row]:
+    return group(Row(context, in_style(style, [reply]), ([], [])) for style, context, reply in test)
+
+
+def aligned(rows: Sequence[Row], test: Sequence[Row], style: int, name: str, test_name: str) -> list[Row]:
+    """The predictions in one style, in the test's order and with its references. They must be for that very test."""
+    wanted = [row for row in test if row.references[style]] or [row for row in test if row.predictions[style]] or test
+    found, result = {as_scored(row.context): row for row in rows if row.predictions[style]}, []
+    for row in wanted:
+        if (own := found.get(as_scored(row.context))) is None:
+            raise UserError(f"{name} lacks {test_name}'s context {row.context[:60]!r}. Compare on one test set.")
+        ours, theirs = (sorted(map(as_scored, each.references[style])) for each in (own, row))
+        if ours and ours != theirs:
+            raise UserError(
+                f"{name} has other references than {test_name} for {row.context[:60]!r}. Compare on one test set."
+            )
+        result.append(Row(row.context, in_style(style, row.references[style]), in_style(style, own.predictions[style])))
+    if len(found) != len(wanted):
+        raise UserError(
+            f"{name} answers {len(found)} contexts, and {test_name} {len(wanted)}. Compare on one test set."
+        )
+    return result
 
 
 def write_predictions(path: Path, rows: Sequence[Row]) -> None:
@@ -62,7 +99,10 @@ def write_predictions(path: Path, rows: Sequence[Row]) -> None:
 
 
 def read_predictions(path: Path) -> list[Row]:
-    text = read_text(path, long_lines=True)
+    return parse_predictions(read_text(path, long_lines=True), path)
+
+
+def parse_predictions(text: str, path: Path) -> list[Row]:
     if text.lstrip().startswith("["):
         items = [(f"item {number}", item) for number, item in enumerate(parse_json(text, str(path)), 1)]
     else:

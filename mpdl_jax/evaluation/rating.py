@@ -1,69 +1,51 @@
-"""Rating by people: a blind sheet out, means, variances and agreement back."""
+"""Filled rating sheets -> means, variances, agreement, and tests between the systems."""
 
-import hashlib
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Float
 
 from data_pipeline.errors import UserError
-from data_pipeline.storage import write_text
-from mpdl_jax.evaluation.predictions import Row
-from mpdl_jax.evaluation.scoring import Scores
-from mpdl_jax.evaluation.sheets import read_sheet, require_new, write_sheet
+from data_pipeline.storage import read_json
+from mpdl_jax.evaluation.comparison import Comparison
+from mpdl_jax.evaluation.rating_sheet import CRITERIA, REFERENCE, About, Scale
+from mpdl_jax.evaluation.scoring import DRAWS, Estimate, Scores
+from mpdl_jax.evaluation.sheets import read_sheet
+from mpdl_jax.evaluation.significance import summarise
 from mpdl_jax.evaluation.tables import Table
-from mpdl_jax.models.pretrained.folder import read_json
+from mpdl_jax.terminal import warn
 
-CRITERIA = ("fluency", "relevance", "style")
-REFERENCE = "reference"
-
-
-def key_path(sheet: Path) -> Path:
-    return sheet.with_suffix(".key.json")
+Ratings = Float[np.ndarray, "criteria raters items"]  # NaN where a cell is blank.
 
 
-def write_rating_sheet(sheet: Path, systems: Mapping[str, Sequence[Row]], style: int, contexts: int, seed: int) -> int:
-    """Beside it goes the key to the systems, which raters must not see. Returns the number of items."""
-    require_new(sheet, key_path(sheet))
-    answered = {name: {row.context: row for row in rows if row.predictions[style]} for name, rows in systems.items()}
-    first = next(iter(answered.values()))
-    shared = [context for context in first if all(context in rows for rows in answered.values())]
-    if not shared:
-        raise UserError("These systems answer no context in common in that style. Use predictions for one test set.")
-    rng, items = np.random.default_rng(seed), []
-    for context in (shared[number] for number in rng.permutation(len(shared))[:contexts]):
-        items += [(name, context, rows[context].predictions[style][0]) for name, rows in answered.items()]
-        items += [(REFERENCE, context, reply) for reply in first[context].references[style][:1]]
-    items = [items[number] for number in rng.permutation(len(items))]
-    # The prefix ties a sheet to its key, and keeps a spreadsheet from reading an id as a number.
-    prefix = hashlib.sha256(json.dumps(items).encode()).hexdigest()[:6]
-    ids = [f"x{prefix}_{number + 1}" for number in range(len(items))]
-    write_sheet(
-        sheet,
-        ("id", "context", "reply", *CRITERIA),
-        ([id_, *item[1:], "", "", ""] for id_, item in zip(ids, items, strict=True)),
-    )
-    write_text(key_path(sheet), json.dumps({id_: item[0] for id_, item in zip(ids, items, strict=True)}, indent=1))
-    return len(items)
-
-
-def read_ratings(key: Path, sheets: Sequence[Path]) -> Scores:
-    """Each sheet is one rater's."""
+def read_ratings(key: Path, sheets: Sequence[Path], scale: Scale | None = None) -> tuple[Scores, Comparison]:
+    """Each sheet is one rater's. `scale` replaces the one that the sheet was made with."""
+    about = About.read(key)
+    about.scale = scale or about.scale
     systems = {id_: str(name) for id_, name in read_json(key).items()}
     places = {id_: place for place, id_ in enumerate(systems)}
     ratings = np.full((len(CRITERIA), len(sheets), len(systems)), np.nan)
+    contexts: dict[str, str] = {}
     for rater, sheet in enumerate(sheets):
         seen = set()
-        for where, cells in read_sheet(sheet, ("id", *CRITERIA)):
+        for where, cells in read_sheet(sheet, ("id", *CRITERIA), optional=("context",)):
             if cells["id"] not in places or cells["id"] in seen:
                 raise UserError(
                     f"{where}: the id {cells['id'][:40]!r} is repeated, or is not in {key}. Use this sheet's own key."
                 )
             seen.add(cells["id"])
-            ratings[:, rater, places[cells["id"]]] = [_rating(cells[name], name, where) for name in CRITERIA]
+            ratings[:, rater, places[cells["id"]]] = [_rating(cells[c], c, where, about.scale) for c in CRITERIA]
+            if cells["context"]:
+                contexts.setdefault(cells["id"], cells["context"])
         if np.isnan(ratings[:, rater]).all():
-            raise UserError(f"{sheet} holds no ratings. Fill in {', '.join(CRITERIA)}, each from 0 to 1.")
+            raise UserError(f"{sheet} holds no ratings. Fill in {', '.join(CRITERIA)}, each {about.scale}.")
+        for earlier, other in enumerate(sheets[:rater]):
+            if sheet.samefile(other):
+                raise UserError(f"{other} is given twice, but it is one rater's. Name each sheet once.")
+            if np.array_equal(ratings[:, rater], ratings[:, earlier], equal_nan=True):
+                about.notes.append(f"{sheet} has the very same ratings as {other}. If it is a copy, leave it out.")
+                warn(about.notes[-1])
 
     def summary(values: np.ndarray) -> Scores:
         given = values[~np.isnan(values)]
@@ -71,7 +53,7 @@ def read_ratings(key: Path, sheets: Sequence[Path]) -> Scores:
         return figures | {"ratings": len(given)}
 
     owners = np.array(list(systems.values()))
-    return {
+    results: Scores = {
         "systems": {
             name: {c: summary(ratings[n][:, owners == name]) for n, c in enumerate(CRITERIA)}
             for name in sorted(set(systems.values()))
@@ -79,7 +61,54 @@ def read_ratings(key: Path, sheets: Sequence[Path]) -> Scores:
         "agreement": {name: krippendorff_alpha(ratings[n]) for n, name in enumerate(CRITERIA)},
         "raters": len(sheets),
         "blank": int(np.isnan(ratings).sum()),
+        "scale": list(about.scale),
     }
+    # Where a sheet has lost its contexts, each item stands alone.
+    clusters = np.unique([contexts.get(id_, id_) for id_ in systems], return_inverse=True)[1]
+    comparison = _compare(ratings, owners, clusters, about)
+    agreement = ", ".join(f"{value:.2f} for {c}" for c, value in results["agreement"].items() if value is not None)
+    comparison.notes.insert(0, f"{len(sheets)} rater(s), {clusters.max() + 1} contexts, a scale {about.scale}.")
+    if agreement:
+        comparison.notes.insert(1, f"Krippendorff's alpha is {agreement}.")
+    return results | {"comparison": comparison.figures["s1"]}, comparison
+
+
+def _compare(ratings: Ratings, owners: np.ndarray, clusters: np.ndarray, about: About) -> Comparison:
+    """A paired bootstrap over the contexts, since the ratings of one context's replies hang together."""
+    size = clusters.max() + 1
+    counts = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), DRAWS)[:, clusters]
+
+    def estimate(name: str, criterion: int) -> list[Estimate]:
+        own = np.where(owners == name, ratings[criterion], np.nan)
+        sums, given = np.nansum(own, 0), (~np.isnan(own)).sum(0)
+        if not given.any():
+            return []
+        mean, drawn = float(sums.sum() / given.sum()), counts @ given
+        return [Estimate(mean, np.where(drawn, counts @ sums / np.maximum(drawn, 1), mean))]
+
+    order = dict.fromkeys([*about.origins, *sorted(set(owners.tolist()) - {REFERENCE}), REFERENCE])
+    first, *_ = names = [name for name in order if name in owners]
+    figures = {
+        name: {
+            criterion: summarise(own, None if name == first else estimate(first, number))
+            for number, criterion in enumerate(CRITERIA)
+            if (own := estimate(name, number))
+        }
+        for name in names
+    }
+    note = (
+        f"Differences are against {first}. Intervals, in brackets, and p cover the choice of contexts, "
+        "not of the raters or the seed."
+    )
+    return Comparison(
+        "Ratings",
+        ("", about.style),
+        {"s1": figures},
+        columns={criterion: criterion for criterion in CRITERIA},
+        origins=about.origins,
+        notes=[note, *about.notes],
+        own_intervals=True,
+    )
 
 
 def rating_table(results: Scores) -> Table:
@@ -104,13 +133,16 @@ def krippendorff_alpha(ratings: np.ndarray) -> float | None:
     return float(1 - within / values.var(ddof=1))
 
 
-def _rating(cell: str, criterion: str, where: str) -> float:
+def _rating(cell: str, criterion: str, where: str, scale: Scale) -> float:
     if not cell:
         return np.nan
     try:
         value = float(cell.replace(",", ".").removesuffix("%")) / (100 if cell.endswith("%") else 1)
     except ValueError:
         value = np.nan
-    if not 0 <= value <= 1:
-        raise UserError(f"{where}: {criterion} is {cell[:20]!r}. Write a number from 0 to 1.")
+    if not scale.low <= value <= scale.high or (cell.endswith("%") and scale != Scale()):
+        raise UserError(
+            f"{where}: {criterion} is {cell[:20]!r}. Write a number {scale}, "
+            "or name the raters' scale, as in --scale 1-5."
+        )
     return value

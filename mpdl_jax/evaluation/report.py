@@ -7,15 +7,19 @@ from pathlib import Path
 import jinja2
 
 from data_pipeline.errors import UserError
-from data_pipeline.prepared import PreparedData
+from data_pipeline.prepared import CorpusStatistics, PreparedData
 from data_pipeline.storage import write_text
 from mpdl_jax.evaluation import figures
 from mpdl_jax.evaluation.evaluate import Evaluated, evaluate_run, write_results
-from mpdl_jax.evaluation.tables import Table, random_rows, remarks, score_tables
+from mpdl_jax.evaluation.methods import methods_table
+from mpdl_jax.evaluation.predictions import read_predictions
+from mpdl_jax.evaluation.tables import Table, cautions, random_rows, remarks, score_tables
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.runs.folder import METRICS, PSEUDO, REPORT, RunFolder
+from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.folder import METRICS, PSEUDO, RunFolder
+from mpdl_jax.runs.results import FIGURES, REPLIES, REPORT, Result
 from mpdl_jax.settings.loading import to_yaml
 from mpdl_jax.terminal import err, printable
 
@@ -29,58 +33,77 @@ def evaluate_and_report(
 ) -> Evaluated:
     """The scores are written and shown even if the report then fails."""
     generator, data = Generator(Weights(run, step=step)), run.data()
-    evaluated = evaluate_run(generator, data)
-    write_results(run.path, evaluated)
+    evaluated = write_results(run.path, run.config, evaluate_run(generator, data))
     try:
-        err.print(printable(f"Report: {write_report(generator.weights, data, evaluated)}"))
+        err.print(printable(f"Report: {write_report(run, data, evaluated, generator.weights)}"))
     finally:
         show(evaluated)
     return evaluated
 
 
-def write_report(weights: Weights, data: PreparedData, evaluated: Evaluated) -> Path:
-    run = weights.run
+def report_again(result: Result, data_dir: str | None) -> tuple[Path, Evaluated]:
+    """With the settings and the checkpoint that made the scores, and with how they differ from the run as it now is."""
+    run = RunFolder.open(result.run, result.scoring_settings | ({"machine.data_dir": data_dir} if data_dir else {}))
+    scores, step = result.scores | {"differences": result.differences(data_dir=data_dir)}, result.scores["step"]
+    kept = Checkpoints(run.path / "checkpoints").fingerprint(step)
+    weights = Weights(run, step=step) if kept and scores.get("checkpoint", kept) == kept else None
+    evaluated = Evaluated(scores, read_predictions(result.folder / REPLIES))
+    return write_report(run, run.data(), evaluated, weights), evaluated
+
+
+def write_report(run: RunFolder, data: PreparedData, evaluated: Evaluated, weights: Weights | None) -> Path:
+    """`weights` is None if the scored checkpoint is gone."""
+    step, same_test = evaluated.scores["step"], data.checksums.get("test") == evaluated.scores.get("test_checksum")
+    drawn = _draw(run, step, data, weights)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mpdl_jax.evaluation", "."), autoescape=True, trim_blocks=True
     )
     page = environment.get_template("report.jinja").render(
         run=run,
         scores=evaluated.scores,
+        cautions=cautions(evaluated.scores),
+        methods=methods_table(run),
         score_tables=score_tables(evaluated.scores),
         remarks=remarks(evaluated.scores),
         examples=random_rows(evaluated.rows, EXAMPLES),
-        figures=[(caption, base64.b64encode(path.read_bytes()).decode()) for caption, path in _draw(weights, data)],
-        pseudo_tables=list(_pseudo_tables(run, weights.step)),
-        corpora=_corpus_table(data),
-        warnings=data.warnings,
+        figures=[(caption, base64.b64encode(path.read_bytes()).decode()) for caption, path in drawn],
+        pseudo_tables=list(_pseudo_tables(run, step)),
+        corpora=_corpus_table([corpus for corpus in data.statistics if same_test or corpus.role != "test"]),
+        warnings=data.warnings if same_test else [],
         config=to_yaml(run.config),
     )
     write_text(run.path / REPORT, page)
     return run.path / REPORT
 
 
-def _draw(weights: Weights, data: PreparedData) -> Iterator[tuple[str, Path]]:
-    run, folder = weights.run, weights.run.path / "figures"
+def _draw(run: RunFolder, step: int, data: PreparedData, weights: Weights | None) -> Iterator[tuple[str, Path]]:
+    folder = run.path / FIGURES
     if folder.is_symlink():
         raise UserError(f"{folder} is a link, and a run writes only inside its folder. Remove it.")
-    if log := [row for row in run.log(METRICS) if row["step"] <= weights.step]:
+    if log := [row for row in run.log(METRICS) if row["step"] <= step]:
         figures.plot_losses(folder / "losses.png", log)
         yield "Losses. The dual losses are weighted by the discriminators.", folder / "losses.png"
     if figures.logged_names(log, "weight_"):
         figures.plot_weights(folder / "weights.png", log)
         yield "The weight that the discriminators give to pseudo text.", folder / "weights.png"
+    if weights:
+        _draw_states(folder / "states.png", data, weights)
+    if (folder / "states.png").is_file():
+        yield (
+            "PCA of the forward tower's last-layer states, without a tag (the paper's Figure 5).",
+            folder / "states.png",
+        )
 
+
+def _draw_states(path: Path, data: PreparedData, weights: Weights) -> None:
+    run = weights.run
     corpora = data.validation if len(data.validation.style_text) and len(data.validation.contexts) else data.train
     everyday = corpora.transfer_s0 if len(corpora.transfer_s0) else corpora.replies
     groups = zip(("contexts", *run.config.data.styles), (corpora.contexts, everyday, corpora.style_text), strict=True)
     states = [
         (label, Probe(weights).states(run.tokenizer.encode(texts.texts(PLOTTED_TEXTS)))) for label, texts in groups
     ]
-    figures.plot_states(folder / "states.png", states)
-    yield (
-        "PCA of the forward tower's last-layer states, without a tag (the paper's Figure 5).",
-        folder / "states.png",
-    )
+    figures.plot_states(path, states)
 
 
 def _pseudo_tables(run: RunFolder, step: int) -> Iterator[Table]:
@@ -109,7 +132,7 @@ def _pseudo_tables(run: RunFolder, step: int) -> Iterator[Table]:
             yield Table(title, ["weight", "source", "first pass", "pseudo text"], cells)
 
 
-def _corpus_table(data: PreparedData) -> Table:
+def _corpus_table(statistics: list[CorpusStatistics]) -> Table:
     rows = [
         [
             corpus.role.replace("_", " "),
@@ -119,6 +142,6 @@ def _corpus_table(data: PreparedData) -> Table:
             f"{corpus.mean_words:.1f}",
             "; ".join(f"{count:,} {reason}" for reason, count in corpus.left_out.items()),
         ]
-        for corpus in data.statistics
+        for corpus in statistics
     ]
     return Table("As in the paper's Table 5", ["role", "source", "rows", "held out", "mean words", "left out"], rows)

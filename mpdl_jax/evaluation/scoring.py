@@ -12,7 +12,7 @@ from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.evaluation import metrics
 from mpdl_jax.evaluation.judges import Judge
 from mpdl_jax.evaluation.metrics import Counts, Metric, Values
-from mpdl_jax.evaluation.predictions import STYLES, Row, clean_up
+from mpdl_jax.evaluation.predictions import STYLES, Row, cleaned
 
 Scores = dict[str, Any]
 DRAWS = 1000
@@ -49,11 +49,11 @@ class Scorer:
     def scores(self, rows: Sequence[Row]) -> Scores:
         scores: Scores = {}
         for style in STYLES:
-            if answered := [row for row in rows if row.predictions[style]]:
+            if answered := [row for row in cleaned(rows) if row.predictions[style]]:
                 estimates = self.estimates(answered, style)
                 scores[f"s{style}"] = {name: round(estimate.value, 3) for name, estimate in estimates.items()}
                 scores.setdefault("intervals", {})[f"s{style}"] = {name: e.interval for name, e in estimates.items()}
-                scores.setdefault("floors", {})[f"s{style}"] = self._floors(answered, style)
+                scores.setdefault("floors", {})[f"s{style}"] = self.floors(answered, style)
                 scores.setdefault("contexts", {})[f"s{style}"] = len(answered)
                 if answered[0].references[style]:
                     signature = metrics.sacrebleu([""] * len(answered), [row.references[style] for row in answered])[1]
@@ -63,6 +63,7 @@ class Scorer:
 
     def estimates(self, rows: Sequence[Row], style: int, draws: int = DRAWS) -> dict[str, Estimate]:
         """Each position among the predictions is scored by itself. A context with fewer repeats its own."""
+        rows = cleaned(rows)
         positions = [
             self._metrics(rows, style, [row.predictions[style][n % len(row.predictions[style])] for row in rows])
             for n in range(max(len(row.predictions[style]) for row in rows))
@@ -98,7 +99,7 @@ class Scorer:
                 found["j"] = metrics.mean(references.sentence_bleu1(ids) * verdicts["bert"] * verdicts["svm"])
         return found
 
-    def _floors(self, rows: Sequence[Row], style: int) -> Scores:
+    def floors(self, rows: Sequence[Row], style: int) -> Scores:
         def score(replies: Sequence[str], references: Sequence[list[str]]) -> dict[str, float]:
             made = [
                 Row(row.context, (group, group), ([reply], [reply]))
@@ -110,7 +111,7 @@ class Scorer:
         floors = {"echo": score([row.context for row in rows], references)}
         if lines := self.style_lines[style] or [text for group in references for text in group]:
             chosen = np.resize(np.random.default_rng(0).permutation(len(lines)), len(rows))
-            floors["random_line"] = score([clean_up(lines[line]) for line in chosen.tolist()], references)
+            floors["random_line"] = score([lines[line] for line in chosen.tolist()], references)
         if references[0]:  # Their BLEU means something only against a second reference.
             others = all(len(group) > 1 for group in references)
             floors["human"] = score(

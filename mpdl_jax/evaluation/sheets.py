@@ -40,7 +40,9 @@ def write_sheet(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]
     write_text(path, "\ufeff" + text.getvalue())
 
 
-def read_sheet(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
+def read_sheet(
+    path: Path, columns: Sequence[str], optional: Sequence[str] = ()
+) -> Iterator[tuple[str, dict[str, str]]]:
     """(where, cells by column), in any of the encodings and separators that spreadsheets save."""
 
     def names(cells: Sequence[str]) -> list[str]:
@@ -59,4 +61,4 @@ def read_sheet(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, dict[s
         if any(cell.strip() for cell in cells[len(header) :]):
             raise UserError(f"{path}, line {line}: more cells than the header has columns. Save it as CSV again.")
         found = dict(zip(header, cells, strict=False))
-        yield f"{path}, line {line}", {column: from_cell(found.get(column, "")).strip() for column in columns}
+        yield f"{path}, line {line}", {name: from_cell(found.get(name, "")).strip() for name in (*columns, *optional)}

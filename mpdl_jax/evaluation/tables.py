@@ -11,6 +11,7 @@ from rich.text import Text
 
 from mpdl_jax.evaluation.predictions import STYLES, Row
 from mpdl_jax.evaluation.scoring import COLUMNS, FLOORS, Scores
+from mpdl_jax.runs.results import caveats
 from mpdl_jax.terminal import out, printable
 
 
@@ -68,6 +69,11 @@ def remarks(scores: Scores) -> list[str]:
     return lines
 
 
+def cautions(scores: Scores) -> list[str]:
+    """What nobody may read the scores without."""
+    return [*caveats(scores.get("differences", ())), *scores.get("notices", ())]
+
+
 def random_rows(rows: Sequence[Row], count: int) -> list[Row]:
     return [rows[row] for row in np.random.default_rng(0).permutation(len(rows))[:count]]
 
@@ -99,7 +105,7 @@ def print_summary(scores: Scores, rows: Sequence[Row] = ()) -> None:
         out.print(f"\n{printable(row.context)}")
         for style in (style for style in STYLES if row.predictions[style]):
             out.print(printable(f"  {style_name(scores, style)}: {row.predictions[style][0]}"))
-    for notice in scores.get("notices", ()):
+    for notice in cautions(scores):
         out.print(f"\n{printable(notice)}", style="yellow")
 
 

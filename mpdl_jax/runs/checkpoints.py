@@ -4,6 +4,7 @@
 checksums of all their files, since Orbax does not notice a flipped bit. It gets its name once it is complete.
 """
 
+import hashlib
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ from typing import Any
 import jax
 
 from data_pipeline.errors import UserError
+from data_pipeline.storage import read_json
 from mpdl_jax.runs.folder import FORMAT
 from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.terminal import warn
@@ -62,6 +64,15 @@ class Checkpoints:
             whole = False
         if not whole:
             raise Damaged(f"The checkpoint {folder} is damaged: the files of `{item}` fail their checksums.")
+
+    def fingerprint(self, step: int) -> str | None:
+        """Of that step's weights, if it is kept. Copies share it, and it outlasts the optimizer's state."""
+        try:
+            sums = read_json(self.folder / str(step) / CHECKSUMS)
+        except UserError:
+            return None
+        weights = {item: files for item, files in sums.items() if item not in (OPTIMIZER, "format")}
+        return hashlib.sha256(json.dumps(weights, sort_keys=True).encode()).hexdigest()[:16]
 
     def format(self, step: int) -> int:
         """Of a verified checkpoint. A resumed run can hold checkpoints of two formats."""

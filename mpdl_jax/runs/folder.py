@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -31,11 +31,22 @@ if TYPE_CHECKING:  # They import JAX, which `mpdl --help` must not wait for.
 FORMAT = 2
 MANIFEST, EMBEDDINGS = "run.json", "embeddings.safetensors"
 METRICS, PSEUDO = "metrics.jsonl", "pseudo.jsonl"
-PREDICTIONS, REPLIES, SCORES, REPORT = "predictions.jsonl", "replies.jsonl", "scores.json", "report.html"
 SAMPLE_NOTICE = (
     "This is the built-in sample, whose formality corpus is small and model-written. "
     "Its scores cannot be compared with the paper's."
 )
+
+
+class Change(NamedTuple):
+    """Of the schedule, when a run was shortened on the way."""
+
+    after_step: int
+    key: str
+    was: int | None
+    now: int | None
+
+    def __str__(self) -> str:
+        return f"{self.key} was {self.was} until step {self.after_step}, and {self.now} from then on."
 
 
 class Manifest(pydantic.BaseModel):
@@ -48,6 +59,7 @@ class Manifest(pydantic.BaseModel):
     base: tuple[str, str | None] | None = None  # Its name when the run began, and its revision on the hub.
     init_step: int | None = None  # Of model.init_from.
     algorithm: dict[str, str] | None = None  # A researcher's own, as far as it can be described.
+    changes: list[Change] = []
     checksums: dict[str, str]  # Of each corpus, and of the base model.
     versions: dict[str, str]
 
@@ -136,6 +148,9 @@ class RunFolder:
             if role != "test" and checksum != self.manifest.checksums.get(role):
                 raise UserError(f"The {role} corpus is not the one that {self.path} was trained on. Restore it.")
         return data
+
+    def last_logged_step(self) -> int:
+        return max((int(row["step"]) for row in self.log(METRICS)), default=0)
 
     def log(self, name: str) -> Iterator[dict[str, Any]]:
         """The rows of METRICS or PSEUDO, up to a line that a kill cut off."""

@@ -4,47 +4,91 @@ from collections.abc import Mapping
 
 from data_pipeline.errors import UserError
 from mpdl_jax.models.pretrained import load_base_model
-from mpdl_jax.runs.folder import RunFolder, data_folder
+from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.folder import Change, RunFolder, data_folder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import flatten, inherited_settings, with_overrides
+from mpdl_jax.settings.loading import Flat, flatten, given_keys, inherited_settings, with_overrides
+from mpdl_jax.settings.schedule import FREEZE, PRETRAIN, SCHEDULE
 
 SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
-# A resumed run may change these. The corpora and the base model are compared by checksum instead.
-FREE = ("name", "machine.", "generation.", "evaluation.", "training.steps", "model.base", *SOURCES)
+LOCATIONS = ("model.base", "machine.data_dir", *SOURCES)  # What they name is compared by checksum.
+SCORING = ("generation.", "evaluation.")
+FREE = ("name", "machine.", "training.steps", *SCORING, *LOCATIONS)
 
 
-def as_resumed(stored: RunFolder, config: Config) -> Config:
-    """With the stored values of the machine's settings that were not given. Refuses another experiment's settings."""
-    kept = {
-        f"machine.{key}": value
-        for key, value in stored.config.machine
-        if key not in (*config.machine.model_fields_set, "out")
-        and (key != "data_dir" or data_folder(stored.config).is_dir())
-    }
-    config = with_overrides(config, kept)
+def experiment_settings(config: Config) -> Flat:
+    """Those that shape the weights of every step."""
+    flat = flatten(config.model_dump(mode="json"))
+    return {key: value for key, value in flat.items() if not key.startswith(FREE)}
+
+
+def experiment_differences(first: RunFolder, second: RunFolder) -> list[str]:
+    """Between two folders, as each began."""
+
+    def described(run: RunFolder) -> Flat:
+        checksums = {role: value for role, value in run.manifest.checksums.items() if role != "test"}
+        return (
+            experiment_settings(run.config)
+            | {change.key: change.was for change in reversed(run.manifest.changes)}
+            | {f"the {role.replace('_', ' ')}'s checksum": value[:8] for role, value in checksums.items()}
+            | {"the algorithm": run.manifest.algorithm}
+        )
+
+    return differences(described(first), described(second))
+
+
+def differences(was: Flat, now: Flat) -> list[str]:
+    return [f"{key} was {was.get(key)}, and is now {now.get(key)}" for key in was | now if was.get(key) != now.get(key)]
+
+
+def as_resumed(stored: RunFolder, config: Config, option: str = "--out") -> RunFolder:
+    """The run under `config`, with its stored values where none was given. Refuses another experiment's settings."""
+    done, given = max(Checkpoints(stored.path / "checkpoints").steps(), default=0), given_keys(config)
     was, now = flatten(stored.config.model_dump()), flatten(config.model_dump())
-    changed = [key for key in was if was[key] != now[key] and not key.startswith(FREE)]
-    if config.training.steps < stored.config.training.steps:
-        changed.append("training.steps")
-    _refuse(stored, [f"{key} was {was[key]}, and is now {now[key]}" for key in changed])
-    return config
+    kept = {
+        key: value
+        for key, value in was.items()
+        if key.startswith("machine.")
+        and key not in (*given, "machine.out")
+        and (key != "machine.data_dir" or data_folder(stored.config).is_dir())
+    }
+    following = [key for key in (*SCHEDULE, *[PRETRAIN] * bool(was[PRETRAIN] and now[PRETRAIN])) if key not in given]
+    schedule = {key: was[key] for key in following}
+    if done < config.training.steps < stored.config.training.steps:
+        schedule |= _shortened(was, {key: now[key] for key in following}, done)
+    changes = [Change(done, key, was[key], value) for key, value in schedule.items() if value != was[key]]
+    config = with_overrides(config, kept | schedule)
+
+    found = differences(experiment_settings(stored.config) | schedule, experiment_settings(config))
+    if config.training.steps < done:
+        found.append(f"training.steps was {was['training.steps']}, and is now below the {done} that are done")
+    refuse(stored, found, option)
+    manifest = stored.manifest.model_copy(update={"changes": stored.manifest.changes + changes})
+    return RunFolder(stored.path, manifest, config)
+
+
+def _shortened(was: Flat, wanted: Flat, done: int) -> Flat:
+    """The shorter run's schedule, except for what has already happened."""
+    if done > was[FREEZE]:
+        return {key: value for key, value in wanted.items() if key not in (FREEZE, PRETRAIN)}
+    return {key: max(value, done) if key == FREEZE else value for key, value in wanted.items()}
 
 
 def require_same(
     stored: RunFolder, config: Config, checksums: Mapping[str, str], algorithm: Mapping[str, str] | None
 ) -> None:
-    """`checksums` are the corpora's. `algorithm` describes a researcher's own."""
+    """`checksums` are the corpora's. `algorithm` describes a researcher's own. The test file shapes no weight."""
     if (stored.manifest.algorithm is None) != (algorithm is None):
         had, has = ("the paper's", "your own") if algorithm else ("a script's own", "the paper's")
-        _refuse(stored, [f"the algorithm was {had}, and is now {has}"])
+        refuse(stored, [f"the algorithm was {had}, and is now {has}"])
     was, now = stored.manifest.algorithm or {}, algorithm or {}
     changed = [name for name in {**was, **now} if was.get(name) != now.get(name)]
-    _refuse(
+    refuse(
         stored, [f"the {name} was {was.get(name, 'absent')}, and is now {now.get(name, 'absent')}" for name in changed]
     )
     was, now = stored.manifest.checksums, {**checksums, "base_model": _base_checksum(stored, config)}
-    changed = [role for role in sorted({*was, *now}) if was.get(role) != now.get(role)]
-    _refuse(stored, [f"the {role.replace('_', ' ')} has another checksum" for role in changed])
+    changed = [role for role in sorted({*was, *now} - {"test"}) if was.get(role) != now.get(role)]
+    refuse(stored, [f"the {role.replace('_', ' ')} has another checksum" for role in changed])
 
 
 def require_same_model(other: RunFolder, config: Config) -> None:
@@ -67,9 +111,10 @@ def _base_checksum(run: RunFolder, config: Config) -> str:
     return load_base_model(config.model.base, tokenizer=run.tokenizer).checksum()
 
 
-def _refuse(stored: RunFolder, differences: list[str]) -> None:
-    if differences:
-        listed = "".join(f"  {difference}\n" for difference in differences[:6])
+def refuse(stored: RunFolder, found: list[str], option: str = "--out") -> None:
+    if found:
+        listed = "".join(f"  {difference}\n" for difference in found[:6])
         raise UserError(
-            f"{stored.path} holds another experiment:\n{listed}Use its settings to resume it, or choose another --out."
+            f"{stored.path} holds another experiment:\n{listed}"
+            f"Use its settings to resume it, or choose another {option}."
         )

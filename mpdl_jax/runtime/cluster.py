@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -52,7 +53,7 @@ def join(cluster: Cluster) -> None:
         jax.config.update("jax_enable_compilation_cache", False)
 
 
-def leave_and_score(folder: Path) -> NoReturn:
+def leave_and_score(folder: Path, options: Sequence[str] = ()) -> NoReturn:
     """For process 0. Its backend spans the cluster for good, so a fresh process takes its place to score alone."""
     environment = dict(os.environ)
     if _kind() == "tpu":
@@ -60,7 +61,8 @@ def leave_and_score(folder: Path) -> NoReturn:
         err.print("Scoring on the CPU, since one worker of a TPU pod cannot start its chips without the others.")
     jax.distributed.shutdown()
     sys.stdout.flush()
-    os.execve(sys.executable, [sys.executable, "-P", "-m", "mpdl_jax", "evaluate", str(folder.absolute())], environment)
+    command = [sys.executable, "-P", "-m", "mpdl_jax", "evaluate", str(folder.absolute())]
+    os.execve(sys.executable, [*command, *options], environment)
 
 
 def _bind_address(coordinator: str) -> str | None:

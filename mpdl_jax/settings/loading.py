@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
 from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.schedule import SCHEDULE, scaled_schedule
 from mpdl_jax.settings.variants import variant_settings
 
 PRESETS = Path(__file__).with_name("presets")
@@ -19,6 +20,7 @@ MAX_YAML_DEPTH = 16
 Flat = dict[str, Any]  # Values by dotted key.
 CONFIG = "config.yaml"  # In a run folder.
 INHERITED = ("model.base", "model.form", "model.adapter_rank", "model.system_prompt")  # From model.init_from.
+MARKED = ("machine", "method", "training")  # Sections in which a resumed run must tell the given from the defaults.
 # A frozen base cannot learn to live with dropout, and small adapters need none.
 ADAPTER_DEFAULTS = {"model.dropout": 0.0, "model.attention_dropout": 0.0}
 
@@ -30,7 +32,8 @@ def preset_names() -> list[str]:
 def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, variants: Sequence[str] = ()) -> Config:
     """`source` is a preset's name or a YAML file. `overrides` are by dotted key, as for `--set`.
 
-    Overrides beat the variants, which beat the source.
+    Overrides beat the variants, which beat the source. The schedule follows `training.steps` among the overrides,
+    except where they or a YAML file give it.
     """
     written, typed = _read_source(source), flatten(overrides or {})
     inherited = _inherited(with_overrides(Config(), written | typed), variants)
@@ -39,10 +42,17 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, 
     plain = with_overrides(Config(), settings | typed)
     for name in variants:
         settings |= variant_settings(name, plain)
+    given = [*typed, *(() if _preset(source) else settings)]  # A resumed run keeps its own where a preset differs.
+    if plain.training.steps != (untyped := with_overrides(plain, _length(settings))).training.steps:
+        settings |= {k: v for k, v in scaled_schedule(untyped, plain.training.steps).items() if k not in given}
     defaults = ADAPTER_DEFAULTS if plain.model.adapter_rank else {}
     config = with_overrides(Config(), defaults | settings | typed | {"name": _name(plain, variants)})
-    # A preset's machine settings are defaults: a resumed run keeps its own.
-    return _marking_given(config, typed) if _preset(source) else config
+    return _marking_given(config, given)
+
+
+def _length(settings: Flat) -> Flat:
+    defaults = flatten(Config().model_dump())
+    return {key: settings.get(key, defaults[key]) for key in ("training.steps", *SCHEDULE)}
 
 
 def _preset(source: str | Path) -> Path | None:
@@ -136,13 +146,19 @@ def with_overrides(config: Config, overrides: Mapping[str, Any], where: str = ""
             for e in error.errors()[:3]
         ]
         raise UserError("\n".join(problems).replace("Value error, ", "")) from None
-    return _marking_given(merged, [*overrides, *(f"machine.{key}" for key in config.machine.model_fields_set)])
+    return _marking_given(merged, [*overrides, *given_keys(config)])
 
 
-def _marking_given(config: Config, keys: Iterable[str]) -> Config:
-    """Of the machine's settings, only those that were given replace a resumed run's."""
-    given = {key.split(".")[1] for key in keys if key.startswith("machine.")}
-    return config.model_copy(update={"machine": config.machine.model_construct(given, **dict(config.machine))})
+def given_keys(config: Config) -> list[str]:
+    return [f"{section}.{key}" for section in MARKED for key in getattr(config, section).model_fields_set]
+
+
+def _marking_given(config: Config, keys: Sequence[str]) -> Config:
+    sections = {}
+    for name in MARKED:
+        section, given = getattr(config, name), {key.split(".")[1] for key in keys if key.startswith(f"{name}.")}
+        sections[name] = section.model_construct(given, **dict(section))
+    return config.model_copy(update=sections)
 
 
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> Flat:

@@ -19,15 +19,17 @@ from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.runs.backup import back_up, restore
 from mpdl_jax.runs.best import Best
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import MANIFEST, PREDICTIONS, REPLIES, REPORT, SCORES, RunFolder, notices, out_folder
+from mpdl_jax.runs.folder import MANIFEST, RunFolder, out_folder
 from mpdl_jax.runs.journal import Journal
-from mpdl_jax.runs.lock import check_folder, claimed, require_space
+from mpdl_jax.runs.lock import check_folder, claimed
+from mpdl_jax.runs.results import keep_results
 from mpdl_jax.runs.saving import Saver
 from mpdl_jax.runtime.process import use_compilation_cache
 from mpdl_jax.settings.config import Config
-from mpdl_jax.terminal import err, printable
+from mpdl_jax.terminal import err
 from mpdl_jax.training.memory import advice_when_out_of_memory
-from mpdl_jax.training.start import Start, resolve, resume, start_new, write_start
+from mpdl_jax.training.opening import open_folder, require_nothing_to_lose
+from mpdl_jax.training.start import Start, resolve, resume, start_new
 from mpdl_jax.training.state import checkpoint_items
 from mpdl_jax.training.trainer import Trainer
 from mpdl_jax.training.validation import sample_replies, validation_losses
@@ -68,7 +70,7 @@ def train(
     if writes:
         check_folder(folder)
     if backup:
-        restore(backup, folder)
+        restore(backup, folder, config)
     with ExitStack() as stack, advice_when_out_of_memory():
         existed = (folder / MANIFEST).exists()  # Otherwise no folder is made until the inputs are known to be good.
         if writes and existed:
@@ -76,13 +78,15 @@ def train(
         if checkpoints.steps():
             start = resume(config, RunFolder.open(folder), algorithm)
         else:
+            if existed:
+                require_nothing_to_lose(folder, config)
             start = start_new(config, folder, algorithm)
         if check:
             check(start.run.config, start.run.architecture)
         if writes:
             if not existed:
                 stack.enter_context(claimed(folder))
-            _prepare_folder(start, checkpoints)
+            open_folder(start, checkpoints)
         saver = Saver(checkpoints.folder, start.run.config.machine.keep_checkpoints)
         stack.callback(saver.wait)
         if start.step < config.training.steps:
@@ -94,42 +98,12 @@ def train(
             loop = TrainingLoop(start, saver, journal, callbacks, backup)
             del start  # Or its state would outlive the first step.
             loop.run(profile)
+            if writes:
+                keep_results(folder)  # Of an earlier step, scored while the run trained.
         elif start.state:  # A run of no steps is its base model, ready to be tried and scored.
             saver.save(0, checkpoint_items(start.state))
             saver.wait()
-            if backup:
-                back_up(folder, backup)
     return folder
-
-
-def _prepare_folder(start: Start, checkpoints: Checkpoints) -> None:
-    config, folder = start.run.config, start.run.path
-    checkpoints.set_aside_after(start.step)
-    if start.state and start.frozen:
-        size, machine = sum(array.nbytes for array in jax.tree.leaves(start.state)), config.machine
-        best = machine.keep_best and 0 < machine.validate_every < config.training.steps
-        copies = min(machine.keep_checkpoints + 1 + best - len(checkpoints.steps()), config.training.steps - start.step)
-        require_space(folder, max(copies, 1) * size + (0 if start.frozen.base else start.frozen.embeddings.nbytes))
-        for outdated in (SCORES, PREDICTIONS, REPLIES, REPORT):
-            (folder / outdated).unlink(missing_ok=True)
-    write_start(start)
-
-    for notice in notices(config):
-        err.print(notice, style="yellow")
-    devices, platform = start.devices, start.devices.platform
-    err.print(
-        printable(
-            f"{folder}: {config.model.base} on {devices.count} × {platform.kind.upper()}, {platform.compute_type}"
-        )
-    )
-    for corpus in start.data.statistics:
-        err.print(printable(str(corpus)))
-    if start.step:
-        err.print(
-            f"Resuming after step {start.step}."
-            if start.step < config.training.steps
-            else "Training is already complete."
-        )
 
 
 class TrainingLoop:

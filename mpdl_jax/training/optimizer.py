@@ -21,7 +21,7 @@ STEPS_TO_DOUBLE_SCALE = 1000
 
 
 def learning_rate(training: Training) -> optax.Schedule:
-    """Of the step, counted from 1. It does not depend on `steps`, so a run can be extended."""
+    """Of the step, counted from 1. It does not read `steps`, so a run can be extended."""
     peak, warmup = training.learning_rate, max(training.warmup_steps, 1)
 
     def inverse_square_root(since_peak: Array) -> Array:

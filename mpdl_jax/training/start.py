@@ -26,11 +26,11 @@ from mpdl_jax.runs.best import choose_step
 from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS, Checkpoints
 from mpdl_jax.runs.folder import EMBEDDINGS, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
 from mpdl_jax.runs.migration import restore_optimizer
-from mpdl_jax.runs.sameness import SOURCES, as_resumed, require_same, require_same_model
+from mpdl_jax.runs.sameness import LOCATIONS, SOURCES, as_resumed, require_same, require_same_model
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.process import release_freed_memory
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, flatten, to_yaml, with_overrides
+from mpdl_jax.settings.loading import CONFIG, flatten, read_config, to_yaml, with_overrides
 from mpdl_jax.terminal import err, printable, warn
 from mpdl_jax.training.kernels import training_devices
 from mpdl_jax.training.state import (
@@ -137,8 +137,8 @@ def _start_from(other: RunFolder, config: Config, folder: Path, algorithm: Algor
 
 
 def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None) -> Start:
-    config = as_resumed(stored, config)
-    run, tokenizer = RunFolder(stored.path, stored.manifest, config), stored.tokenizer
+    run, tokenizer = as_resumed(stored, config), stored.tokenizer
+    config = run.config
     data = prepare(config.data, tokenizer, data_folder(config), config.seed)
     require_same(stored, config, data.checksums, algorithm.describe() if algorithm else None)
 
@@ -149,7 +149,7 @@ def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None
     )
     step = checkpoints.newest_whole(layout if checkpoints.has_optimizer() else WEIGHTS) or 0
     if step >= config.training.steps:
-        return Start(run, algorithm, tokenizer, data, devices, None, None, step)
+        return Start(_as_finished(stored, config, data), algorithm, tokenizer, data, devices, None, None, step)
     if not checkpoints.has_optimizer():
         raise UserError(
             f"{stored.path} is finished and keeps no optimizer state, so it cannot go on. "
@@ -158,6 +158,14 @@ def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None
     items = {item: checkpoints.restore(step, item, tree) for item, tree in layout.items() if item != OPTIMIZER}
     items[OPTIMIZER] = restore_optimizer(checkpoints, step, layout[OPTIMIZER], config.method.freeze_steps)
     return Start(run, algorithm, tokenizer, data, devices, from_items(items), _stored_frozen(run, devices), step)
+
+
+def _as_finished(stored: RunFolder, config: Config, data: PreparedData) -> RunFolder:
+    """A finished run's settings are a record. Only its length, and where its files have moved to, can change."""
+    same_test = data.checksums.get("test") == stored.manifest.checksums.get("test")
+    flat, keys = flatten(config.model_dump()), [key for key in LOCATIONS if key != "data.test" or same_test]
+    changes = {key: flat[key] for key in ("training.steps", *keys)}
+    return RunFolder(stored.path, stored.manifest, with_overrides(stored.config, changes))
 
 
 def library_versions() -> dict[str, str]:
@@ -188,7 +196,8 @@ def write_start(start: Start) -> None:
             embeddings = np.asarray(start.frozen.embeddings.addressable_data(0))
             with replacing(run.path / EMBEDDINGS) as scratch:
                 scratch.write_bytes(save({"embeddings": embeddings}))
-    write_text(run.path / CONFIG, to_yaml(run.config))
+    if not (run.path / CONFIG).is_file() or to_yaml(read_config(run.path / CONFIG)) != to_yaml(run.config):
+        write_text(run.path / CONFIG, to_yaml(run.config))
     for warning in start.data.warnings:
         warn(warning)
     release_freed_memory()  # The host's copies of the base model.

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +13,7 @@ from mpdl_jax.evaluation.predictions import Row, write_predictions
 from mpdl_jax.evaluation.published import published_scores
 from mpdl_jax.evaluation.rating import krippendorff_alpha
 from mpdl_jax.settings.loading import load_config
-from tests.toy import write_rows
+from tests.toy import labelled_rows, write_rows
 
 SCRIPT, FORMULA = "<script>document.title='ran'</script><img src=x>", "=1+1"
 
@@ -35,7 +36,18 @@ def test_the_report_is_whole_in_a_browser_and_text_stays_text(run_copy, tmp_path
     alone = (run_copy / "report.html").rename(tmp_path / "alone.html")
     page.goto(alone.as_uri())
     text = page.inner_text("body")
-    for expected in (SCRIPT, FORMULA, "<b>bold</b>", "echo the context", "Pseudo contexts", "high", "Table 5"):
+    for expected in (
+        SCRIPT,
+        FORMULA,
+        "<b>bold</b>",
+        "echo the context",
+        "Pseudo contexts",
+        "high",
+        "Table 5",
+        "AdamW",
+        "top-20 sampling at temperature 0.8",
+        "hostile.tsv, where the run has",
+    ):
         assert expected in text
     assert "published" not in text
     assert page.locator("script, b").count() == 0
@@ -75,6 +87,33 @@ def test_ratings_go_out_blind_and_come_back_from_a_spreadsheet(tmp_path, mpdl):
     assert "0.750" in mpdl("ratings", *sheets, "--key", "sheet.key.json").out
     save_as_a_spreadsheet(tmp_path / "c.csv", filled("4"), ",", "utf-8")
     assert "from 0 to 1" in mpdl("ratings", "c.csv", "--key", "sheet.key.json", code=2).err
+    (tmp_path / "sheet.about.json").unlink()  # As beside a sheet of format 1.
+    assert "4.00" in mpdl("ratings", "c.csv", "--key", "sheet.key.json", "--scale", "0-4").out
+
+
+def test_ratings_from_1_to_5_get_instructions_tests_and_tables(run_copy, tmp_path, mpdl):
+    run = run_copy.rename(tmp_path / "reference")
+    write_rows(tmp_path / "theirs.txt", [("no",)] * len(labelled_rows()))
+    mpdl("rating-sheet", run, "theirs.txt", "--out", "sheet.csv", "--scale", "1-5", "--contexts", 12)
+    header, *rows = read_csv(tmp_path / "sheet.csv")
+    instructions = " ".join(row[header.index("instructions")] for row in rows)
+    assert "from 1 to 5" in instructions and "“fancy”" in instructions and "theirs" not in str(rows)
+    key = json.loads((tmp_path / "sheet.key.json").read_text())
+    assert list(key.values()).count("reference") == 12 == len(rows) / 3
+
+    rng = np.random.default_rng(0)
+    for name in ("a.csv", "b.csv"):
+        filled = [[*row[:3], 3, rng.integers(1, 3) + 3 * (row[2] != "no"), rng.integers(1, 6), row[6]] for row in rows]
+        save_as_a_spreadsheet(tmp_path / name, [header, *filled], ",", "utf-8")
+    results = json.loads(mpdl("ratings", "a.csv", "b.csv", "--key", "sheet.key.json", "--json", "--out", "t").out)
+    theirs = results["comparison"]["theirs.txt"]
+    assert theirs["relevance"]["p"] < 0.01 and theirs["relevance"]["interval"][1] < -2 and theirs["fluency"]["p"] == 1
+    assert theirs["style"]["value"] == pytest.approx(results["systems"]["theirs.txt"]["style"]["mean"], abs=1e-3)
+    assert theirs["style"]["value_interval"][0] < theirs["style"]["value"] < theirs["style"]["value_interval"][1]
+    assert all("fancy" in (tmp_path / f"t.{suffix}").read_text() for suffix in ("md", "tex", "csv"))
+    assert "twice" in mpdl("ratings", "a.csv", tmp_path / "a.csv", "--key", "sheet.key.json", code=2).err
+    copy = shutil.copy(tmp_path / "a.csv", tmp_path / "c.csv")
+    assert "very same ratings" in mpdl("ratings", "a.csv", copy, "--key", "sheet.key.json").err
 
 
 def test_agreement_equals_nltks():

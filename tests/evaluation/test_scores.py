@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,13 +10,12 @@ from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu, sentence_b
 
 from data_pipeline.errors import UserError
 from mpdl_jax.evaluation import metrics
-from mpdl_jax.evaluation.compare import compare
 from mpdl_jax.evaluation.judges import Judge
-from mpdl_jax.evaluation.predictions import Row, clean_up, group, read_predictions, write_predictions
+from mpdl_jax.evaluation.predictions import Row, as_scored, clean_up, group, read_predictions, write_predictions
 from mpdl_jax.evaluation.scoring import Scorer
 from mpdl_jax.models.pretrained import load_tokenizer
 from mpdl_jax.runs.folder import RunFolder
-from tests.toy import CONTEXTS, everyday_replies, styled
+from tests.toy import CONTEXTS, everyday_replies, labelled_rows, styled
 
 IDS = st.lists(st.integers(0, 4), max_size=7)
 SMOOTH = SmoothingFunction().method1
@@ -115,17 +115,14 @@ def test_the_clean_up_is_srjts():
     assert clean_up("I do not , ca n't . it 's a ' b") == "I don't, can't. it's a'b"
 
 
-def test_the_paired_test_tells_a_real_difference_from_none(scorer):
-    good, bad = rows_for(lambda _, group: group[0]), rows_for(lambda *_: "thou see thy red sun")
-    found = compare(scorer, {"bad": [bad], "same": [bad[::-1]], "good": [good], "seeds": [good, bad]})["s1"]
-    assert (found["same"]["bleu1"]["difference"], found["same"]["bleu1"]["p"]) == (0, 1)
-    assert found["good"]["bleu1"]["p"] < 0.01 < found["good"]["bleu1"]["interval"][0]
-    assert found["seeds"]["bleu1"]["spread"] == pytest.approx(found["good"]["bleu1"]["difference"] / 2**0.5, abs=0.01)
-    with pytest.raises(UserError, match="one test set"):
-        compare(scorer, {"a": [good], "b": [good[1:]]})
+@given(
+    st.lists(st.sampled_from([" ", " ", *"a.,'\"(", "do not", "n't", "&amp;", "#39;", "\n"]), max_size=12).map("".join)
+)
+def test_text_that_was_cleaned_once_scores_the_same_again(text):
+    assert as_scored(as_scored(text)) == as_scored(text)
 
 
-def test_a_runs_predictions_score_the_same_as_a_file(run_copy, toy, mpdl):
+def test_a_runs_predictions_score_the_same_as_a_file(run_copy, toy, tmp_path, mpdl):
     scores = json.loads(mpdl("evaluate", run_copy, "--json").out)
     assert scores == json.loads((run_copy / "scores.json").read_text())
     assert (
@@ -141,6 +138,15 @@ def test_a_runs_predictions_score_the_same_as_a_file(run_copy, toy, mpdl):
         "evaluation.bert=false",
         "--json",
     )
-    alone = json.loads(mpdl("evaluate", "--predictions", run_copy / "predictions.jsonl", *options).out)
-    assert (alone["s0"], alone["s1"]) == (scores["s0"], scores["s1"])
+    lines = tmp_path / "lines.txt"
+    rows = {row.context: row for row in read_predictions(run_copy / "replies.jsonl")}
+    lines.write_text("".join(f"{rows[context].predictions[style][0]}\n" for style, context, _ in labelled_rows()))
+    for given_as in (
+        ("--predictions", shutil.copy(run_copy / "predictions.jsonl", tmp_path), *options),
+        ("--predictions", lines, "--test", *toy.data.test, *options),
+        (run_copy, "--predictions", shutil.copy(run_copy / "replies.jsonl", tmp_path), "--json"),
+    ):
+        alone = json.loads(mpdl("evaluate", *given_as).out)
+        assert (alone["s0"], alone["s1"], alone["intervals"]) == (scores["s0"], scores["s1"], scores["intervals"])
+    assert alone["floors"] == scores["floors"]
     assert "difference" in mpdl("compare", run_copy, run_copy / "predictions.jsonl").out

@@ -18,7 +18,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.files import stream_lines
 from data_pipeline.readers import read_files
 from data_pipeline.records import FIELDS
-from mpdl_jax.evaluation.predictions import read_predictions
+from mpdl_jax.evaluation.systems import read_replies
 from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.settings.loading import load_config, to_yaml
 from tests.data.test_readers import SAVED
@@ -61,7 +61,7 @@ def corpus_cases(folder, rng):
         name = rng.choice(list(seeds))
         path, content = folder / name, mutate(seeds[name], rng)
         path.write_bytes(gzip.compress(content) if rng.random() < 0.05 else content)
-        special = {"predictions.jsonl": read_predictions, "config.yaml": load_config}
+        special = {"predictions.jsonl": read_replies, "config.yaml": load_config}
         yield (
             path,
             special.get(name)

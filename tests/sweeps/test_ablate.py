@@ -1,6 +1,8 @@
 import csv
 import json
+import shutil
 import signal
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,42 +10,18 @@ import pytest
 
 import mpdl_jax
 from experiments.ablation import results, runs
-from experiments.ablation.command import main
+from experiments.ablation.recipe import choose_recipe
 from experiments.ablation.studies import System, table
 from experiments.sfusion.model import fusion_loss
-from mpdl_jax import cli
+from mpdl_jax.cli.train_options import TrainOptions
+from mpdl_jax.evaluation.comparison import Comparison
 from mpdl_jax.runs.checkpoints import OPTIMIZER
-from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.loading import to_yaml, with_overrides
+from mpdl_jax.training.start import resolve
+from tests.sweeps.conftest import SHORT
 from tests.tiny import write_tiny_bert
 from tests.toy import ROOT, config_file, finish, losses, read_log, start, stored_arrays, wait_until
-
-SHORT = {"training.steps": 4, "method.freeze_steps": 2, "machine.validate_every": 0, "evaluation.max_rewrites": 0}
-
-
-@pytest.fixture
-def ablate(mpdl, toy, tmp_path, monkeypatch):
-    """Its runs stay in this process, which spares their imports, and draw no report."""
-    trained = []
-
-    def call(module, config, folder):
-        trained.append(folder.name)
-        program = cli.main if module[0] == "mpdl_jax" else sfusion_main
-        try:
-            mpdl(*module[1:], config_file(tmp_path / "configs", config), "--out", folder, program=program)
-        except AssertionError as failure:
-            print(failure)
-            return False
-        return True
-
-    def run(*arguments, code=0):
-        trained.clear()
-        return mpdl("--preset", config_file(tmp_path, toy, SHORT), *arguments, program=main, code=code), list(trained)
-
-    from experiments.sfusion.__main__ import main as sfusion_main
-
-    monkeypatch.setattr(runs, "_call", call)
-    monkeypatch.setattr("mpdl_jax.evaluation.report.write_report", lambda *_: None)
-    return run
 
 
 def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, tmp_path, ablate):
@@ -141,9 +119,35 @@ def test_scores_of_another_test_file_do_not_finish_a_run(toy, run_copy):
 
 def test_published_values_stand_beside_ours():
     study = table(9, lambda _: 104_000)
-    comparison = {"s1": {system.name: {"bleu1": {"value": 1.0}} for system in study.systems}}
-    rows = results.study_table(study, comparison, ("a", "b"), published=True).rows
-    assert rows[-2:] == [["tra20000", "b", "1.00"], ["tra20000 (published)", "b", "14.8"]]
+    figures = {"s1": {system.name: {"bleu1": {"value": 1.0}} for system in study.systems}}
+    (drawn,) = results.for_study(study, Comparison("", ("a", "b"), figures), published=True).tables()
+    assert drawn.rows[-2:] == [["tra20000", "1.00"], ["tra20000 (published)", "14.8"]]
+
+
+def test_ones_own_files_take_the_recipe_of_mpdl_train(toy, tmp_path, ablate, mpdl):
+    options = ("--transfer", *toy.data.transfer, "--dialogue", *toy.data.dialogue, "--base-model", toy.model.base)
+    options += ("--styles", "plain", "pirate", "--steps", 3, "--batch-size", 7, "--set", "data.max_tokens=9")
+    mpdl("train", *options, "--no-eval")
+    config = RunFolder.open(tmp_path / "runs/transfer").config
+    assert (config.method.freeze_steps, config.training.decay_steps) == (2, 4)  # Of 60 and 100, in 90 steps.
+    result, trained = ablate(*options, "--seeds", 2, "--task", "0/2", "--no-eval", preset=False)
+    assert "runs/transfer: already finished" in result.err and "plain and pirate" in result.err and not trained
+
+
+def test_a_schedule_follows_the_steps_unless_it_was_typed():
+    config = mpdl_jax.load_config("tcfc_formal", {"training.steps": 80, "training.warmup_steps": 3})
+    assert (config.method.freeze_steps, config.method.dual_ramp_steps, config.training.warmup_steps) == (3, 7, 3)
+
+
+def test_a_sweep_of_format_1_keeps_its_recipe(toy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = TrainOptions(transfer=toy.data.transfer[0], steps=9)
+    folder = shutil.copytree(ROOT / "tests/faults/stored/format1/run", tmp_path / "runs/tcfc_formal")
+    released = resolve(with_overrides(mpdl_jax.load_config("tcfc_formal"), options.overrides))
+    (folder / "config.yaml").write_text(to_yaml(released))
+    for preset in (None, "tcfc_formal"):
+        (run,) = runs.plan(*choose_recipe(preset, options), [System()], 1, Path("runs"))
+        assert (run.folder.name, run.config.method.freeze_steps) == ("tcfc_formal", 300)
 
 
 def test_sfusions_fusion_term_equals_its_plain_form():

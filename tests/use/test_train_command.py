@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -168,7 +169,19 @@ def test_an_unreachable_model_is_a_short_error(tmp_path):
     _, errors = finish(
         start("train", "sample", "--base-model", "nobody/nothing", env={"HF_HUB_OFFLINE": "1"}, cwd=tmp_path), 2
     )
-    assert "--base-model" in errors and len(errors.splitlines()) < 5
+    assert "--base-model" in errors and "mpdl prepare" in errors and len(errors.splitlines()) < 5
+
+
+def test_prepare_fetches_what_any_node_and_the_judges_will_ask_for(toy, mpdl, monkeypatch):
+    def download(repository, revision, weights, option):
+        fetched.update([repository] * weights)
+        return Path(toy.model.base)
+
+    fetched = set()
+    monkeypatch.setattr("mpdl_jax.models.pretrained.locate._cached", lambda *_: None)
+    monkeypatch.setattr("mpdl_jax.models.pretrained.locate._download", download)
+    mpdl("prepare", "--transfer", *toy.data.transfer, "--dialogue", *toy.data.dialogue)
+    assert fetched == {"distilbert/distilgpt2", "microsoft/DialoGPT-small", "google-bert/bert-base-cased"}
 
 
 def test_style_text_alone_trains_as_unpaired_and_says_so(tmp_path, mpdl, short, toy):

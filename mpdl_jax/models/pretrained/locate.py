@@ -117,7 +117,8 @@ def _download(repository: str, revision: str | None, weights: bool, option: str)
     except Exception as error:  # The HTTP library, and so its errors, changes with huggingface_hub's version.
         raise UserError(
             f"Cannot get the model {repository}: {_cause(error)}.\n"
-            f"Give {option} a folder that holds the model, or another name."
+            f"Give {option} a folder that holds the model, or another name. If this machine has no internet, first run "
+            "`mpdl prepare` with the same options on one that has, and share its Hugging Face cache (HF_HOME)."
         ) from error
     return folder
 

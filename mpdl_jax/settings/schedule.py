@@ -1,0 +1,30 @@
+"""The settings that are counted in steps, and how they follow a run's length."""
+
+import math
+from typing import Any
+
+from mpdl_jax.settings.config import Config
+
+FREEZE, PRETRAIN = "method.freeze_steps", "method.discriminator_pretrain_steps"
+SCHEDULE = (FREEZE, "method.dual_ramp_steps", "training.warmup_steps", "training.decay_steps")
+
+
+def scaled_schedule(config: Config, steps: int) -> dict[str, Any]:
+    """The same shares of `steps` as the config's schedule has of its own."""
+    if not (steps and config.training.steps):
+        return {}
+    method, training = config.method, config.training
+    counts = (method.freeze_steps, method.dual_ramp_steps, training.warmup_steps, training.decay_steps)
+    scaled = {
+        key: count and math.ceil(count * steps / training.steps) for key, count in zip(SCHEDULE, counts, strict=True)
+    }
+    if method.freeze_steps < training.steps:  # Rounding must not take the dual stage away.
+        scaled[FREEZE] = min(scaled[FREEZE] or 0, steps - 1)
+    return scaled
+
+
+def describe_schedule(config: Config) -> str:
+    method, training = config.method, config.training
+    decay = f"falls to a tenth at step {training.decay_steps:,}" if training.decay_steps else "falls as 1/√step"
+    dual = "" if method.dual == "none" else f" The dual stage starts after step {method.freeze_steps:,}."
+    return f"{training.steps:,} steps. The rate rises until step {training.warmup_steps:,}, and {decay}.{dual}"
