@@ -49,11 +49,18 @@ def set_aside(paths: Sequence[Path], archive: Path, label: str) -> Path:
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()
     if not (target := archive / f"{label}-{digest[:8]}").exists():
         (scratch := archive / f".{uuid.uuid4().hex}").mkdir(parents=True)
-        for path in paths:
-            if path.is_dir():
-                shutil.copytree(path, scratch / path.name, symlinks=True)
-            else:
-                shutil.copy2(path, scratch / path.name)
+        try:
+            for path in paths:
+                if path.is_dir():
+                    shutil.copytree(path, scratch / path.name, symlinks=True)
+                else:
+                    shutil.copy2(path, scratch / path.name)
+        except OSError as error:
+            shutil.rmtree(scratch)
+            raise UserError(
+                f"Cannot keep a copy of {path} in {archive} ({str(error)[-100:]}), so nothing was replaced. "
+                "Free some disk space, and run the same command again."
+            ) from error
         scratch.rename(target)
     for path in paths:
         shutil.rmtree(path) if path.is_dir() else path.unlink()

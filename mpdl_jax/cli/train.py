@@ -80,7 +80,7 @@ def train(
         raise Exit(128 + stopped.signal_number) from None
     if jax.process_index() > 0:
         return
-    changes = _scoring_changes(folder, resolve(config))
+    changes = {} if options.no_eval else _scoring_changes(folder, resolve(config))
     if jax.process_count() > 1 and not options.no_eval:
         settings = [f"--set={key}={json.dumps(value)}" for key, value in changes.items()]
         leave_and_score(folder, settings + [f"--backup={backup}"] * bool(backup))

@@ -13,13 +13,13 @@ from mpdl_jax.settings.schedule import FREEZE, PRETRAIN, SCHEDULE
 SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
 LOCATIONS = ("model.base", "machine.data_dir", *SOURCES)  # What they name is compared by checksum.
 SCORING = ("generation.", "evaluation.")
-FREE = ("name", "machine.", "training.steps", *SCORING, *LOCATIONS)
+FREE = ("name", "training.steps", *LOCATIONS)
 
 
 def experiment_settings(config: Config) -> Flat:
     """Those that shape the weights of every step."""
     flat = flatten(config.model_dump(mode="json"))
-    return {key: value for key, value in flat.items() if not key.startswith(FREE)}
+    return {key: value for key, value in flat.items() if key not in FREE and not key.startswith(("machine.", *SCORING))}
 
 
 def experiment_differences(first: RunFolder, second: RunFolder) -> list[str]:

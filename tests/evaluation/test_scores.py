@@ -52,7 +52,9 @@ def test_bleu_equals_nltk(rows):
     )
 
 
-def test_the_reference_values_on_sdgc(real_data_dir, hub):
+def test_the_reference_values_on_sdgc(real_data_dir, hub, monkeypatch):
+    """They are NLTK's on the file as it is written, where six contexts have spaces that our readers remove."""
+    monkeypatch.setattr("mpdl_jax.evaluation.predictions.restore", str)
     records = [line.split("\t") for line in (real_data_dir / "sdgc/SDGC_1000_test.txt").read_text().splitlines()]
     rows = group(
         Row(c, ([r] * (s == "0"), [r] * (s == "1")), ([c] * (s == "0"), [c] * (s == "1"))) for s, c, r in records

@@ -115,12 +115,13 @@ def test_with_no_whole_checkpoint_nothing_is_written_over(run_copy, mpdl):
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_a_write_that_fails_leaves_the_last_good_checkpoint(run_copy, toy_run):
     """The kernel refuses large files here, as a full disk would."""
-    for log in ("metrics.jsonl", "pseudo.jsonl"):
-        (run_copy / log).unlink()
+    for large in ("metrics.jsonl", "pseudo.jsonl", "report.html"):
+        (run_copy / large).unlink()
+    shutil.rmtree(run_copy / "figures")
     process = start(*go_on(run_copy, "--steps", STEPS + 1))
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (40_000, 40_000))
     _, errors = finish(process, 2)
-    assert "Free some disk space" in errors and "Traceback" not in errors
+    assert "Cannot save step" in errors and "Free some disk space" in errors and "Traceback" not in errors
     assert steps_saved(run_copy) == [FREEZE_STEPS, STEPS]
     np.testing.assert_equal(stored_arrays(run_copy), stored_arrays(toy_run))
 

@@ -49,7 +49,7 @@ def test_scores_from_mid_training_or_an_edited_test_finish_no_run(toy, tmp_path,
     write_rows(tmp_path / "test.tsv", labelled_rows()[2:])
     assert "other test data" in mpdl("compare", run, tmp_path / "runs/toy-no-dx").err
     result, _ = ablate(*sweep, "--set", "generation.strength=0.5")
-    assert "15 contexts" in result.out and "generation.strength=0.5, where the run has 1.0" in result.out
+    assert "21 contexts" in result.out and "generation.strength=0.5, where the run has 1.0" in result.out
     assert (run / "config.yaml").read_text() == config
     assert [path.read_text() for path in tmp_path.glob("runs/tables/earlier-tables/*/*.md")] == [first]
 
@@ -67,6 +67,16 @@ def test_other_settings_keep_the_earlier_results_and_are_named_wherever_they_sho
 
     before = everything_in(run_copy)
     assert "checkpoints are gone" in mpdl("train", toy_run / "config.yaml", "--seed", 1, "--out", run_copy, code=2).err
+    assert everything_in(run_copy) == before
+
+
+def test_results_that_cannot_be_kept_are_not_replaced(run_copy, mpdl, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    before = everything_in(run_copy)
+    monkeypatch.setattr(shutil, "copy2", full_disk)
+    assert "nothing was replaced" in mpdl("evaluate", run_copy, "--set", "seed=5", code=2).err
     assert everything_in(run_copy) == before
 
 

@@ -118,9 +118,15 @@ def test_a_mistake_is_a_short_error_before_any_training(tmp_path, mpdl, argument
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_typed_setting_wins_over_a_variant(mpdl, monkeypatch):
-    trained = []
-    monkeypatch.setattr("mpdl_jax.training.loop.train", lambda config, *_, **__: trained.append(config))
+@pytest.fixture
+def trained(monkeypatch):
+    """The configs that `mpdl train` would have trained."""
+    configs = []
+    monkeypatch.setattr("mpdl_jax.training.loop.train", lambda config, *_, **__: configs.append(config))
+    return configs
+
+
+def test_a_typed_setting_wins_over_a_variant(mpdl, trained):
     mpdl(
         "train",
         "sample",
@@ -140,11 +146,9 @@ def test_a_typed_setting_wins_over_a_variant(mpdl, monkeypatch):
     assert load_config("shakespeare_cpu", variants=["srjt"]).method.dual_weight == 0.5  # The preset has 1.
 
 
-def test_the_command_of_a_format_1_run_resumes_it_though_its_variant_beat_a_typed_form(mpdl, tmp_path, monkeypatch):
+def test_the_command_of_a_format_1_run_resumes_it_though_its_variant_beat_a_typed_form(mpdl, tmp_path, trained):
     run = shutil.copytree(ROOT / "tests/faults/stored/format1/run", tmp_path / "old")
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("form: joint", "form: routed"))
-    trained = []
-    monkeypatch.setattr("mpdl_jax.training.loop.train", lambda config, *_, **__: trained.append(config))
     result = mpdl("train", "sample", "--variant", "srjt", "--set", "model.form=joint", "--out", run, "--no-eval")
     assert trained[0].model.form == "routed" and "stays routed" in result.err
 
