@@ -17,7 +17,8 @@ def top_k(
     """
     rows, size = values.shape
     if not blocks:
-        return jax.lax.top_k(values, k)
+        # XLA finds its kernel only behind one slice of a sort. Merged with a caller's slices, the sort would stay.
+        return jax.lax.optimization_barrier(tuple(jax.lax.top_k(values, k)))
     block, smaller = blocks[0], blocks[1:]
     if size < 2 * k * block:
         return top_k(values, k, smaller)

@@ -92,6 +92,14 @@ def test_top_k_equals_sorting(size, k):
     assert np.array_equal(places[:, 0], values.argmax(1))
 
 
+@pytest.mark.parametrize("counts", [(20,), (20, 1), (20, 5)])
+def test_a_cpu_does_not_sort_the_vocabulary_when_groups_want_different_counts(counts):
+    groups = [Decoding(top_k=count) for count in counts]
+    rows = jnp.zeros((4, 5000)), jnp.zeros((4, 2), jnp.uint32), jnp.zeros(4, int)
+    program = jax.jit(lambda *rows: choose(*rows, groups, ON_CPU.top_k_blocks)).lower(*rows).compile().as_text()
+    assert " sort(" not in program
+
+
 def plain_beam_search(tower, source, decoding):
     alive, finished = [(0.0, [])], []
     for step in range(MOST + 1):
