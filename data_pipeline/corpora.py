@@ -103,19 +103,24 @@ def locate(names: Sequence[str], kind: Kind, data_dir: Path, style_names: tuple[
         path = SAMPLE / f"{kind}.tsv"
         return Source(name, [path], partial(read_files, [str(path)], kind))
 
-    files = _paths(name, kind, data_dir)
-    if name in DOWNLOADS and not any(path.is_file() for path in files):
-        folder = download(name)
-        files = [folder / path.name for path in files]
-    if missing := [path for path in files if not path.is_file()]:
-        advice = WHERE_TO_GET.get(name, f"Add it, or remove {files[0].parent} to have the corpus downloaded.")
-        raise UserError(f"{missing[0]} is missing.\n{advice}")
+    files = obtain(name, _paths(name, kind, data_dir))
     if name == "shakespeare":
         train, validation, test = (partial(_read_pairs, name, files[start : start + 2]) for start in (0, 2, 4))
         return Source(name, files, train, validation, lambda: _both_ways(test()))
     if name == "gyafc":
         return Source(name, files, partial(_read_pairs, name, files), None, partial(_read_gyafc_test, data_dir))
     return Source(name, files, partial(_read_labelled, files[0], kind))
+
+
+def obtain(name: str, files: list[Path]) -> list[Path]:
+    """A corpus's `files` in the data folder, or their downloaded copies if none is there."""
+    if name in DOWNLOADS and not any(path.is_file() for path in files):
+        folder = download(name)
+        files = [folder / path.name for path in files]
+    if missing := [path for path in files if not path.is_file()]:
+        advice = WHERE_TO_GET.get(name, f"Add it, or remove {files[0].parent} to have the corpus downloaded.")
+        raise UserError(f"{missing[0]} is missing.\n{advice}")
+    return files
 
 
 def _paths(name: str, kind: Kind, data_dir: Path) -> list[Path]:

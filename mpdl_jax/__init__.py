@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from mpdl_jax.settings.loading import load_config
 if TYPE_CHECKING:  # JAX is imported on first use, so that `mpdl --help` is quick.
     from mpdl_jax.inference.model import Model
 
-__all__ = ["Config", "Decoding", "UserError", "evaluate", "load", "load_config", "method", "train"]
+__all__ = ["Config", "Decoding", "UserError", "evaluate", "load", "load_config", "method", "relevance", "train"]
 
 
 def load(run: str | Path, step: int | str | None = None) -> Model:
@@ -49,3 +50,10 @@ def evaluate(
     from mpdl_jax.runs.folder import RunFolder
 
     return evaluate_and_report(RunFolder.open(run, scoring_changes(overrides or {})), step).scores
+
+
+def relevance(contexts: Sequence[str], replies: Sequence[str]) -> list[float]:
+    """How well each reply answers its context, from 0 to 100. The first call on a machine trains the judge."""
+    from mpdl_jax.evaluation.relevance_judge import relevance_of
+
+    return relevance_of(contexts, replies, Path(os.environ.get("MPDL_DATA_DIR") or "data").expanduser())

@@ -46,6 +46,7 @@ def shared_folder(tmp_path_factory):
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["MPDL_CACHE_DIR"] = str(shared / "cache")
     os.environ.pop("MPDL_DATA_DIR", None)  # Only the tests that ask for it see it.
+    os.environ["MPDL_MIRROR"] = "no-downloads:"  # Or a test would fetch corpora, and train the real relevance judge.
     use_compilation_cache()
     return shared
 

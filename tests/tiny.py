@@ -114,6 +114,7 @@ def write_tiny_bert(folder, width=16):
     ]
     for name in ["pooler.dense", *(f"{layer}.{part}" for part in dense)]:
         tensors |= {f"{name}.weight": rng.normal(0, 0.2, (width, width)), f"{name}.bias": np.zeros(width)}
+    tensors |= {"cls.seq_relationship.weight": rng.normal(0, 0.2, (2, width)), "cls.seq_relationship.bias": np.zeros(2)}
     for name in ("embeddings", f"{layer}.attention.output", f"{layer}.output"):
         tensors |= {f"{name}.LayerNorm.gamma": np.ones(width), f"{name}.LayerNorm.beta": np.zeros(width)}
     save_file(tensors, folder / "model.safetensors")

@@ -80,6 +80,7 @@ def write_toy(folder):
         "training.discriminator_rate": 1e-4,
         "training.label_smoothing": 0.01,
         "evaluation.bert": False,
+        "evaluation.relevance": False,
         "machine.micro_batch_tokens": 64,
         "machine.save_every": FREEZE_STEPS,
     }

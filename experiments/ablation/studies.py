@@ -24,7 +24,7 @@ class Study(NamedTuple):
     name: str
     title: str
     systems: list[System]  # The full model first.
-    columns: tuple[str, ...] = (*PUBLISHED_COLUMNS, "bleu1_lift", "copy_rate")
+    columns: tuple[str, ...] = (*PUBLISHED_COLUMNS, "relevance", "bleu1_lift", "copy_rate")
     styles: tuple[str, ...] = ("s1",)
 
 

@@ -40,7 +40,7 @@ def sfusion(config_file: Path, out: Annotated[Path, Option()]) -> None:
         baseline.train(out)
         rows = answer(cases(data, config), baseline.reply)
         gpt2 = base if scores_with_own_tokens(base.architecture) else load_base_model(config.evaluation.gpt2)
-        scores = scorer_for(data, gpt2.tokenizer, gpt2.embeddings, config.evaluation).scores(rows)
+        scores = scorer_for(data, gpt2.tokenizer, gpt2.embeddings, config.evaluation, data_folder(config)).scores(rows)
         write_results(out, config, Evaluated(scores | describe(out, config, data, baseline.steps), rows))
 
 

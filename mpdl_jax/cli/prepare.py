@@ -48,6 +48,11 @@ def fetch_judges(config: Config, architecture: "Architecture") -> None:
             locate_model(config.evaluation.bert_model, option="--set evaluation.bert_model")
         except UserError as error:
             raise UserError(f"{error}\nOr leave the BERT judge out with --set evaluation.bert=false.") from error
+    if config.evaluation.relevance:
+        from mpdl_jax.evaluation.relevance_judge import fetch
+
+        with _optional("The relevance score needs its judge"):
+            fetch(config.evaluation.relevance_model, data_folder(config))
 
 
 def _fetch(config: Config, scored: bool) -> "PreparedData":

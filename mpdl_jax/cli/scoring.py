@@ -154,12 +154,12 @@ def allowed_changes(assignments: list[str] | None, data_dir: str | None) -> Flat
 
 
 def _judge_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
-    if idle := [
-        key
-        for key in parse_assignments(assignments or ())
-        if not key.startswith(("evaluation.bert", "evaluation.gpt2"))
-    ]:
-        raise UserError(f"{idle[0]} cannot change replies that are already written. Here --set takes evaluation.bert*.")
+    judging = ("evaluation.bert", "evaluation.gpt2", "evaluation.relevance")
+    if idle := [key for key in parse_assignments(assignments or ()) if not key.startswith(judging)]:
+        raise UserError(
+            f"{idle[0]} cannot change replies that are already written. "
+            f"Here --set takes keys that start with {', '.join(judging)}."
+        )
     return allowed_changes(assignments, data_dir)
 
 

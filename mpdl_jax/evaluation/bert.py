@@ -74,9 +74,11 @@ class Bert(nnx.Module):
         self.pooler, self.classifier = _linear(tensors, "pooler.dense"), _linear(tensors, "classifier")
 
     def __call__(self, rows: Rows, starts: Int[Array, " texts"], dropout_rate: float = 0.0) -> Float[Array, "texts 2"]:
-        """`starts` are the places of [CLS] in the flattened rows."""
+        """`starts` are the places of [CLS] in the flattened rows. An example's target is the second text of a pair."""
         dropout = Dropout(jnp.asarray(rows.noise), Rates(dropout_rate, dropout_rate)).at(rows.positions)
-        embedded = self.words[...][rows.tokens] + self.positions[...][rows.positions] + self.types[...][0]
+        first, second = self.types[...][0], self.types[...][1]
+        types = jnp.where(jnp.asarray(rows.target_positions)[..., None] > 0, second, first)
+        embedded = self.words[...][rows.tokens] + self.positions[...][rows.positions] + types
         states, segments = (
             dropout.at(len(self.layers)).states(self.norm(embedded)),
             jnp.asarray(rows.segments),

@@ -1,11 +1,13 @@
 """The scorer, with its judges, for a run or for anyone's predictions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
 
+from data_pipeline.errors import UserError
 from data_pipeline.prepare import prepare_transfer
 from data_pipeline.prepared import Corpora, PreparedData
 from data_pipeline.spec import DataSpec
@@ -14,8 +16,9 @@ from mpdl_jax.evaluation.judges import ByStyle, JudgeCorpus, svm_judge
 from mpdl_jax.evaluation.scoring import Scorer
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_tokenizer
-from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Evaluation
+from mpdl_jax.terminal import warn
 
 MAX_IMBALANCE = 10  # Without transfer pairs, more S0 replies than this for each styled line add only time.
 MAX_UNPAIRED_LINES = 50_000
@@ -39,6 +42,7 @@ def scorer_for(
     tokenizer: Tokenizer,
     embeddings: Float[np.ndarray, "vocabulary width"],
     settings: Evaluation,
+    data_dir: Path,
 ) -> Scorer:
     corpus = judge_corpus(data)
     judges = {"svm": svm_judge(corpus, tokenizer, embeddings)}
@@ -50,7 +54,20 @@ def scorer_for(
         data.whole.replies.texts(FLOOR_LINES),
         data.whole.style_text.texts(FLOOR_LINES),
     )
-    return Scorer(tokenizer, judges, lines)
+    return _with_relevance(Scorer(tokenizer, judges, lines), settings, data_dir)
+
+
+def _with_relevance(scorer: Scorer, settings: Evaluation, data_dir: Path) -> Scorer:
+    """Its corpora are not the run's own, so their absence must not cost the other scores."""
+    if not settings.relevance:
+        return scorer
+    from mpdl_jax.evaluation.relevance_judge import relevance_judge
+
+    try:
+        return replace(scorer, relevance=relevance_judge(settings.relevance_model, data_dir))
+    except UserError as error:
+        warn(left_out := f"Relevance is left out, since its judge cannot be made. {' '.join(str(error).splitlines())}")
+        return replace(scorer, left_out=left_out)
 
 
 def scores_with_own_tokens(architecture: Architecture) -> bool:
@@ -59,19 +76,19 @@ def scores_with_own_tokens(architecture: Architecture) -> bool:
 
 
 def scorer_for_run(run: RunFolder, data: PreparedData, settings: Evaluation | None = None) -> Scorer:
-    settings = settings or run.config.evaluation
+    settings, data_dir = settings or run.config.evaluation, data_folder(run.config)
     if scores_with_own_tokens(run.architecture):
-        return scorer_for(data, run.tokenizer, run.embeddings(), settings)
+        return scorer_for(data, run.tokenizer, run.embeddings(), settings, data_dir)
     gpt2 = load_base_model(settings.gpt2)
-    return scorer_for(data, gpt2.tokenizer, gpt2.embeddings, settings)
+    return scorer_for(data, gpt2.tokenizer, gpt2.embeddings, settings, data_dir)
 
 
 def scorer_for_files(base_model: str | None, transfer: Sequence[str], data_dir: Path, settings: Evaluation) -> Scorer:
-    """It has judges only if it is given a transfer corpus."""
+    """It has style judges only if it is given a transfer corpus."""
     if base_model is None or not scores_with_own_tokens(load_architecture(base_model)):
         base_model = settings.gpt2
     if not transfer:
-        return Scorer(load_tokenizer(base_model))
+        return _with_relevance(Scorer(load_tokenizer(base_model)), settings, data_dir)
     base = load_base_model(base_model)
     data = prepare_transfer(DataSpec(transfer=tuple(transfer)), base.tokenizer, data_dir)
-    return scorer_for(data, base.tokenizer, base.embeddings, settings)
+    return scorer_for(data, base.tokenizer, base.embeddings, settings, data_dir)

@@ -1,9 +1,11 @@
 """Predictions -> scores, with their intervals and floors."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from random import Random
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +15,16 @@ from mpdl_jax.evaluation import metrics
 from mpdl_jax.evaluation.judges import Judge
 from mpdl_jax.evaluation.metrics import Counts, Metric, Values
 from mpdl_jax.evaluation.predictions import STYLES, Row, cleaned
+from mpdl_jax.evaluation.restyling import shuffled
+
+if TYPE_CHECKING:
+    from mpdl_jax.evaluation.relevance_judge import RelevanceJudge
 
 Scores = dict[str, Any]
 DRAWS = 1000
 COPY_SHARE = 0.8
 COLUMNS = {
+    "relevance": "relevance",
     "bleu1": "BLEU-1",
     "bleu2": "BLEU-2",
     "distinct": "Distinct",
@@ -28,12 +35,18 @@ COLUMNS = {
     "copy_rate": "copy",
     "sacrebleu": "sacreBLEU",
 }
-FLOORS = {"echo": "echo the context", "random_line": "a random line", "human": "the references"}
+FLOORS = {
+    "echo": "echo the context",
+    "random_line": "a random line",
+    "shuffled_words": "shuffled words",
+    "human": "the references",
+}
 
 
 class Estimate(NamedTuple):
     value: float
     draws: Values  # For the same contexts, every system gets the same draws, so differences are paired.
+    contexts: float = math.inf  # How many the draws were made from.
 
     @property
     def interval(self) -> list[float]:
@@ -45,6 +58,8 @@ class Scorer:
     tokenizer: Tokenizer
     judges: Mapping[str, Judge] = field(default_factory=dict)
     style_lines: tuple[Sequence[str], Sequence[str]] = ((), ())  # For the floor of a random line.
+    relevance: "RelevanceJudge | None" = None
+    left_out: str | None = None  # Why there is no relevance judge, if one was asked for.
 
     def scores(self, rows: Sequence[Row]) -> Scores:
         scores: Scores = {}
@@ -59,6 +74,10 @@ class Scorer:
                     signature = metrics.sacrebleu([""] * len(answered), [row.references[style] for row in answered])[1]
                     scores.setdefault("sacrebleu_signature", {})[f"s{style}"] = signature
         scores["judges"] = {name: judge.about for name, judge in self.judges.items()}
+        if self.relevance:
+            scores["judges"]["relevance"] = self.relevance.about
+        if self.left_out:
+            scores["left_out"] = self.left_out
         return dict(sorted(scores.items(), key=lambda item: item[0] not in ("s0", "s1")))
 
     def estimates(self, rows: Sequence[Row], style: int, draws: int = DRAWS) -> dict[str, Estimate]:
@@ -86,6 +105,8 @@ class Scorer:
         verdicts = {name: judge.says(style, replies) for name, judge in self.judges.items()}
         found = {"distinct": metrics.distinct(ids), "copy_rate": metrics.mean(copies)}
         found |= {name: metrics.mean(100 * verdict) for name, verdict in verdicts.items()}
+        if self.relevance:
+            found["relevance"] = metrics.mean(self.relevance([row.context for row in rows], replies))
         if rows[0].references[style]:
             texts = [row.references[style] for row in rows]
             references = metrics.References([self._ids(group) for group in texts])
@@ -111,7 +132,12 @@ class Scorer:
         floors = {"echo": score([row.context for row in rows], references)}
         if lines := self.style_lines[style] or [text for group in references for text in group]:
             chosen = np.resize(np.random.default_rng(0).permutation(len(lines)), len(rows))
-            floors["random_line"] = score([lines[line] for line in chosen.tolist()], references)
+            drawn = [lines[line] for line in chosen.tolist()]
+            floors["random_line"] = score(drawn, references)
+            if self.relevance:  # Only this score is meant to notice them.
+                rng, texts = Random(0), [group[0] for group in references] if references[0] else drawn
+                found = self.relevance([row.context for row in rows], [shuffled(text, rng) for text in texts])
+                floors["shuffled_words"] = {"relevance": round(float(found.mean()), 3)}
         if references[0]:  # Their BLEU means something only against a second reference.
             others = all(len(group) > 1 for group in references)
             floors["human"] = score(
@@ -126,9 +152,10 @@ class Scorer:
 def _estimate(metric: Metric, contexts: int, draws: int, counts_types: bool) -> Estimate:
     value, rng = float(metric(np.ones((1, contexts)))[0]), np.random.default_rng(0)
     if not draws or contexts < 2:
-        return Estimate(value, np.full(max(draws, 1), value))
+        return Estimate(value, np.full(max(draws, 1), value), contexts)
     if not counts_types:
-        return Estimate(value, metric(rng.multinomial(contexts, np.full(contexts, 1 / contexts), draws).astype(float)))
+        counts = rng.multinomial(contexts, np.full(contexts, 1 / contexts), draws)
+        return Estimate(value, metric(counts.astype(float)), contexts)
     # A context drawn twice adds no new bigram, which would bias the bootstrap. Random halves have the same spread.
     halves = metric(rng.permuted(np.tile(np.arange(contexts) % 2.0, (draws, 1)), axis=1))
-    return Estimate(value, value + halves - halves.mean())
+    return Estimate(value, value + halves - halves.mean(), contexts)

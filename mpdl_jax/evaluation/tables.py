@@ -32,7 +32,7 @@ def style_name(scores: Scores, style: int) -> str:
 def score_tables(scores: Scores) -> list[Table]:
     tables = [_reply_table(scores, style) for style in reversed(STYLES) if f"s{style}" in scores]
     if rewrites := scores.get("rewrite"):
-        judges = list(scores["judges"])
+        judges = [name for name in scores["judges"] if name != "relevance"]
         rows = [
             [style_name(scores, int(key[1])), f"{found['texts']:,} ({found['split']})"]
             + [number(found[name]) for name in ("bleu", "bleu_of_copying", *judges)]
@@ -51,6 +51,9 @@ def score_tables(scores: Scores) -> list[Table]:
 def remarks(scores: Scores) -> list[str]:
     lines = []
     for name, about in scores["judges"].items():
+        if name == "relevance":
+            lines.append(f"Relevance judge: {about['model']}; {about['accuracy']:.1f}% right on held-out pairs.")
+            continue
         line = f"{COLUMNS[name]} judge: trained on {sum(about['trained_on']):,} sentences"
         if about.get("reduced"):
             line += f" for {about['epochs']} epoch(s), where the protocol has the whole corpus for 3"
@@ -60,6 +63,8 @@ def remarks(scores: Scores) -> list[str]:
         lines.append(f"{line}.")
     if "svm" in scores["judges"] and "bert" not in scores["judges"]:
         lines.append("The BERT judge was left out, and J with it.")
+    if "left_out" in scores:
+        lines.append(scores["left_out"])
     if perplexity := scores.get("reference_perplexity"):
         lines.append(
             "Perplexity of the references: "

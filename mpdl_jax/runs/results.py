@@ -18,24 +18,26 @@ from data_pipeline.prepare import cases_checksum, checksums_of_tests
 from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import read_json, replacing, set_aside, write_text
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import MANIFEST, data_folder
+from mpdl_jax.runs.folder import MANIFEST, data_folder, read_manifest
 from mpdl_jax.runs.sameness import SCORING, experiment_settings
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, Flat, flatten, read_config, with_overrides
+from mpdl_jax.settings.loading import CONFIG, Flat, as_stored, flatten, read_config, with_overrides
 from mpdl_jax.terminal import err, printable
 
 PREDICTIONS, REPLIES, SCORES = "predictions.jsonl", "replies.jsonl", "scores.json"
 REPORT, FIGURES, EARLIER = "report.html", "figures", "results"
 PARTS = (FIGURES, REPORT, PREDICTIONS, REPLIES, SCORES)  # The scores vouch for the rest, so they come and go last.
-ORIGIN = ("step", "checkpoint", "training", "seed", "generation", "evaluation", "test", "test_checksum")
+ORIGIN = ("step", "checkpoint", "training", "inputs", "seed", "generation", "evaluation", "test", "test_checksum")
 
 
 def origin(run: Path, config: Config, data: PreparedData, step: int) -> dict[str, Any]:
     """What scores record of their making. `config` has the settings of this scoring, which need not be the run's."""
+    inputs = read_manifest(run).checksums if (run / MANIFEST).is_file() else data.checksums
     return {
         "step": step,
         "checkpoint": Checkpoints(run / "checkpoints").fingerprint(step),
         "training": experiment_settings(read_config(run / CONFIG)),
+        "inputs": {role: value for role, value in inputs.items() if role != "test"},
         "seed": config.seed,
         "generation": config.generation.model_dump(),
         "evaluation": config.evaluation.model_dump(),
@@ -60,7 +62,7 @@ class Result:
             raise UserError(f"{folder} has no results. Run `mpdl evaluate {run}` first.")
         scores = read_json(folder / SCORES)
         kinds = {"step": int, "seed": int, "generation": dict, "evaluation": dict}
-        later = {"training": dict, "test": list, "notices": list}
+        later = {"training": dict, "inputs": dict, "test": list, "notices": list}
         if not all(
             isinstance(scores.get(k, kind() if k in later else None), kind) for k, kind in (kinds | later).items()
         ):
@@ -88,6 +90,7 @@ class Result:
     def settings(self) -> Flat:
         """What the seeds of one system have in common."""
         flat = {"step": self.scores["step"]} | self.scores.get("training", {}) | self.scoring_settings
+        flat |= {f"their {role.replace('_', ' ')}": value for role, value in self.scores.get("inputs", {}).items()}
         return {
             key: value
             for key, value in flat.items()
@@ -98,7 +101,7 @@ class Result:
     def scoring_settings(self) -> Flat:
         """As `mpdl evaluate --set` would repeat them. Older scores lack newer keys, which had their defaults."""
         test = {"data.test": self.scores["test"]} if "test" in self.scores else {}
-        return _scoring_settings(Config().model_dump()) | _scoring_settings(self.scores) | test
+        return _scoring_settings(Config().model_dump()) | as_stored(_scoring_settings(self.scores)) | test
 
     def differences(self, config: Config | None = None, data_dir: str | None = None) -> list[str]:
         """The one rule. Results are current if this finds nothing between them and the finished run as it now is.

@@ -83,6 +83,8 @@ class Evaluation(Settings):
     bert_model: str = "google-bert/bert-base-cased"
     bert_epochs: PositiveInt = 3
     bert_max_sentences: PositiveInt | None = None
+    relevance: bool = True
+    relevance_model: str = "google-bert/bert-base-uncased"
 
 
 class Machine(Settings):

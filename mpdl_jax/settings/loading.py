@@ -98,7 +98,12 @@ def inherited_settings(config: Config) -> Flat:
 
 def read_config(path: Path) -> Config:
     """A stored config, as it is."""
-    return with_overrides(Config(), read_settings(path), f"{path}: ")
+    return with_overrides(Config(), as_stored(read_settings(path)), f"{path}: ")
+
+
+def as_stored(settings: Flat) -> Flat:
+    """A run that is older than the relevance judge, and that spared itself one BERT, is spared this one too."""
+    return {"evaluation.relevance": settings.get("evaluation.bert", True)} | settings
 
 
 def read_settings(path: Path) -> Flat:

@@ -4,7 +4,7 @@ import pytest
 
 from data_pipeline.prepare import prepare_transfer
 from data_pipeline.spec import DataSpec
-from mpdl_jax.evaluation import bert_judge
+from mpdl_jax.evaluation import bert_judge, bert_training
 from mpdl_jax.evaluation.judges import JudgeCorpus, svm_judge
 from mpdl_jax.evaluation.scorers import judge_corpus
 from mpdl_jax.models.pretrained import load_base_model
@@ -21,13 +21,13 @@ def test_berts_logits_equal_transformers(hub, torch):
         hub("google-bert/bert-base-cased"),
         ["Prithee, good sir, what o'clock is 't?", "Hi", "What time is it, Zoë?"],
     )
-    bert, oracle = bert_judge.load_bert(folder), BertForSequenceClassification.from_pretrained(folder).eval()
+    bert, oracle = bert_training.load_bert(folder, ""), BertForSequenceClassification.from_pretrained(folder).eval()
     with torch.no_grad():
         oracle.classifier.weight.copy_(torch.tensor(np.asarray(bert.classifier.weight[...])))
         oracle.classifier.bias.zero_()
         expected = oracle(**AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")).logits
     np.testing.assert_allclose(
-        bert_judge.text_logits(jax.device_put(bert), bert_judge.Encoder(folder), texts), expected, atol=1e-4
+        bert_training.text_logits(jax.device_put(bert), bert_training.Encoder(folder), texts), expected, atol=1e-4
     )
 
 
@@ -38,7 +38,7 @@ def test_bert_is_fine_tuned_once_for_a_corpus(tmp_path, monkeypatch):
     settings = Evaluation(bert_model=str(write_tiny_bert(tmp_path / "bert")), bert_max_sentences=700)
     about = bert_judge.bert_judge(corpus, settings).about
     assert (about["accuracy"], about["trained_on"], about["reduced"]) == (100, [350, 350], True)
-    monkeypatch.delattr(bert_judge, "_fine_tune")
+    monkeypatch.delattr(bert_judge, "fine_tune")
     assert bert_judge.bert_judge(corpus, settings).about == about
 
 

@@ -27,5 +27,6 @@ generation:
   rewrite: {min_tokens: 2, no_repeat_ngram: 2}
 evaluation:
   bert: false
+  relevance: false
 machine:
   validate_every: 28
