@@ -11,6 +11,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -185,7 +186,8 @@ def _folder_for(config: Config, root: Path) -> Path:
     plain, identity = root / config.name, _identity(config)
     other = root / f"{config.name}-{identity}"
     try:
-        same = not plain.exists() or _identity(read_config(plain / CONFIG)) == identity
+        untested = partial(_identity, ignored=("data.test",))  # The test file shapes no weight.
+        same = not plain.exists() or untested(read_config(plain / CONFIG)) == untested(config)
     except UserError:
         same = False
     return plain if same and not other.exists() else other

@@ -84,7 +84,9 @@ def _compare(ratings: Ratings, owners: np.ndarray, clusters: np.ndarray, about: 
         if not given.any():
             return []
         mean, drawn = float(sums.sum() / given.sum()), counts @ given
-        return [Estimate(mean, np.where(drawn, counts @ sums / np.maximum(drawn, 1), mean))]
+        return [
+            Estimate(mean, np.where(drawn, counts @ sums / np.maximum(drawn, 1), mean), len(set(clusters[given > 0])))
+        ]
 
     order = dict.fromkeys([*about.origins, *sorted(set(owners.tolist()) - {REFERENCE}), REFERENCE])
     first, *_ = names = [name for name in order if name in owners]

@@ -14,6 +14,7 @@ from data_pipeline.storage import read_json, write_text
 from mpdl_jax.evaluation.predictions import as_scored
 from mpdl_jax.evaluation.sheets import require_new, write_sheet
 from mpdl_jax.evaluation.systems import Systems
+from mpdl_jax.terminal import warn
 
 CRITERIA = ("fluency", "relevance", "style")
 REFERENCE = "reference"
@@ -61,7 +62,8 @@ def key_path(sheet: Path) -> Path:
 
 def write_rating_sheet(sheet: Path, systems: Systems, style: int, contexts: int, seed: int, about: About) -> int:
     """Returns the number of items."""
-    require_new(sheet, key := key_path(sheet), About.path(key))
+    require_new(sheet)
+    require_new(key := key_path(sheet), About.path(key))
     systems = {
         str(seeds[0].path) + " (system)" if name == REFERENCE else name: seeds for name, seeds in systems.items()
     }
@@ -74,6 +76,10 @@ def write_rating_sheet(sheet: Path, systems: Systems, style: int, contexts: int,
     ]
     if not shared:
         raise UserError("These systems answer no context in common in that style. Use predictions for one test set.")
+    if len(shared) < len(every := set().union(*answered.values())):
+        lacking = ", ".join(name for name, rows in answered.items() if len(rows) < len(every))
+        warn(note := f"Only {len(shared)} of {len(every)} contexts could be drawn, since {lacking} lacks the others.")
+        about = about.model_copy(update={"notes": [*about.notes, note]})
     rng, items, examples = np.random.default_rng(seed), [], []
     for place, number in enumerate(rng.permutation(len(shared))):
         rows = {name: found[shared[number]] for name, found in answered.items()}

@@ -7,6 +7,7 @@ from scipy import stats
 
 from mpdl_jax.evaluation.scoring import Estimate, Scores
 
+FEW_CONTEXTS = 30  # Below this, the bootstrap's percentiles are too narrow.
 MARKS = {0.001: "***", 0.01: "**", 0.05: "*"}
 MARKS_NOTE = "Marks: * p < 0.05, ** p < 0.01, *** p < 0.001, each two-sided and not corrected for the number of tests."
 
@@ -20,7 +21,7 @@ def summarise(seeds: Sequence[Estimate], baseline: Sequence[Estimate] | None = N
     figures["value_interval"] = _test(own, [seeds])[0]
     if baseline:
         other = _mean(baseline)
-        difference = Estimate(own.value - other.value, own.draws - other.draws)
+        difference = Estimate(own.value - other.value, own.draws - other.draws, min(own.contexts, other.contexts))
         interval, p = _test(difference, [seeds, baseline])
         figures |= {"difference": round(difference.value, 3), "interval": interval, "p": round(p, 4)}
     return figures
@@ -41,21 +42,26 @@ def describe_test(seeds: Sequence[int]) -> str:
 
 
 def _mean(seeds: Sequence[Estimate]) -> Estimate:
-    return Estimate(float(np.mean([seed.value for seed in seeds])), np.mean([seed.draws for seed in seeds], 0))
+    value, draws = float(np.mean([seed.value for seed in seeds])), np.mean([seed.draws for seed in seeds], 0)
+    return Estimate(value, draws, seeds[0].contexts)
 
 
 def _test(estimate: Estimate, systems: Sequence[Sequence[Estimate]]) -> tuple[list[float], float]:
     """Its 95% interval, and p against 0: Welch's t over the seeds, with the contexts' bootstrap variance added."""
     values = [[seed.value for seed in seeds] for seeds in systems if len(seeds) > 1]
-    if not values:
+    few = estimate.contexts < FEW_CONTEXTS
+    if not (values or few):
         tail = min((estimate.draws <= 0).sum(), (estimate.draws >= 0).sum())
         return estimate.interval, min(1.0, float(2 * (tail + 1) / (len(estimate.draws) + 1)))
-    singles = len(systems) - len(values)
-    of_seeds = [float(np.var(each, ddof=1)) * (1 / len(each) + singles) for each in values]
-    variance = sum(of_seeds) + float(estimate.draws.var())
-    if variance < 1e-18:
-        return [round(estimate.value, 3)] * 2, float(abs(estimate.value) < 1e-9)
-    shares = sum((part / variance) ** 2 / (len(each) - 1) for part, each in zip(of_seeds, values, strict=True))
+    singles, contexts = len(systems) - len(values), estimate.contexts
+    # Each part of the variance, with its degrees of freedom.
+    parts = [(float(np.var(each, ddof=1)) * (1 / len(each) + singles), len(each) - 1.0) for each in values]
+    freedom = max(contexts - 1, 1)
+    parts.append((float(estimate.draws.var()) * (1 + 1 / freedom), freedom))
+    least = 2 ** (1 - contexts)  # The chance that all contexts lean one way.
+    if (variance := sum(part for part, _ in parts)) < 1e-18:
+        return [round(estimate.value, 3)] * 2, max(float(abs(estimate.value) < 1e-9), least)
+    shares = sum((part / variance) ** 2 / degrees for part, degrees in parts)
     t = stats.t(1 / max(shares, 1e-6), scale=variance**0.5)
     interval = [round(estimate.value + float(end), 3) for end in t.interval(0.95)]
-    return interval, float(2 * t.sf(abs(estimate.value)))
+    return interval, max(float(2 * t.sf(abs(estimate.value))), least)

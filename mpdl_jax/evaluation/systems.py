@@ -102,10 +102,10 @@ def _asked(path: Path, count: int, test: TestFile, style: int | None) -> list[Te
 
     by_style = [[row for row in test.rows if row.style == number] for number in STYLES]
     fitting = [[found for found in readings(rows) if found and len(found) == count] for rows in (test.rows, *by_style)]
-    if fitting[0]:
-        return fitting[0][0]
-    if len(ones := [fitting[1 + s][0] for s in STYLES if fitting[1 + s] and style in (None, s)]) == 1:
-        return ones[0]
+    if style is not None and (named := fitting[1 + style] or fitting[0]):
+        return named[0]
+    if style is None and len(possible := {tuple(found[0]) for found in fitting if found}) == 1:
+        return list(possible.pop())
     each = ", ".join(f"{len(rows):,} in {name}" for name, rows in zip(test.styles, by_style, strict=True))
     raise UserError(
         f"{path} has {count:,} lines, and {test} has {len(test.rows):,} rows ({each}). Give one line for each row, "
@@ -132,6 +132,7 @@ def warnings_about(systems: Systems, data_dir: str | None = None) -> list[str]:
         if any(first.rows == second.rows for n, first in enumerate(seeds) for second in seeds[:n]):
             found.append(f"Two seeds of {name} have the very same replies. Copies make a difference look surer.")
         settings = [seed.result.settings for seed in seeds if seed.result]
-        if keys := [key for key in (settings or [{}])[0] if len({str(each.get(key)) for each in settings}) > 1]:
+        shared = [key for key in (settings or [{}])[0] if all(key in each for each in settings)]
+        if keys := [key for key in shared if len({str(each[key]) for each in settings}) > 1]:
             found.append(f"The seeds of {name} also differ in {', '.join(keys)}.")
     return found

@@ -74,7 +74,7 @@ def markdown(comparison: Comparison) -> str:
 
 
 def latex(comparison: Comparison) -> str:
-    """It needs no package."""
+    """It needs no package. With graphicx, a table that is too wide shrinks to fit."""
     return "\n".join(_latex_table(table, comparison.caption()) for table in comparison.tables())
 
 
@@ -91,13 +91,16 @@ def _latex_table(table: Table, notes: Sequence[str]) -> str:
             r"\begin{table}",
             r"\centering\scriptsize\setlength{\tabcolsep}{3pt}",
             rf"\caption{{{escape(table.title)}.}}",
+            r"\setbox0\hbox{%",
             rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
             r"\hline",
             " & ".join(map(escape, table.header)) + r" \\",
             r"\hline",
             *(line(*row) for row in table.rows),
             r"\hline",
-            r"\end{tabular}",
+            r"\end{tabular}}%",
+            r"\ifdim\wd0>\linewidth\ifdefined\resizebox\setbox0\hbox{\resizebox{\linewidth}{!}{\box0}}\fi\fi",
+            r"\leavevmode\box0",
             r"\par\smallskip\raggedright",
             *map(escape, notes),
             r"\end{table}",

@@ -13,6 +13,7 @@ from mpdl_jax.runs.lock import check_folder
 from mpdl_jax.runs.results import EARLIER, PARTS, copy_results, has_results, keep_results, same_results
 from mpdl_jax.runs.sameness import as_resumed, experiment_differences, refuse
 from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import CONFIG
 from mpdl_jax.terminal import err, printable, warn
 
 
@@ -32,11 +33,12 @@ def restore(backup: Path, folder: Path, config: Config) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
         shutil.copytree(backup, scratch).rename(folder)
         return
-    if own.steps():
+    without_weights = (folder / CONFIG).is_file() and not copies.steps()  # They were deleted to free space.
+    if own.steps() or without_weights:
         refuse(copy, experiment_differences(copy, RunFolder.open(folder)), "--backup")
     step = max(copies.steps(), default=0)
     other_weights = step in copies.steps() and own.fingerprint(step) not in (None, copies.fingerprint(step))
-    if max(own.steps(), default=-1) < step or other_weights:
+    if (max(own.steps(), default=-1) < step and not without_weights) or other_weights:
         raise UserError(f"{backup} holds another run than {folder}, or a later step. Move one of the two away.")
 
 

@@ -57,6 +57,30 @@ def test_lines_that_do_not_fit_the_test_are_refused(compare, mpdl, tmp_path):
     assert "other references" in compare(half, "other.jsonl", "--style", "s1", code=2).err
 
 
+def test_lines_that_fit_the_test_in_two_ways_need_their_style(compare, tmp_path):
+    rows = sorted([*TEST, *TEST[1::2]])  # As many rows in S1 as there are contexts in both styles.
+    write_rows(tmp_path / "test.tsv", rows)
+    fancy = lines(tmp_path / "fancy.txt", [reply for style, _, reply in rows if style])
+    assert "--style" in compare(fancy, fancy, code=2).err
+    found = json.loads(compare(fancy, fancy, "--style", "s1", "--json").out)
+    assert list(found) == ["s1"] and {system["bleu1"]["value"] for system in found["s1"].values()} == {100}
+
+
+def test_seeds_from_other_corpora_are_named(toy_run, run_copy, mpdl):
+    scores = json.loads((run_copy / "scores.json").read_text())
+    assert {"dialogue", "transfer", "base_model"} <= scores["inputs"].keys()
+    scores["inputs"]["dialogue"] = "another"
+    (run_copy / "scores.json").write_text(json.dumps(scores))
+    assert "also differ in their dialogue" in mpdl("compare", "--system", f"Ours={toy_run},{run_copy}").err
+
+
+def test_a_rating_sheet_says_when_a_system_lacks_contexts(toy_run, tmp_path, mpdl):
+    (tmp_path / "part.jsonl").write_text("".join((toy_run / "replies.jsonl").read_text().splitlines(True)[:5]))
+    assert "Only 5 of" in mpdl("rating-sheet", toy_run, "part.jsonl", "--out", "sheet.csv").err
+    assert "part.jsonl lacks" in (tmp_path / "sheet.about.json").read_text()
+    assert "Name a new file" in mpdl("rating-sheet", toy_run, "--out", ".", code=2).err
+
+
 @pytest.mark.parametrize(
     ("rewrite", "named"),
     [

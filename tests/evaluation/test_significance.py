@@ -31,6 +31,17 @@ def test_equal_systems_whose_seeds_differ_are_seldom_told_apart(seeds, seed_spre
     assert rejections(seeds, seed_spread, 0, 600) <= 0.07
 
 
+@pytest.mark.parametrize("contexts", [1, 2, 5, 8, 15])
+def test_few_contexts_get_no_false_stars(contexts):
+    rng = np.random.default_rng(0)
+    counts = rng.multinomial(contexts, np.full(contexts, 1 / contexts), 1000) / contexts
+    pairs = rng.integers(1, 6, (600, 2, contexts))
+    found = [summarise(*([Estimate(each.mean(), counts @ each, contexts)] for each in pair))["p"] for pair in pairs]
+    assert np.mean(np.less(found, 0.05)) <= 0.07
+    if contexts == 15:
+        assert found[0] == pytest.approx(stats.ttest_rel(*pairs[0]).pvalue, abs=0.02)
+
+
 def test_a_large_true_difference_is_found():
     assert rejections((3, 3), 1, 5, 200) > 0.9
 

@@ -9,6 +9,8 @@ from contextlib import suppress
 import pytest
 
 import mpdl_jax
+from experiments.ablation import runs
+from experiments.ablation.studies import System
 from mpdl_jax.evaluation.systems import read_replies, warnings_about
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
@@ -93,6 +95,28 @@ def test_a_finished_runs_config_stays_and_its_backup_has_everything(run_copy, to
     mpdl("train", toy_run / "config.yaml", *smaller, "--steps", 1, "--no-eval")
     assert "dialogue_size" in mpdl(*command, *smaller, "--steps", STEPS + 1, code=2).err
     assert everything_in(tmp_path / "drive") == before
+
+
+def test_a_run_without_checkpoints_still_owns_its_backup(run_copy, tmp_path, mpdl):
+    shutil.rmtree(run_copy / "checkpoints")
+    for _ in range(2):
+        assert "no checkpoint" in mpdl("evaluate", run_copy, "--backup", "drive", code=2).err
+    assert (tmp_path / "drive/scores.json").is_file()
+
+
+def test_a_sweep_with_another_test_file_scores_its_runs_again_and_trains_none(toy, run_copy, tmp_path):
+    shutil.copy(toy.data.test[0], tmp_path / "same.tsv")
+    (tmp_path / "other.tsv").write_text("".join((tmp_path / "same.tsv").read_text().splitlines(True)[:8]))
+    same, other = (
+        runs.plan(
+            run_copy / "config.yaml", {"name": "run", "data.test": str(tmp_path / name)}, [System()], 1, tmp_path
+        )[0]
+        for name in ("same.tsv", "other.tsv")
+    )
+    assert same.folder == other.folder == run_copy
+    assert (same.is_finished(True), other.is_finished(True)) == (True, False)
+    assert runs.execute(other, [other], True)
+    assert (same.is_finished(True), other.is_finished(True)) == (True, True)
 
 
 def test_a_mistyped_length_can_be_lowered(toy, tmp_path, mpdl):
