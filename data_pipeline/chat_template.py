@@ -1,7 +1,7 @@
 """A chat model's own template, applied once by transformers and kept as token ids."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import tokenizers
 
 from data_pipeline.errors import UserError
 from data_pipeline.template import Ids, Template
-from data_pipeline.tokenizer import Tokenizer
+from data_pipeline.tokenizer import Tokenizer, read_backend
 
 # They begin and end with each kind of character, since a template's text can merge with some kinds only.
 PROBES = ("47 quokkas (or so)", "the zebras hum, don't they?", '"Émile" owes us 9')
@@ -26,18 +26,45 @@ def chat_tokenizer(folder: Path, system_prompt: str | None, end_ids: Sequence[in
     """`end_ids` are those that the model's config files name."""
     from transformers import AutoTokenizer
 
-    try:
+    def load() -> Any:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        loaded.chat_template = PREAMBLE + loaded.get_chat_template()
+        return loaded
+
+    return _prompted(load, folder, system_prompt, end_ids, "model.system_prompt")
+
+
+def with_system_prompt(folder: Path, template: Template, system_prompt: str) -> Template:
+    """A run's template with another system turn. It needs only the tokenizer in the run's own folder."""
+    from transformers import PreTrainedTokenizerFast
+
+    def load() -> Any:
+        roles = dict(template.special_tokens)
+        return PreTrainedTokenizerFast(tokenizer_object=read_backend(folder), chat_template=template.jinja, **roles)
+
+    if template.jinja is None:
+        raise UserError("Only a chat base can take a persona. Leave it out, or train on one with --base-model.")
+    return _prompted(load, folder, system_prompt, (template.end_id, *template.other_ends), "the persona").template
+
+
+def _prompted(
+    load: Callable[[], Any], folder: Path, system_prompt: str | None, end_ids: Sequence[int], option: str
+) -> Tokenizer:
+    try:
+        loaded = load()
         system = SYSTEM_TURN.replace("PROMPT", json.dumps(system_prompt, ensure_ascii=False))
-        loaded.chat_template = PREAMBLE + system * (system_prompt is not None) + loaded.get_chat_template()
+        loaded.chat_template = system * (system_prompt is not None) + loaded.chat_template
         template = _read_template(loaded, end_ids)
         text = loaded.apply_chat_template(_messages(PROBES[:1]), tokenize=False)
     except Exception as error:  # Jinja, tokenizers and transformers each raise their own kinds.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
-        advice = "Choose another --base-model" + ", or unset model.system_prompt" * (system_prompt is not None)
+        advice = "Choose another --base-model" + f", or unset {option}" * (system_prompt is not None)
         raise UserError(f"Cannot use the chat template in {folder}: {cause}. {advice}.") from error
     if system_prompt and system_prompt.strip() not in text:
-        raise UserError(f"The chat template in {folder} has no place for a system prompt. Unset model.system_prompt.")
+        raise UserError(f"The chat template in {folder} has no place for a system prompt. Unset {option}.")
+    for token in loaded.added_tokens_decoder.values():
+        if token.special and token.content in (system_prompt or ""):
+            raise UserError(f"{token.content} is one of the model's special tokens. Take it out of {option}.")
     return Tokenizer(tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str()), template)
 
 

@@ -12,7 +12,7 @@ from data_pipeline.batches import randomness
 from data_pipeline.corpora import RewriteCases, Source, describe_missing, locate, sources_of
 from data_pipeline.errors import UserError
 from data_pipeline.files import open_file
-from data_pipeline.prepared import Corpora, CorpusStatistics, PreparedData, Sentences, TestRow
+from data_pipeline.prepared import Corpora, CorpusStatistics, History, PreparedData, Sentences, TestRow
 from data_pipeline.records import Kind
 from data_pipeline.spec import DataSpec
 from data_pipeline.token_cache import Tokenized, fingerprint, records_checksum, tokenized
@@ -20,6 +20,7 @@ from data_pipeline.tokenizer import Tokenizer
 
 ROLES = {"dialogue": "dialogue", "transfer": "transfer", "text": "style_text", "test": "test"}
 TELLING_WORDS = 5  # Shorter texts recur by chance.
+HISTORY_PROBES, LEAST_HISTORY_SHARE = 1000, 0.25
 RowNumbers = Int[np.ndarray, " rows"]
 
 
@@ -36,7 +37,19 @@ def find_sources(spec: DataSpec, data_dir: Path) -> dict[Kind, Source]:
 
 
 def prepare(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, seed: int) -> PreparedData:
-    return _prepare(find_sources(spec, data_dir), spec, tokenizer, seed)
+    if spec.history and tokenizer.template.between_turns is None:
+        raise UserError("This base has no template for earlier turns. Choose a chat model, or set data.history=0.")
+    data = _prepare(find_sources(spec, data_dir), spec, tokenizer, seed)
+    if spec.history:
+        rows = randomness(0, "history").permutation(len(data.train.contexts))[:HISTORY_PROBES]
+        whole = data.train.conversations(rows, tokenizer, spec)
+        share = np.mean([len(source) for source in whole] > data.train.contexts.lengths[rows])
+        if share < LEAST_HISTORY_SHARE:
+            data.warnings.append(
+                f"Only {share:.0%} of the contexts get earlier turns. They must be in one conversation of the "
+                f"dialogue corpus, and fit into data.max_tokens ({spec.max_tokens}) with the context and the template."
+            )
+    return data
 
 
 def prepare_transfer(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path) -> PreparedData:
@@ -101,7 +114,10 @@ def _corpora(parts: dict[Kind, Tokenized], rows: dict[Kind, RowNumbers]) -> Corp
         return parts[kind].side(number).subset(rows[kind]) if kind in parts else Sentences.of([])
 
     style_text = side("text", 0) if "text" in parts else side("transfer", 1)
-    return Corpora(side("dialogue", 0), side("dialogue", 1), side("transfer", 0), side("transfer", 1), style_text)
+    dialogue, pairs = ([side(kind, number) for number in (0, 1)] for kind in ("dialogue", "transfer"))
+    talk = parts.get("dialogue")
+    history = talk and History(talk.side(0), talk.follows, rows["dialogue"])
+    return Corpora(dialogue[0], dialogue[1], pairs[0], pairs[1], style_text, history)
 
 
 def _subset(rows: RowNumbers, size: int, seed: int, kind: Kind) -> RowNumbers:

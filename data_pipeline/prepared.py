@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from data_pipeline.tokenizer import Tokens
+from data_pipeline.spec import DataSpec
+from data_pipeline.tokenizer import Tokenizer, Tokens
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,21 @@ class Sentences:
         return Sentences(self.tokens, self.starts[rows], self.lengths[rows], self.utf8 and self.utf8.subset(rows))
 
 
+class History(NamedTuple):
+    """Where a split's contexts stand in the whole dialogue corpus."""
+
+    turns: Sentences  # Every context of the corpus, in its order.
+    follows: Bool[np.ndarray, " turns"]  # Whether a turn answers the one before it.
+    places: Int[np.ndarray, " contexts"]
+
+    def up_to(self, context: int, earlier: int) -> list[Tokens]:
+        """The context, after at most so many earlier turns. They start with the context's speaker."""
+        first = last = self.places[context]
+        while last - first < earlier and self.follows[first] and self.follows[first - 1]:
+            first -= 2
+        return self.turns.take(np.arange(first, last + 1))
+
+
 @dataclass(frozen=True)
 class Corpora:
     """One split. `contexts` aligns with `replies`, and `transfer_s0` with `transfer_s1` (both may be empty)."""
@@ -53,6 +69,13 @@ class Corpora:
     transfer_s0: Sentences
     transfer_s1: Sentences
     style_text: Sentences
+    history: History | None = None
+
+    def conversations(self, rows: Int[np.ndarray, " chosen"], tokenizer: Tokenizer, spec: DataSpec) -> list[Tokens]:
+        """These contexts as sources, each with the earlier turns that `spec` asks for and has room for."""
+        if not (spec.history and self.history):
+            return self.contexts.take(rows)
+        return [tokenizer.join_latest(self.history.up_to(row, spec.history), spec.max_tokens)[0] for row in rows]
 
 
 class TestRow(NamedTuple):

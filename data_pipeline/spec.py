@@ -26,6 +26,7 @@ class DataSpec(Settings):
     test: Source = ()  # Empty: held-out contexts, without references.
     styles: tuple[str, str] = ("everyday", "styled")
     max_tokens: Annotated[int, Field(ge=2, le=500)] = 44  # For each side of a training row.
+    history: Annotated[int, Field(ge=0, multiple_of=2)] = 0  # The most earlier turns before a training context.
     validation_size: NonNegativeInt = 500  # Rows held out of each corpus; at most a tenth of it.
     dialogue_size: PositiveInt | None = None  # Nested, seeded subsets of the training rows.
     transfer_size: PositiveInt | None = None

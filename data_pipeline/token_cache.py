@@ -21,7 +21,7 @@ from data_pipeline.storage import cache_folder, replacing, write_text
 from data_pipeline.tokenizer import Tokenizer
 
 CHUNK_ROWS = 20_000
-_ARRAYS = ("tokens", "lengths", "utf8", "utf8_lengths", "held_out", "fingerprints")
+_ARRAYS = ("tokens", "lengths", "utf8", "utf8_lengths", "held_out", "follows", "fingerprints")
 
 
 class Tokenized(NamedTuple):
@@ -30,6 +30,7 @@ class Tokenized(NamedTuple):
     utf8: UInt8[np.ndarray, " bytes"]
     utf8_lengths: Int[np.ndarray, "rows sides"]
     held_out: Bool[np.ndarray, " rows"]
+    follows: Bool[np.ndarray, " rows"]  # Whether its context is the reply of the row before, in one conversation.
     fingerprints: UInt64[np.ndarray, "rows sides"]
     about: dict[str, Any]  # checksum, mean_words, left_out
 
@@ -134,7 +135,21 @@ def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized
     utf8 = np.frombuffer("".join(texts).encode(), np.uint8)
     sizes = np.fromiter((len(text.encode()) for text in texts), np.int32, len(texts)).reshape(-1, sides)
     tokens, lengths = np.concatenate(token_parts), np.concatenate(length_parts)
-    return Tokenized(tokens, lengths, utf8, sizes, held_out[kept], fingerprints, about)
+    return Tokenized(
+        tokens, lengths, utf8, sizes, held_out[kept], _follows(corpus, held_out, kept)[kept], fingerprints, about
+    )
+
+
+def _follows(
+    corpus: Corpus, held_out: Bool[np.ndarray, " rows"], kept: Bool[np.ndarray, " rows"]
+) -> Bool[np.ndarray, " rows"]:
+    """A turn that was left out breaks the chain, and so does the border of the held-out rows."""
+    follows, records, numbers = np.zeros(len(kept), bool), corpus.records, corpus.conversations
+    follows[1 : len(records)] = [
+        numbers[row] == numbers[row - 1] >= 0 and records[row][0] == records[row - 1][-1]
+        for row in range(1, len(records))
+    ]
+    return follows & np.roll(kept, 1) & (np.roll(held_out, 1) == held_out)
 
 
 def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:

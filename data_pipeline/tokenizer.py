@@ -70,6 +70,22 @@ class Tokenizer:
             parts += [self.template.between_turns[number % 2], turn]
         return np.concatenate(parts).astype(np.int32)
 
+    def join_latest(self, turns: Sequence[Tokens], room: int) -> tuple[Tokens, int]:
+        """As many whole turns as fit, and how many of the oldest went. The last stays, even if it does not fit."""
+        joined, dropped = self.join_turns(turns), 0
+        while len(joined) > room and dropped + 1 < len(turns):
+            gone = (*turns[dropped : dropped + 2], *(self.template.between_turns or ()))
+            joined, dropped = joined[sum(map(len, gone)) :], dropped + 2
+        return joined, dropped
+
+    def last_turns(self, sources: Sequence[Tokens]) -> list[Tokens]:
+        """What `join_turns` put last into each."""
+        if self.template.between_turns is None:
+            return list(sources)
+        between = np.array(self.template.between_turns[1], np.int32).tobytes()
+        last = (np.asarray(source, np.int32).tobytes().rpartition(between)[2] for source in sources)
+        return [np.frombuffer(turn, np.int32) for turn in last]
+
     def decode(self, sentences: Sequence[Tokens]) -> list[str]:
         texts = self._backend.decode_batch([sentence.tolist() for sentence in sentences])
         return [text.removeprefix(" ") for text in texts] if self.template.lead == " " else texts

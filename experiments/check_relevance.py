@@ -33,8 +33,8 @@ def check_relevance(data_dir: DataDir = None) -> None:
     usr, fed = obtain("ratings", [folder / "ratings" / name for name in ("pc_usr_data.json", "fed_data.json")])
     judge, rows = relevance_judge(Evaluation().relevance_model, folder), []
     for name, rated in (("USR PersonaChat", read_usr(usr)), ("FED", read_fed(fed))):
-        contexts, replies, ratings = zip(*rated, strict=True)
-        agreement = spearmanr(judge(contexts, replies), ratings).statistic
+        turns, replies, ratings = zip(*rated, strict=True)
+        agreement = spearmanr(judge(turns, replies), ratings).statistic
         rows.append([f"Spearman with people, {name}", str(len(rated)), f"{agreement:.3f}"])
 
     references = {

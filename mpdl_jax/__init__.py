@@ -18,12 +18,15 @@ if TYPE_CHECKING:  # JAX is imported on first use, so that `mpdl --help` is quic
 __all__ = ["Config", "Decoding", "UserError", "evaluate", "load", "load_config", "method", "relevance", "train"]
 
 
-def load(run: str | Path, step: int | str | None = None) -> Model:
-    """Opens a run folder, at its newest checkpoint, at a kept `step`, or at its "best"."""
+def load(run: str | Path, step: int | str | None = None, *, persona: str | None = None) -> Model:
+    """Opens a run folder, at its newest checkpoint, at a kept `step`, or at its "best".
+
+    On a chat base, `persona` is a line that is added to the system prompt.
+    """
     from mpdl_jax.inference.model import Model
     from mpdl_jax.runs.folder import RunFolder
 
-    return Model(RunFolder.open(run), step)
+    return Model(RunFolder.open(run).with_persona(persona), step)
 
 
 def train(

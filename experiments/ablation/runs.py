@@ -42,7 +42,13 @@ from mpdl_jax.training.start import resolve
 NOT_THE_EXPERIMENT = ("name", "machine.", "generation.", "evaluation.")
 ONLY_AFTER_THE_FREEZE = ("training.steps", "method.use_d", "method.dual", "method.re", "method.discriminator_pretrain")
 # Left out of a folder's name while they are at their defaults, so that a sweep of format 1 finds its folders.
-SINCE_FORMAT_1 = ("model.init_from", "model.adapter_rank", "model.system_prompt", "training.adapter_rate_factor")
+SINCE_FORMAT_1 = (
+    "model.init_from",
+    "model.adapter_rank",
+    "model.system_prompt",
+    "training.adapter_rate_factor",
+    "data.history",
+)
 SFUSION = "sfusion"
 
 

@@ -28,6 +28,7 @@ Temperature = Annotated[float | None, Option(help="Of sampling.")]
 Strength = Annotated[float | None, Option(help="For the target style: 0 is S0, 1 is S1, and more is stronger.")]
 Rerank = Annotated[int | None, Option(min=1, help="Sample N replies and keep the best.")]
 StepOption = Annotated[str | None, Option(metavar="N|best", help="A kept checkpoint; by default the newest.")]
+Persona = Annotated[str | None, Option(metavar="TEXT", help="On a chat base: a line that says who replies.")]
 Seed = Annotated[int, Option(min=0, help="Of sampling.")]
 
 
@@ -44,9 +45,10 @@ def generate(
     rerank: Rerank = None,
     seed: Seed = 0,
     step: StepOption = None,
+    persona: Persona = None,
 ) -> None:
     """Reply to each line."""
-    folder = RunFolder.open(run)
+    folder = RunFolder.open(run).with_persona(persona)
     decoding = _decoding(folder.config.generation.reply, greedy, top_k, top_p, beam, temperature)
     settings = generation_with(folder.config, reply=decoding, strength=strength, rerank=rerank)
     index, chunks, generator = (
@@ -89,19 +91,24 @@ def chat(
     rerank: Rerank = None,
     seed: Seed = 0,
     step: StepOption = None,
+    persona: Persona = None,
 ) -> None:
     """Chat in the terminal, switching styles as you go."""
-    folder = RunFolder.open(run)
+    folder = RunFolder.open(run).with_persona(persona)
     names, index, settings = (
         folder.config.data.styles,
         folder.config.style_index(style),
         generation_with(folder.config, strength=strength, rerank=rerank),
     )
-    generator, usage = open_generator(folder, step), f"Commands: /style {'|'.join(names)}, /strength NUMBER, /quit"
-    from mpdl_jax.inference.chat import answer
+    generator, usage = (
+        open_generator(folder, step),
+        f"Commands: /style {'|'.join(names)}, /strength NUMBER, /new, /quit",
+    )
+    from mpdl_jax.inference.chat import answer, remembered
 
     err.print(printable(usage))
-    for turn, line in enumerate(typed_lines()):
+    turns: list[str] = []
+    for number, line in enumerate(typed_lines()):
         command, _, argument = line.strip().partition(" ")
         try:
             if command in ("/quit", "/exit"):
@@ -110,10 +117,14 @@ def chat(
                 index = folder.config.style_index(argument.strip()) if argument else 1 - index
             elif command == "/strength":
                 settings = generation_with(folder.config, strength=argument.strip(), rerank=rerank)
+            elif command == "/new":
+                turns = []
             elif command.startswith("/"):
                 err.print(printable(usage))
             elif command:
-                out.print(printable(f"{names[index]}: {answer(generator, line, index, settings, seed, turn)}"))
+                asked = remembered(generator, turns, line)
+                turns = [*asked, answer(generator, asked, index, settings, seed, number)]
+                out.print(printable(f"{names[index]}: {turns[-1]}"))
         except UserError as error:
             err.print(printable(str(error)))
 
@@ -135,12 +146,13 @@ def export(
     rewrites: Annotated[bool, Option("--rewrite", help="The mapping that rewrites, not the one that replies.")] = False,
     strength: Strength = None,
     step: StepOption = None,
+    persona: Persona = None,
 ) -> None:
     """Write one mapping as a plain model folder for transformers."""
     from mpdl_jax.inference.export import export as write
     from mpdl_jax.method.mappings import BACKWARD, FORWARD, REPLY, REWRITE, Mapping
 
-    opened = RunFolder.open(run)
+    opened = RunFolder.open(run).with_persona(persona)
     index = opened.config.style_index(style)
     mix = index * generation_with(opened.config, strength=strength).strength
     write(

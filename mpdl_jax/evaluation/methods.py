@@ -28,7 +28,8 @@ def methods_table(run: RunFolder) -> Table:
         "Trained weights": f"adapters of rank {model.adapter_rank}" if model.adapter_rank else "all, in both towers",
         "Algorithm": run.manifest.algorithm and "; ".join(f"{k}: {v}" for k, v in run.manifest.algorithm.items()),
         "Schedule": " ".join([describe_schedule(config), *map(str, run.manifest.changes)]),
-        "Batch": f"{training.batch_size} of each kind of example, each side at most {config.data.max_tokens} tokens",
+        "Batch": f"{training.batch_size} of each kind of example, each side at most {config.data.max_tokens} tokens"
+        + f", contexts with up to {config.data.history} earlier turns" * bool(config.data.history),
         "Optimizer": f"AdamW with β₁ = {BETA_1}, β₂ = {BETA_2} and ε = {EPSILON:g}, weight decay "
         f"{training.weight_decay:g}, gradients clipped to norm {training.clip_norm:g}",
         "Learning rate": rates + f" and {training.adapter_rate_factor:g} times for adapters" * bool(model.adapter_rank),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from data_pipeline.chitchat import COMMONEST_WORDS
 from data_pipeline.corpora import locate, obtain
@@ -14,6 +14,7 @@ from data_pipeline.storage import read_json
 from data_pipeline.text import restore, words_of
 from mpdl_jax.evaluation.restyling import archaic, casual, shuffled
 
+T = TypeVar("T")
 CORPUS = "commonsense_dialogues"
 MAX_WORDS = 24  # Of a turn. Longer ones cost more and teach no more.
 PLAY_SHARE = 0.1
@@ -38,12 +39,12 @@ class Exchange(NamedTuple):
     distant: Sequence[str] = ()  # Turns of the same conversation that do not answer this context.
 
 
-class Corpora(NamedTuple):
+class JudgeText(NamedTuple):
     conversations: list[list[str]]
     play_lines: list[tuple[str, ...]]  # In the plays' order, each in modern English and as written.
 
 
-def read_corpora(data_dir: Path) -> Corpora:
+def read_corpora(data_dir: Path) -> JudgeText:
     conversations = []
     for path in obtain(CORPUS, [data_dir / CORPUS / name for name in ("valid.json", "test.json")]):
         try:
@@ -52,14 +53,18 @@ def read_corpora(data_dir: Path) -> Corpora:
             raise UserError(f"{path} is not Commonsense-Dialogues. Remove its folder to have it downloaded.") from error
     read_lines = locate(["shakespeare"], "transfer", data_dir).read_validation  # No model is trained on these.
     assert read_lines
-    return Corpora(conversations, list(read_lines().records))
+    return JudgeText(conversations, list(read_lines().records))
 
 
-def examples(corpora: Corpora, count: int, held_out: bool = False) -> list[Example]:
+def examples(corpora: JudgeText, count: int, held_out: bool = False) -> list[Example]:
     """Half are real. Each context comes with its real reply and with a wrong one, both in one style."""
     rng = Random(0)
-    split = [int(len(part) * HELD_OUT_SHARE) for part in corpora]
-    conversations, lines = (part[:n] if held_out else part[n:] for part, n in zip(corpora, split, strict=True))
+
+    def part(items: list[T]) -> list[T]:
+        split = int(len(items) * HELD_OUT_SHARE)
+        return items[:split] if held_out else items[split:]
+
+    conversations, lines = part(corpora.conversations), part(corpora.play_lines)
     common = {word for word, _ in Counter(w for line in lines for w in words_of(line[0])).most_common(COMMONEST_WORDS)}
     talk = [
         Exchange(context, reply, turns[n + 4 :] + turns[: max(n - 1, 0)])

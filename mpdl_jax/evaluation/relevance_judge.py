@@ -23,7 +23,7 @@ from mpdl_jax.evaluation.bert_training import (
     with_arrays,
 )
 from mpdl_jax.evaluation.judges import cached
-from mpdl_jax.evaluation.relevance_examples import Corpora, Example, examples, read_corpora
+from mpdl_jax.evaluation.relevance_examples import Example, JudgeText, examples, read_corpora
 from mpdl_jax.models.pretrained import locate_model
 from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.settings.config import Evaluation
@@ -51,7 +51,7 @@ class RelevanceJudge:
         return np.array([100 * self._known.get(pair, 0.0) for pair in pairs])
 
 
-def fetch(model: str, data_dir: Path) -> tuple[Corpora, Path]:
+def fetch(model: str, data_dir: Path) -> tuple[JudgeText, Path]:
     """All that the judge is made from."""
     return read_corpora(data_dir), locate_model(model, option=OPTION)
 

@@ -48,7 +48,7 @@ print(tokenizer.decode(model.generate(**inputs)[0, inputs["input_ids"].shape[1] 
 
 ## Limits
 
-It learned from single turns of at most {max_tokens} tokens{history}.
+It learned from texts of at most {max_tokens} tokens{history}.
 It had no safety training from us, and may repeat its training text or say false or offensive things.
 The terms of the base model and of the corpora apply to it. {notices}
 """

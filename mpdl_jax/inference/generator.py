@@ -58,11 +58,8 @@ class Generator:
         else:
             replies, finished = self.decode(Mapping(FORWARD, REPLY, strength), sources, settings.reply, seed, rows)
         if each > 1:
-            # The backward tower learned to predict one turn.
-            last = self.encode([_turns(context)[-1] for context in contexts], quiet=True)
-            best = best_candidates(
-                Probe(self.weights), [turn for turn in last for _ in range(each)], replies, finished, strength, each
-            )
+            last = self.weights.run.tokenizer.last_turns(sources)  # The backward tower learned to predict one turn.
+            best = best_candidates(Probe(self.weights), last, replies, finished, strength, each)
             replies = [replies[row] for row in best]
         return self.weights.run.tokenizer.decode(replies)
 
@@ -88,15 +85,22 @@ class Generator:
         guessed = self.decode(S_TO_X, self.encode(replies), settings, seed)
         return self.weights.run.tokenizer.decode(guessed.sentences)
 
-    def encode(self, texts: Sequence[str | Sequence[str]], first_row: int = 0, quiet: bool = False) -> list[Tokens]:
+    def encode(self, texts: Sequence[str | Sequence[str]], first_row: int = 0) -> list[Tokens]:
         """A text is one turn, or a conversation's."""
+        sources = []
+        for number, (source, dropped) in enumerate(self.within_window(texts), first_row + 1):
+            if dropped:
+                warn(f"Conversation {number} is over {self.window} tokens, so its {dropped} oldest turns are not read.")
+            if len(source) > self.window:
+                warn(f"Text {number} has {len(source)} tokens. The model reads only its last {self.window}.")
+            sources.append(source[-self.window :])
+        return sources
+
+    def within_window(self, texts: Sequence[str | Sequence[str]]) -> list[tuple[Tokens, int]]:
+        """Each as one source, with the number of its oldest turns that had to go."""
         tokenizer, conversations = self.weights.run.tokenizer, list(map(_turns, texts))
         encoded = iter(tokenizer.encode([turn.strip() for turns in conversations for turn in turns]))
-        sources = [tokenizer.join_turns([next(encoded) for _ in turns]) for turns in conversations]
-        for number, source in enumerate(sources, first_row + 1):
-            if len(source) > self._widest and not quiet:
-                warn(f"Text {number} has {len(source)} tokens. The model reads only its last {self._widest}.")
-        return [source[-self._widest :] for source in sources]
+        return [tokenizer.join_latest([next(encoded) for _ in turns], self.window) for turns in conversations]
 
     def decode(
         self, mapping: Mapping, sources: Sequence[Tokens], settings: Decoding, seed: int, first_row: int = 0
@@ -124,7 +128,8 @@ class Generator:
         return Decoder(self.weights.devices, run.tokenizer.template, run.config.data.max_tokens)
 
     @cached_property
-    def _widest(self) -> int:
+    def window(self) -> int:
+        """The most tokens of a source."""
         template, most = self._decoder.template, self._decoder.max_tokens
         room = self.weights.run.architecture.positions - len(template.prefix)
         return max(min(room, MOST_POSITIONS) - most - len(template.suffix), most)
@@ -132,7 +137,7 @@ class Generator:
     def _width(self, length: int) -> int:
         width = self._decoder.max_tokens
         while width < length:
-            width = min(width * WIDTH_STEP, self._widest)
+            width = min(width * WIDTH_STEP, self.window)
         return width
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from data_pipeline.errors import UserError
-from mpdl_jax.inference.chat import answer
+from mpdl_jax.inference.chat import answer, remembered
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.settings.config import Generation, samples
 from mpdl_jax.terminal import out
@@ -68,7 +68,8 @@ def _build(gradio: Any, generator: Generator) -> Any:
 
     def reply(text: str, strength: float, rerank: int) -> list[str]:
         settings, turn = checked(text, strength, rerank), next(turns)
-        return [answer(generator, text, style, settings, config.seed, turn) for style in (0, 1)]
+        asked = remembered(generator, [], text)
+        return [answer(generator, asked, style, settings, config.seed, turn) for style in (0, 1)]
 
     def rewrite(text: str, strength: float) -> list[str]:
         settings = checked(text, strength)

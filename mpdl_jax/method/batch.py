@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from data_pipeline.batches import draw, randomness
 from data_pipeline.prepared import Corpora, Sentences
@@ -22,7 +22,7 @@ TEXTS = ("x", "y", "y_tra", "s_tra", "s_sty", "x_fresh")
 class Batch:
     """The paper's b sentences of each kind, as arrays of token ids."""
 
-    x: list[Tokens]  # Dialogue pairs.
+    x: list[Tokens]  # Dialogue pairs. Under data.history, a context has earlier turns joined to it.
     y: list[Tokens]
     y_tra: list[Tokens]  # Transfer pairs; under `unpaired`, unrelated lines of the two styles.
     s_tra: list[Tokens]
@@ -53,13 +53,19 @@ class Pseudo(NamedTuple):
 
 
 def draw_batch(config: Config, corpora: Corpora, tokenizer: Tokenizer, step: int, stream: str = "") -> Batch:
+    def rows(sentences: Sentences, name: str) -> Int[np.ndarray, " rows"]:
+        return draw(len(sentences), config.training.batch_size, config.seed, stream + name, step)
+
     def take(sentences: Sentences, name: str) -> list[Tokens]:
-        return sentences.take(draw(len(sentences), config.training.batch_size, config.seed, stream + name, step))
+        return sentences.take(rows(sentences, name))
+
+    def contexts(name: str) -> list[Tokens]:
+        return corpora.conversations(rows(corpora.contexts, name), tokenizer, config.data)
 
     if config.method.transfer == "paired":
         y_tra, s_tra = take(corpora.transfer_s0, "transfer"), take(corpora.transfer_s1, "transfer")
     else:
         y_tra, s_tra = take(corpora.replies, "unpaired s0"), take(corpora.style_text, "unpaired s1")
-    x, y = take(corpora.contexts, "dialogue"), take(corpora.replies, "dialogue")
-    s_sty, x_fresh = take(corpora.style_text, "style"), take(corpora.contexts, "contexts")
+    x, y = contexts("dialogue"), take(corpora.replies, "dialogue")
+    s_sty, x_fresh = take(corpora.style_text, "style"), contexts("contexts")
     return Batch(x, y, y_tra, s_tra, s_sty, x_fresh, step, tokenizer, config.seed, stream)

@@ -36,7 +36,8 @@ def paper_algorithm(config: Config) -> Algorithm:
 
 
 def _dialogue(batch: Batch, made: Made) -> list[Pairs]:
-    return [Pairs(X_TO_Y, batch.x, batch.y), Pairs(Y_TO_X, batch.y, batch.x)]
+    """Where a context has earlier turns, the backward tower learns only the last."""
+    return [Pairs(X_TO_Y, batch.x, batch.y), Pairs(Y_TO_X, batch.y, batch.tokenizer.last_turns(batch.x))]
 
 
 def _transfer(method: Method, batch: Batch, made: Made) -> list[Pairs]:
@@ -66,11 +67,11 @@ def _pseudo_contexts(batch: Batch, made: Made) -> list[Pairs]:
 
 def _pseudo_replies(batch: Batch, made: Made) -> list[Pairs]:
     x, s, weights = made["y"].sources, made["y"].texts, made["y"].weights
-    return [Pairs(X_TO_S, x, s, weights), Pairs(S_TO_X, s, x, weights)]
+    return [Pairs(X_TO_S, x, s, weights), Pairs(S_TO_X, s, batch.tokenizer.last_turns(x), weights)]
 
 
 def _real_contexts(batch: Batch, made: Made) -> Sides:
-    return batch.x_fresh, made["x"].usable_texts if "x" in made else []
+    return batch.tokenizer.last_turns(batch.x_fresh), made["x"].usable_texts if "x" in made else []
 
 
 def _real_style(batch: Batch, made: Made) -> Sides:

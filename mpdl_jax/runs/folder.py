@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -89,6 +89,20 @@ class RunFolder:
         path = Path(path).expanduser()
         manifest = read_manifest(path)
         return cls(path, manifest, with_overrides(read_config(path / CONFIG), changes or {}))
+
+    def with_persona(self, persona: str | None) -> Self:
+        """With this line added to its system prompt. Nothing is written."""
+        if persona is None:
+            return self
+        from data_pipeline.chat_template import with_system_prompt
+
+        if not isinstance(persona, str) or not persona.strip():
+            raise UserError('A persona is a line of text, such as "You are Tom, a baker."')
+        prompt = "\n".join(filter(None, (self.config.model.system_prompt, persona)))
+        template, most = with_system_prompt(self.path, self.tokenizer.template, prompt), self.architecture.positions
+        if len(template.prefix) + len(template.suffix) + 2 * self.config.data.max_tokens > most:
+            raise UserError(f"The persona leaves no room for a message in the model's {most} positions. Shorten it.")
+        return replace(self, manifest=self.manifest.model_copy(update={"template": template}))
 
     @cached_property
     def architecture(self) -> Architecture:

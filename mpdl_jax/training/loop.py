@@ -163,7 +163,7 @@ class TrainingLoop:
         row = {"step": step.number, "seconds": round(self.last_finish - began, 5)} | metrics
         self.skipped = "skipped" in row
         if validates:
-            losses = validation_losses(engine, self.held_out)
+            losses = validation_losses(engine, self.trainer.tokenizer, self.held_out)
             row |= losses
             self.best.consider(row)
             lines = [

@@ -14,14 +14,14 @@ from mpdl_jax.training.engine import Engine
 SHOWN_CONTEXTS = 3
 
 
-def validation_losses(engine: Engine, held_out: Corpora) -> dict[str, float]:
+def validation_losses(engine: Engine, tokenizer: Tokenizer, held_out: Corpora) -> dict[str, float]:
     def every(sentences: Sentences) -> list[Tokens]:
         return sentences.take(np.arange(len(sentences)))
 
     losses = {}
     if x := every(held_out.contexts):
-        y = every(held_out.replies)
-        losses["dia"] = [Pairs(X_TO_Y, x, y), Pairs(Y_TO_X, y, x)]
+        y, whole = every(held_out.replies), held_out.conversations(np.arange(len(x)), tokenizer, engine.config.data)
+        losses["dia"] = [Pairs(X_TO_Y, whole, y), Pairs(Y_TO_X, y, x)]
     if engine.config.method.transfer != "none" and (y := every(held_out.transfer_s0)):
         s = every(held_out.transfer_s1)
         losses["tra"] = [Pairs(Y_TO_S, y, s), Pairs(S_TO_Y, s, y)]

@@ -8,11 +8,20 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import mpdl_jax
+from data_pipeline.prepare import prepare
+from mpdl_jax.cli import use
+from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.weights import Weights
+from mpdl_jax.method import paper_algorithm
+from mpdl_jax.method.batch import draw_batch
+from mpdl_jax.models.pretrained import load_tokenizer
+from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.settings.variants import variant_settings
 from tests.accelerators.cards import pretend
 from tests.chat_models import write_chat_model
 from tests.model.towers import assert_close
+from tests.tiny import WORDS
 from tests.toy import (
     CONTEXTS,
     assert_same_run,
@@ -103,6 +112,85 @@ def test_its_export_gives_the_same_greedy_replies_in_transformers(chat_run, tmp_
     assert transformers_replies(tmp_path / "out", asked) == mpdl_jax.load(chat_run).reply(
         asked, decoding=GREEDY, strength=0.8
     )
+
+
+def test_a_persona_is_added_to_the_system_prompt_and_goes_into_the_export(chat_run, tmp_path, mpdl, torch):
+    from transformers import AutoTokenizer
+
+    persona, asked = "I see the 'dog' {{ x }}", [[CONTEXTS[0]], CHAT]
+    mpdl("export", chat_run, "plain")
+    mpdl("export", chat_run, "tom", "--persona", persona)
+    system, user = {"role": "system", "content": f"thou art a cat\n{persona}"}, {"role": "user", "content": "where"}
+    plain, tom = (AutoTokenizer.from_pretrained(tmp_path / name) for name in ("plain", "tom"))
+    expected = plain.apply_chat_template([system, user], add_generation_prompt=True, return_dict=False)
+    assert tom.apply_chat_template([user], add_generation_prompt=True, return_dict=False) == expected
+    opened = RunFolder.open(chat_run).with_persona(persona).tokenizer
+    assert [*opened.template.prefix, *opened.encode(["where"])[0], *opened.template.suffix] == expected
+    found = mpdl_jax.load(chat_run, persona=persona).reply(asked, decoding=GREEDY)
+    assert found == transformers_replies(tmp_path / "plain", asked, [system])
+
+
+def test_a_persona_that_cannot_work_is_refused(chat_run, toy_run, mpdl):
+    end = (tokenizer := RunFolder.open(chat_run).tokenizer).token(tokenizer.end_id)
+    for run, persona, cause in (
+        (toy_run, "Tom", "Only a chat base"),
+        (chat_run, f"Tom{end}", "special tokens"),
+        (chat_run, "cat " * 3000, "Shorten it"),
+        (chat_run, " ", "a line of text"),
+    ):
+        assert cause in mpdl("chat", run, "--persona", persona, code=2).err
+
+
+def test_a_chat_remembers_until_it_is_full_or_begun_anew(chat_run, mpdl, monkeypatch):
+    heard = []
+
+    def reply(self, contexts, *_):
+        heard.append(list(contexts[0]))
+        return [f"dog {len(heard)}"]
+
+    monkeypatch.setattr(Generator, "reply", reply)
+    window = Generator(Weights(RunFolder.open(chat_run))).window
+    long = " ".join(["cat"] * (window - 2))
+    monkeypatch.setattr(use, "typed_lines", lambda: ["where", "/style s0", "cat", "/new", "see", long])
+    errors = mpdl("chat", chat_run).err
+    assert heard == [["where"], ["where", "dog 1", "cat"], ["see"], [long]]
+    assert errors.count("2 oldest turns are forgotten") == 1
+
+
+def test_a_long_conversation_loses_whole_turns_from_its_start(chat_run, capsys):
+    generator = Generator(Weights(RunFolder.open(chat_run)))
+    (found,) = generator.encode([[" ".join(["cat"] * generator.window), "dog", *CHAT]])
+    assert "2 oldest turns" in capsys.readouterr().err
+    assert np.array_equal(found, generator.encode([CHAT])[0])
+
+
+def test_training_reads_earlier_turns_and_the_backward_tower_learns_the_last(chat, chat_run, toy, tmp_path):
+    talks = [[f"{word} {turn}" for turn in WORDS[:6]] for word in WORDS[:20]]
+    talks[0][2] = "cat " * 100  # It is left out, and the turns before it must not stand in for it.
+    (tmp_path / "talks.jsonl").write_text("".join(json.dumps({"turns": turns}) + "\n" for turns in talks))
+    settings = {"data.dialogue": str(tmp_path / "talks.jsonl"), "data.history": 2, "data.max_tokens": 40}
+    config, tokenizer = (
+        with_overrides(chat, settings | {"training.batch_size": 200}),
+        RunFolder.open(chat_run).tokenizer,
+    )
+    batch = draw_batch(config, prepare(config.data, tokenizer, tmp_path, 0).train, tokenizer, 1)
+    forward, backward = paper_algorithm(config).terms["dia"].pairs(batch, {})
+    lengths = set()
+    for source, reply, last in zip(forward.sources, tokenizer.decode(forward.targets), backward.targets, strict=True):
+        (turns,) = [turns for turns in talks if reply in turns]
+        end = turns.index(reply)
+        start = end - 3 if end >= 3 and turns is not talks[0] else end - 1
+        assert np.array_equal(source, tokenizer.join_turns(tokenizer.encode(turns[start:end])))
+        assert tokenizer.decode([last]) == [turns[end - 1]]
+        lengths.add(end - start)
+    assert lengths == {1, 3}
+    cramped = with_overrides(config, {"data.max_tokens": 8}).data
+    assert "0% of the contexts get earlier turns" in prepare(cramped, tokenizer, tmp_path, 0).warnings[-1]
+    with pytest.raises(mpdl_jax.UserError, match="no template for earlier turns"):
+        prepare(config.data, load_tokenizer(toy.model.base), tmp_path, 0)
+    short = {"training.steps": 2, "method.freeze_steps": 1, "machine.out": str(tmp_path / "run")}
+    row = read_log(mpdl_jax.train(with_overrides(chat, settings | short)))[-1]
+    assert np.isfinite([row["loss_dual_2"], row["validation_dia"]]).all()
 
 
 def test_it_resumes_exactly_and_says_when_its_base_is_gone_or_changed(chat, chat_run, tmp_path, mpdl):
