@@ -26,7 +26,7 @@ def read_ratings(key: Path, sheets: Sequence[Path], scale: Scale | None = None) 
     systems = {id_: str(name) for id_, name in read_json(key).items()}
     places = {id_: place for place, id_ in enumerate(systems)}
     ratings = np.full((len(CRITERIA), len(sheets), len(systems)), np.nan)
-    contexts: dict[str, str] = {}
+    contexts = dict(about.contexts)
     for rater, sheet in enumerate(sheets):
         seen = set()
         for where, cells in read_sheet(sheet, ("id", *CRITERIA), optional=("context",)):
@@ -63,7 +63,7 @@ def read_ratings(key: Path, sheets: Sequence[Path], scale: Scale | None = None) 
         "blank": int(np.isnan(ratings).sum()),
         "scale": list(about.scale),
     }
-    # Where a sheet has lost its contexts, each item stands alone.
+    # Where neither the sheet nor its notes have the contexts, each item stands alone.
     clusters = np.unique([contexts.get(id_, id_) for id_ in systems], return_inverse=True)[1]
     comparison = _compare(ratings, owners, clusters, about)
     agreement = ", ".join(f"{value:.2f} for {c}" for c, value in results["agreement"].items() if value is not None)

@@ -43,6 +43,7 @@ class About(pydantic.BaseModel):
     style: str = ""
     origins: dict[str, list[dict[str, Any]]] = {}  # By system. The first is the one that the others are tested against.
     notes: list[str] = []
+    contexts: dict[str, str] = {}  # By id, since a spreadsheet may alter the sheet's own.
 
     @staticmethod
     def path(key: Path) -> Path:
@@ -105,7 +106,8 @@ def write_rating_sheet(sheet: Path, systems: Systems, style: int, contexts: int,
     )
     write_text(key, json.dumps({id_: item[0] for id_, item in zip(ids, items, strict=True)}, indent=1))
     origins = {name: [seeds[0].origin] for name, seeds in systems.items()}
-    write_text(About.path(key), about.model_copy(update={"origins": origins}).model_dump_json(indent=1))
+    made = {"origins": origins, "contexts": {id_: item[1] for id_, item in zip(ids, items, strict=True)}}
+    write_text(About.path(key), about.model_copy(update=made).model_dump_json(indent=1))
     return len(items)
 
 

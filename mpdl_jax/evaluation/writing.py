@@ -25,6 +25,7 @@ HABITS = (
         0,
     ),
     Habit("signs of a wrong encoding, such as â€™", r"â€|Ã[\x80-\xbf]|\ufffd|\\u[0-9a-f]{4}", 0),
+    Habit("accents that are stored apart from their letters", r"[\u0300-\u036f]", 0),
     Habit("no capital letter", r"^[^A-Z]*$", 0.5, among="[A-Za-z]"),
     Habit("no punctuation", r"^[\w\s'’]*$", 0.5),
     Habit("curly apostrophes", "’", 0.5, among=r"\w['’]\w"),

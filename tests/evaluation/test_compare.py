@@ -90,6 +90,7 @@ def test_a_rating_sheet_says_when_a_system_lacks_contexts(toy_run, tmp_path, mpd
         (lambda text: text.replace("'", "â€™"), "encoding"),
         (lambda text: f"{text}<|endoftext|>", "tokenizer's marks"),
         (lambda text: f'"{text}"', "quotation marks"),
+        (lambda text: text.replace("e", "e\u0301"), "accents"),
     ],
 )
 def test_another_way_of_writing_is_named(rewrite, named):

@@ -111,6 +111,10 @@ def test_ratings_from_1_to_5_get_instructions_tests_and_tables(run_copy, tmp_pat
     assert theirs["style"]["value"] == pytest.approx(results["systems"]["theirs.txt"]["style"]["mean"], abs=1e-3)
     assert theirs["style"]["value_interval"][0] < theirs["style"]["value"] < theirs["style"]["value_interval"][1]
     assert all("fancy" in (tmp_path / f"t.{suffix}").read_text() for suffix in ("md", "tex", "csv"))
+    altered = [[row[0], f"{number}", *row[2:]] for number, row in enumerate(filled)]
+    save_as_a_spreadsheet(tmp_path / "altered.csv", [header, *altered], ",", "utf-8")
+    both = [mpdl("ratings", name, "--key", "sheet.key.json", "--json").out for name in ("b.csv", "altered.csv")]
+    assert both[0] == both[1]
     assert "twice" in mpdl("ratings", "a.csv", tmp_path / "a.csv", "--key", "sheet.key.json", code=2).err
     copy = shutil.copy(tmp_path / "a.csv", tmp_path / "c.csv")
     assert "very same ratings" in mpdl("ratings", "a.csv", copy, "--key", "sheet.key.json").err
