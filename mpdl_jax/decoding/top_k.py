@@ -18,7 +18,9 @@ def top_k(
     rows, size = values.shape
     if not blocks:
         # XLA finds its kernel only behind one slice of a sort. Merged with a caller's slices, the sort would stay.
-        return jax.lax.optimization_barrier(tuple(jax.lax.top_k(values, k)))
+        # One barrier around both results would crash its partitioner.
+        best, places = map(jax.lax.optimization_barrier, jax.lax.top_k(values, k))
+        return best, places
     block, smaller = blocks[0], blocks[1:]
     if size < 2 * k * block:
         return top_k(values, k, smaller)
