@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import pairwise
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.records import Corpus
-from data_pipeline.text import copied_share, words_of
+from data_pipeline.text import commonest_words, copied_share, share_a_word
 
 _FILLER = re.compile(
     r"\b(?:a?(?:h+[ae]+){2,}h*|ha|lo+l+z?|lmao|xd|u+[hm]+|h+m+|o+h+|a+h+|o+k+|okay|wow|cool|nice)\b|:[dp]\b",
@@ -36,7 +35,6 @@ _UNWANTED = {
 _LAUGHTER = re.compile(
     r"\b(?:a?(?:h+[ae]+){2,}h*|hah?|lo+l+z?|lmao|xd)\b[,.!]*|(?<!\w)[:;=]-?[()dp/]+(?!\w)|[:;]\)+", re.I
 )
-COMMONEST_WORDS = 50  # Sharing one of these says nothing about the topic.
 MOST_WORDS = 20
 ECHO_SHARE = 0.7
 
@@ -78,15 +76,14 @@ def keep_on_topic(corpus: Corpus) -> Corpus:
 
     A short run sees only a few thousand pairs, and from the rest it learns that a reply may ignore its context.
     """
-    counts = Counter(word for _, reply in corpus.records for word in words_of(reply))
-    common = {word for word, _ in counts.most_common(COMMONEST_WORDS)}
+    common = commonest_words(reply for _, reply in corpus.records)
     kept = replace(corpus, records=[], conversations=[])
     for pair, number in zip(corpus.records, corpus.conversations, strict=True):
         context, reply = map(_as_sentence, pair)
         where = f"conversation {number + 1}"
         if max(len(context.split()), len(reply.split())) > MOST_WORDS:
             kept.skip(f"over {MOST_WORDS} words", where)
-        elif not set(words_of(context)) & set(words_of(reply)) - common:
+        elif not share_a_word(context, reply, common):
             kept.skip("no word of the context is taken up", where)
         elif copied_share(reply, context) >= ECHO_SHARE:
             kept.skip("an echo", where)

@@ -2,8 +2,11 @@
 
 import html
 import re
+from collections import Counter
+from collections.abc import Iterable
 from html.entities import html5
 
+COMMONEST_WORDS = 50  # Sharing one of these says nothing about the topic.
 _ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7};|#[xX][0-9a-fA-F]{1,6};|[A-Za-z]\w{1,30};)")
 _SUSPECT = re.compile(r""" (?:[,.;:!?)%'"’]|[nN]['’][tT])|[("$] |``""")
 _JOINS = [
@@ -42,6 +45,14 @@ def _unescape(entity: re.Match[str]) -> str:
 def words_of(text: str) -> list[str]:
     """Lower-cased. In a text without words, its symbols count."""
     return re.findall(r"\w+(?:['’]\w+)*", text.lower()) or text.split()
+
+
+def commonest_words(texts: Iterable[str]) -> set[str]:
+    return {word for word, _ in Counter(word for text in texts for word in words_of(text)).most_common(COMMONEST_WORDS)}
+
+
+def share_a_word(first: str, second: str, common: set[str]) -> bool:
+    return bool(set(words_of(first)).intersection(words_of(second)) - common)
 
 
 def copied_share(reply: str, context: str) -> float:

@@ -1,17 +1,15 @@
 """What the relevance judge learns from: real replies, and the ways in which a model's replies go wrong."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from random import Random
 from typing import NamedTuple, TypeVar
 
-from data_pipeline.chitchat import COMMONEST_WORDS
 from data_pipeline.corpora import locate, obtain
 from data_pipeline.errors import UserError
 from data_pipeline.storage import read_json
-from data_pipeline.text import restore, words_of
+from data_pipeline.text import commonest_words, restore, share_a_word
 from mpdl_jax.evaluation.restyling import archaic, casual, shuffled
 
 T = TypeVar("T")
@@ -65,7 +63,7 @@ def examples(corpora: JudgeText, count: int, held_out: bool = False) -> list[Exa
         return items[:split] if held_out else items[split:]
 
     conversations, lines = part(corpora.conversations), part(corpora.play_lines)
-    common = {word for word, _ in Counter(w for line in lines for w in words_of(line[0])).most_common(COMMONEST_WORDS)}
+    common = commonest_words(line[0] for line in lines)
     talk = [
         Exchange(context, reply, turns[n + 4 :] + turns[: max(n - 1, 0)])
         for turns in conversations
@@ -75,7 +73,7 @@ def examples(corpora: JudgeText, count: int, held_out: bool = False) -> list[Exa
     plays = [
         Exchange(before[0], line[1])
         for before, line in pairwise(lines)
-        if "?" in before[0] or (set(words_of(before[0])) & set(words_of(line[0]))) - common
+        if "?" in before[0] or share_a_word(before[0], line[0], common)
     ]
     found = []
     for exchanges, share, styles in ((talk, 1 - PLAY_SHARE, (5, 4, 1)), (plays, PLAY_SHARE, (1, 0, 0))):

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from data_pipeline import corpora, downloads, token_cache
-from data_pipeline.chitchat import COMMONEST_WORDS, keep_on_topic, read_chitchat
+from data_pipeline.chitchat import keep_on_topic, read_chitchat
 from data_pipeline.errors import UserError
 from data_pipeline.prepare import prepare
 from data_pipeline.records import Corpus
 from data_pipeline.spec import DataSpec
+from data_pipeline.text import COMMONEST_WORDS
 from mpdl_jax.models.pretrained import load_tokenizer
 from tests.data.layouts import write_data_folder
 from tests.tiny import write_tiny_model
