@@ -36,7 +36,7 @@ FILES: dict[str, dict[Kind, list[str]]] = {
     "sdgc": {"test": ["sdgc/SDGC_1000_test.txt"]},
     "chitchat": {"dialogue": []},
     "chitchat_on_topic": {"dialogue": []},
-    "sample": {"transfer": [], "test": []},
+    "sample": {"dialogue": [], "transfer": [], "test": []},
 }
 WHERE_TO_GET = {
     "tcfc": "TCFC: follow the download link at https://github.com/silverriver/Stylized_Dialog",
@@ -101,7 +101,8 @@ def locate(names: Sequence[str], kind: Kind, data_dir: Path, style_names: tuple[
         return Source(name, [dataset_path()], lambda: keep_on_topic(_read_chitchat()))
     if name == "sample":
         path = SAMPLE / f"{kind}.tsv"
-        return Source(name, [path], partial(read_files, [str(path)], kind))
+        validation = partial(read_files, [str(SAMPLE / "validation.tsv")], kind) if kind == "test" else None
+        return Source(name, [path], partial(read_files, [str(path)], kind), validation)
 
     files = obtain(name, _paths(name, kind, data_dir))
     if name == "shakespeare":

@@ -13,7 +13,8 @@ from data_pipeline.corpora import RewriteCases, Source, describe_missing, locate
 from data_pipeline.errors import UserError
 from data_pipeline.files import open_file
 from data_pipeline.prepared import Corpora, CorpusStatistics, History, PreparedData, Sentences, TestRow
-from data_pipeline.records import Kind
+from data_pipeline.records import Corpus, Kind
+from data_pipeline.selection import clarity
 from data_pipeline.spec import DataSpec
 from data_pipeline.token_cache import Tokenized, fingerprint, records_checksum, tokenized
 from data_pipeline.tokenizer import Tokenizer
@@ -79,6 +80,13 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
     for kind, size in sizes.items():
         if size is not None:
             training[kind] = _subset(training.get(kind, np.empty(0, int)), size, seed, kind)
+    read = dict(training)  # Pairs that are not chosen next still give style text.
+    left_out = {kind: part.about["left_out"] for kind, part in parts.items()}
+    if spec.clearest_pairs and (extra := len(training.get("transfer", ())) - spec.clearest_pairs) > 0:
+        pairs = _corpora(parts, training)
+        order = np.argsort(-clarity(pairs.transfer_s0, pairs.transfer_s1), kind="stable")
+        training["transfer"] = np.sort(training["transfer"][order[:-extra]])
+        left_out["transfer"] = left_out["transfer"] | {"not among the clearest pairs": extra}
 
     statistics = [
         CorpusStatistics(
@@ -87,15 +95,17 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
             len(training[kind]),
             len(held_out[kind]),
             part.about["mean_words"],
-            part.about["left_out"],
+            left_out[kind],
         )
         for kind, part in parts.items()
     ]
     checksums = {ROLES[kind]: part.about["checksum"] for kind, part in parts.items()}
-    test: list[TestRow] = []
+    test, validation_rows = list[TestRow](), list[TestRow]()
     if "test" in sources:
         corpus = sources["test"].read()
-        test = [TestRow(int(style), context, reply) for style, context, reply in corpus.records]
+        test = _test_rows(corpus)
+        if read := sources["test"].read_validation:
+            validation_rows = _test_rows(read())
         words = np.mean([len(text.split()) for row in test for text in row[1:]])
         statistics.append(
             CorpusStatistics("test", sources["test"].name, len(test), 0, float(words), dict(corpus.left_out))
@@ -105,8 +115,13 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
     # A smaller transfer corpus leaves the style text whole, as in the paper's Table 9.
     train = replace(_corpora(parts, training), style_text=whole.style_text)
     rewrite_test = sources["transfer"].read_rewrite_test() if "transfer" in sources else ([], [])
-    warnings = _leaks(test, parts, training)
-    return PreparedData(train, _corpora(parts, held_out), whole, test, rewrite_test, statistics, checksums, warnings)
+    warnings = _leaks(test, parts, read)
+    validation = _corpora(parts, held_out)
+    return PreparedData(train, validation, whole, test, rewrite_test, statistics, checksums, warnings, validation_rows)
+
+
+def _test_rows(corpus: Corpus) -> list[TestRow]:
+    return [TestRow(int(style), context, reply) for style, context, reply in corpus.records]
 
 
 def _corpora(parts: dict[Kind, Tokenized], rows: dict[Kind, RowNumbers]) -> Corpora:

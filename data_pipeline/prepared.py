@@ -113,3 +113,4 @@ class PreparedData:
     statistics: list[CorpusStatistics]
     checksums: dict[str, str]  # role -> SHA-256 of the source's content
     warnings: list[str]
+    validation_rows: Sequence[TestRow] = ()  # Like `test`, where the test corpus has a validation part.

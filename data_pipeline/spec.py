@@ -30,3 +30,4 @@ class DataSpec(Settings):
     validation_size: NonNegativeInt = 500  # Rows held out of each corpus; at most a tenth of it.
     dialogue_size: PositiveInt | None = None  # Nested, seeded subsets of the training rows.
     transfer_size: PositiveInt | None = None
+    clearest_pairs: PositiveInt | None = None  # Train on at most so many transfer pairs: see selection.py.

@@ -1,7 +1,7 @@
 """Scores a Shakespeare run's decoding without touching the test set, or the run.
 
 SDGC has no validation split. validation_contexts.tsv stands in: a model-written context for lines of the Shakespeare
-validation split, each given by its number from 1.
+validation split, each given by its number from 1. everyday_messages.txt is model-written too, and has no references.
 """
 
 if __name__ == "__main__":
@@ -25,8 +25,10 @@ from mpdl_jax.evaluation.predictions import Row
 from mpdl_jax.evaluation.scorers import scorer_for_run
 from mpdl_jax.evaluation.tables import print_summary
 from mpdl_jax.runs.folder import RunFolder, data_folder
+from mpdl_jax.terminal import out, printable
 
 CONTEXTS = Path(__file__).with_name("validation_contexts.tsv")
+MESSAGES = Path(__file__).with_name("everyday_messages.txt")
 VALIDATION_LINES = 1218
 SHAKESPEARE = 1
 
@@ -34,6 +36,7 @@ SHAKESPEARE = 1
 def tune_decoding(
     folder: Run,
     rewrite: Annotated[bool, Option("--rewrite", help="Score rewriting instead of replies.")] = False,
+    everyday: Annotated[bool, Option("--everyday", help="Score and print replies to everyday messages.")] = False,
     data_dir: DataDir = None,
     assignments: Assignments = None,
 ) -> None:
@@ -47,15 +50,22 @@ def tune_decoding(
         )
     generator, data = open_generator(opened), opened.data()
     scorer = scorer_for_run(opened, data)
+    rows: list[Row] = []
     if rewrite:
         scores = scorer.scores([]) | {"rewrite": rewrite_scores(generator, scorer, data, [SHAKESPEARE])}
     else:
-        rows = validation_rows(data_folder(config))
+        rows = everyday_rows() if everyday else validation_rows(data_folder(config))
         replies = generator.reply([row.context for row in rows], SHAKESPEARE, config.generation, config.seed)
         for row, reply in zip(rows, replies, strict=True):
             row.predictions[SHAKESPEARE].append(reply)
         scores = scorer.scores(rows)
-    print_summary(scores | {"styles": config.data.styles, "split": "validation"})
+    print_summary(scores | {"styles": config.data.styles, "split": "validation"}, [] if everyday else rows)
+    for row in rows if everyday else ():
+        out.print(printable(f"{row.context}  →  {row.predictions[SHAKESPEARE][0]}"))
+
+
+def everyday_rows() -> list[Row]:
+    return [Row(message, ([], []), ([], [])) for message in split_lines(read_text(MESSAGES))]
 
 
 def validation_rows(data_dir: Path) -> list[Row]:

@@ -9,13 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 from data_pipeline.errors import UserError
 from mpdl_jax import method
+from mpdl_jax.settings import loading
 from mpdl_jax.settings.config import Config, Decoding
-from mpdl_jax.settings.loading import load_config
 
 if TYPE_CHECKING:  # JAX is imported on first use, so that `mpdl --help` is quick.
     from mpdl_jax.inference.model import Model
 
 __all__ = ["Config", "Decoding", "UserError", "evaluate", "load", "load_config", "method", "relevance", "train"]
+
+
+def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, variants: Sequence[str] = ()) -> Config:
+    """`source` is a preset's name or a YAML file. `overrides` are by dotted key, as for `--set`. They beat variants."""
+    from mpdl_jax.runs.folder import out_folder, preset_as_begun
+
+    source = preset_as_begun(source, out_folder(loading.load_config(source, overrides, variants)))
+    return loading.load_config(source, overrides, variants)
 
 
 def load(run: str | Path, step: int | str | None = None, *, persona: str | None = None) -> Model:

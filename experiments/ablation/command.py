@@ -11,16 +11,18 @@ from data_pipeline.prepare import find_sources, prepare
 from data_pipeline.prepared import PreparedData
 from experiments.ablation import results, studies
 from experiments.ablation.cost import cost_table
-from experiments.ablation.recipe import choose_recipe
-from experiments.ablation.runs import Run, execute, plan
+from experiments.ablation.prompts import missing_prompts
+from experiments.ablation.recipe import CHAT, PAPER, choose_recipe
+from experiments.ablation.runs import Run, execute, plan, rescorings
 from experiments.ablation.studies import Study, System
 from mpdl_jax.cli.app import run_script
 from mpdl_jax.cli.train_options import TrainOptions, with_train_options
 from mpdl_jax.evaluation.compare import compare
 from mpdl_jax.evaluation.published import published_scores
 from mpdl_jax.evaluation.scorers import scorer_for_run
-from mpdl_jax.evaluation.systems import read_replies, warnings_about
+from mpdl_jax.evaluation.systems import Replies, read_replies, warnings_about
 from mpdl_jax.evaluation.tables import print_table
+from mpdl_jax.inference.prompted import require_chat_base
 from mpdl_jax.models.pretrained import load_tokenizer
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Config
@@ -50,13 +52,15 @@ def ablate(
     s2s_bt: Annotated[bool, _flag("s2s-bt", BASELINES, "The pipeline, without transfer pairs.")] = False,
     srjt: Annotated[bool, _flag("srjt", BASELINES, "Zheng et al. 2021.")] = False,
     sfusion: Annotated[bool, _flag("sfusion", BASELINES, "Gao et al. 2019.")] = False,
+    prompted: Annotated[bool, _flag("prompted", BASELINES, "The untrained chat base, given examples.")] = False,
     table: Annotated[list[int] | None, Option(metavar="6|8|9|10", help="Rebuild this table of the paper.")] = None,
     figure: Annotated[int | None, Option(metavar="6", help="Rebuild this figure of the paper.")] = None,
     seeds: Annotated[int, Option(min=1, help="Repeat every run with this many seeds.")] = 1,
     preset: Annotated[
         str | None,
         Option(
-            metavar="NAME", help="A preset or a config file; by default tcfc_formal, or the recipe for your own files."
+            metavar="NAME",
+            help=f"A preset or a config file; by default {PAPER}, with --prompted {CHAT}, or that for your own files.",
         ),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs and estimate their cost.")] = False,
@@ -86,24 +90,26 @@ def ablate(
     variant = System(tuple(name for name, given in switches.items() if given), tra_size, dia_size)
     baselines = {"pipeline": pipeline, "s2s-bt": s2s_bt, "srjt": srjt, "sfusion": sfusion}
     asked = list(dict.fromkeys([System(), variant, *(System((name,)) for name, given in baselines.items() if given)]))
-    if len(asked) == 1 and not (table or figure or seeds > 1):
+    if len(asked) == 1 and not (prompted or table or figure or seeds > 1):
         raise UserError("Name a variant such as --no-dx, a baseline such as --srjt, or --table 8. See --help.")
 
-    source, typed = choose_recipe(preset, options)
+    source, typed = choose_recipe(preset, options, CHAT if prompted else PAPER)
     if 10 in (table or ()):  # J needs both judges.
         typed |= {"evaluation.bert": True}
     config = resolve(load_config(source, typed))
     find_sources(config.data, data_folder(config))
-    data = prepare(
-        config.data, load_tokenizer(config.model.base, config.model.system_prompt), data_folder(config), config.seed
-    )
+    tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
+    if prompted:
+        require_chat_base(tokenizer.template, config)
+        asked += studies.against_the_prompted_base(config.generation.rerank > 1)
+    data = prepare(config.data, tokenizer, data_folder(config), config.seed)
     sizes = {"dialogue": len(data.train.contexts), "transfer": len(data.train.transfer_s0)}
     chosen = [studies.table(number, sizes.__getitem__) for number in table or ()]
     chosen += [studies.figure6(sizes.__getitem__)] if figure else []
     if len(asked) > 1 or not chosen:
         chosen.append(
             Study(
-                "+".join(system.name for system in asked[1:]) or "seeds",
+                "+".join(system.name for system in asked[1:] if studies.NO_RERANK not in system.variants) or "seeds",
                 "Against the full model",
                 asked,
                 styles=("s1", "s0"),
@@ -111,18 +117,22 @@ def ablate(
         )
 
     root, scored = Path(config.machine.out or "runs"), not options.no_eval
-    runs = plan(source, typed, list(dict.fromkeys(system for study in chosen for system in study.systems)), seeds, root)
+    systems = list(dict.fromkeys(system for study in chosen for system in study.systems))
+    runs = plan(source, typed, systems, seeds, root)
     if dry_run:
         return print_table(cost_table(runs, data, scored))
     failed = [run for run in _share(runs, task) if not _complete(run, runs, scored)]
     if scored and task is None:
+        again = rescorings(runs, systems, missing_prompts(config, data) if prompted else {})
+        failed += [run for run in again if run.folder in (each.folder for each in failed) or not _rescore(run)]
+        for result in filter(None, (run.current_result() for run in runs)):
+            result.make_latest()
+        runs += again
         for study in chosen:
             _show(study, config, data, [run for run in runs if run.system in study.systems], failed, root, sizes)
     if failed:
         err.print(
-            printable(
-                f"These runs failed: {', '.join(str(run.folder) for run in failed)}. The same command tries them again."
-            ),
+            printable(f"These runs failed: {', '.join(map(str, failed))}. The same command tries them again."),
             style="red",
         )
         raise Exit(1)
@@ -147,6 +157,11 @@ def _complete(run: Run, runs: Sequence[Run], scored: bool) -> bool:
     return finished or execute(run, runs, scored)
 
 
+def _rescore(run: Run) -> bool:
+    err.print(printable(f"{run.folder}: {run.system.name}"), style="bold")
+    return run.is_finished(True) or execute(run, [], True)
+
+
 def _show(
     study: Study,
     config: Config,
@@ -160,7 +175,7 @@ def _show(
     if System() in missing:
         return warn(f"{study.title}: the full model failed, so there is nothing to compare with.")
     systems = {
-        system.name: [read_replies(run.folder) for run in runs if run.system == system]
+        system.name: [_replies(run) for run in runs if run.system == system]
         for system in study.systems
         if system not in missing
     }
@@ -174,6 +189,11 @@ def _show(
     comparison = results.for_study(study, comparison, bool(published_scores(config, data)))
     comparison.print()
     return results.write_results(root / "tables" / f"{config.name}-{study.name}", study, comparison, sizes)
+
+
+def _replies(run: Run) -> Replies:
+    result = run.current_result() if run.only_scores else None
+    return read_replies(result.folder)._replace(wanted=run.config) if result else read_replies(run.folder)
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import write_text
-from experiments.ablation.studies import System
+from experiments.ablation.studies import NO_RERANK, PROMPTED, System
 from experiments.environment import child_environment
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import format_1_config
@@ -48,6 +48,8 @@ SINCE_FORMAT_1 = (
     "model.system_prompt",
     "training.adapter_rate_factor",
     "data.history",
+    "data.clearest_pairs",
+    "method.real_replies",
 )
 SFUSION = "sfusion"
 
@@ -58,9 +60,17 @@ class Run:
     config: Config
     folder: Path
 
+    def __str__(self) -> str:
+        return f"{self.folder}{f' as {self.system.name}' * self.only_scores}"
+
     @property
     def is_sfusion(self) -> bool:
         return SFUSION in self.system.variants
+
+    @property
+    def only_scores(self) -> bool:
+        """Then its folder is another run's."""
+        return self.system != self.system.trained
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -83,7 +93,7 @@ class Run:
 def plan(source: str | Path, typed: Flat, systems: Sequence[System], seeds: int, root: Path) -> list[Run]:
     base, runs = load_config(source, typed), []
     for seed in range(base.seed, base.seed + seeds):
-        for system in systems:
+        for system in dict.fromkeys(system.trained for system in systems):
             name = "-".join([base.name, *[system.name] * (system != System()), *[f"seed{seed}"] * (seed > 0)])
             sizes = {"data.transfer_size": system.transfer_size, "data.dialogue_size": system.dialogue_size}
             own = {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size}
@@ -100,6 +110,21 @@ def plan(source: str | Path, typed: Flat, systems: Sequence[System], seeds: int,
                     warn(f"{name} has the typed {', '.join(beaten)}, not the variant's.")
             runs.append(Run(system, config, _folder_for(config, root)))
     return runs
+
+
+def rescorings(runs: Sequence[Run], systems: Sequence[System], prompts: Flat) -> list[Run]:
+    """For those of `systems` that differ from a planned run only in how it is scored."""
+    changes = {PROMPTED: prompts | {"generation.prompted": True}, NO_RERANK: {"generation.rerank": 1}}
+
+    def config(run: Run, system: System) -> Config:
+        return with_overrides(run.config, {k: v for name in system.variants for k, v in changes.get(name, {}).items()})
+
+    return [
+        Run(system, config(run, system), run.folder)
+        for run in runs
+        for system in systems
+        if system != system.trained == run.system
+    ]
 
 
 def sharing_the_freeze(runs: Sequence[Run]) -> list[list[Run]]:

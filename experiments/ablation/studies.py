@@ -7,12 +7,17 @@ GYAFC_PAIRS = 104_562
 TRANSFER_SIZES = (80_000, 60_000, 40_000, 20_000)
 DIALOGUE_SHARES = (0.8, 0.6, 0.4, 0.2)
 PUBLISHED_COLUMNS = ("bleu1", "bleu2", "distinct", "bert", "svm")
+PROMPTED, NO_RERANK = "prompted", "no-rerank"  # Variants that score the full model's run again, and train nothing.
 
 
 class System(NamedTuple):
     variants: tuple[str, ...] = ()
     transfer_size: int | None = None
     dialogue_size: int | None = None
+
+    @property
+    def trained(self) -> "System":
+        return self._replace(variants=tuple(name for name in self.variants if name not in (PROMPTED, NO_RERANK)))
 
     @property
     def name(self) -> str:
@@ -26,6 +31,10 @@ class Study(NamedTuple):
     systems: list[System]  # The full model first.
     columns: tuple[str, ...] = (*PUBLISHED_COLUMNS, "relevance", "bleu1_lift", "copy_rate")
     styles: tuple[str, ...] = ("s1",)
+
+
+def against_the_prompted_base(reranks: bool) -> list[System]:
+    return [System((PROMPTED,)), *[System((NO_RERANK,)), System((PROMPTED, NO_RERANK))] * reranks]
 
 
 def table(number: int, count_rows: Callable[[str], int]) -> Study:

@@ -49,7 +49,7 @@ LIKE_AMOUNTS = 0.25
 def benchmark(
     base_model: Annotated[str, Option(metavar="NAME_OR_DIR", help="Any supported model.")] = "distilbert/distilgpt2",
     random_weights: Annotated[
-        str | None, Option(metavar="|".join(SIZES), help="Offline, on a model of this size.")
+        str | None, Option(metavar="SIZE", help=f"Offline, on a model of this size: {', '.join(SIZES)}.")
     ] = None,
     data_dir: Annotated[
         Path, Option(envvar="MPDL_DATA_DIR", help="Without Shakespeare in it, the sample is used.")

@@ -1,5 +1,6 @@
 """What all three systems are given: one set of weights, and the same sentences for every step."""
 
+import json
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,14 +8,15 @@ import numpy as np
 
 from data_pipeline.corpora import locate
 from data_pipeline.template import Template
-from data_pipeline.tokenizer import Tokens
+from data_pipeline.tokenizer import END_OF_TEXT, Tokens
 from mpdl_jax.method.pieces import Pairs
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.families.gpt2 import GPT2Architecture
+from mpdl_jax.models.families.llama import LlamaArchitecture
 from mpdl_jax.models.pretrained.random_weights import write_random_model
 from mpdl_jax.models.tensors import block_weights
 
-SIZES = {
+SIZES: dict[str, Architecture] = {
     name: GPT2Architecture(n_layer=layers, n_embd=width, n_head=width // 64)
     for name, (layers, width) in {
         "distilgpt2": (6, 768),
@@ -24,6 +26,21 @@ SIZES = {
     }.items()
 }
 SIZES["tiny"] = GPT2Architecture(n_layer=1, n_embd=64, n_head=1, vocab_size=4000, n_positions=128)
+SIZES["smollm2-360m"] = LlamaArchitecture(
+    num_hidden_layers=32,
+    hidden_size=960,
+    intermediate_size=2560,
+    num_attention_heads=15,
+    num_key_value_heads=5,
+    vocab_size=49152,
+    tie_word_embeddings=True,
+)
+# With a system line about as long as SmolLM2's.
+CHAT_TEMPLATE = (
+    "system\nYou are a helpful assistant, who gives a short and friendly answer to every message.{{ eos_token }}\n"
+    "{% for message in messages %}{{ message.role }}\n{{ message.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant\n{% endif %}"
+)
 GENERATED_ROWS = 64
 
 
@@ -67,3 +84,6 @@ def useful_flops(terms: list[Pairs], sizes: Architecture, template: Template, fr
 def write_random_base(folder: Path, sizes: Architecture) -> None:
     """Needs no network. Its tokenizer is learned from Chit-Chat, so sentences have about GPT-2's lengths."""
     write_random_model(folder, sizes, (reply for _, reply in locate(["chitchat"], "dialogue", folder).read().records))
+    if isinstance(sizes, LlamaArchitecture):
+        chat = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT, "chat_template": CHAT_TEMPLATE}
+        (folder / "tokenizer_config.json").write_text(json.dumps(chat))

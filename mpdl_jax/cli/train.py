@@ -43,7 +43,7 @@ def train(
     if backup and (cluster or coordinator):
         raise UserError("--backup is for one process. On a cluster, point --out at the shared file system.")
     # Before the slow imports, so that mistakes show at once.
-    config = choose_config(source, options, variant or ()) if source else None
+    config = choose_config(source, options, variant or (), backup) if source else None
 
     import jax
 
@@ -54,7 +54,7 @@ def train(
     from mpdl_jax.training.start import resolve
 
     process.start(Cluster(coordinator, processes, process_id) if cluster or coordinator else None)
-    config = config or choose_config(None, options, variant or ())
+    config = config or choose_config(None, options, variant or (), backup)
     algorithm, callbacks = load_extension(extend, config) if extend else (None, [])
     spare_steps = config.training.steps - config.method.freeze_steps
     # Stopping unscored exactly at the freeze is how that stage is trained by itself.

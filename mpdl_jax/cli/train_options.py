@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from data_pipeline.corpora import describe_missing, sources_of, wanted_files
 from data_pipeline.errors import UserError
-from mpdl_jax.runs.folder import RunFolder, data_folder, format_1_config, out_folder
+from mpdl_jax.runs.folder import RunFolder, data_folder, format_1_config, out_folder, preset_as_begun
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import (
     CONFIG,
@@ -115,8 +115,11 @@ def join_file_pairs(given: Sequence[str]) -> list[str]:
     return arguments
 
 
-def choose_config(source: str | None, options: TrainOptions, variants: Sequence[str] = ()) -> Config:
+def choose_config(
+    source: str | None, options: TrainOptions, variants: Sequence[str] = (), backup: Path | None = None
+) -> Config:
     source, typed = choose_source(source, options)
+    source = str(preset_as_begun(source, out_folder(load_config(source, typed, variants)), backup))
     config = load_config(source, typed, variants)
     if variants and "model.form" in typed and (stored := format_1_config(out_folder(config))):
         untyped = load_config(source, {key: value for key, value in typed.items() if key != "model.form"}, variants)

@@ -42,10 +42,11 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
         lambda contexts, style: generator.reply(contexts, style, config.generation, config.seed),
     )
     scores = scorer.scores(rows)
-    for style in STYLES:
+    trained = not config.generation.prompted  # The rest scores the towers, which a prompted base does not use.
+    for style in STYLES if trained else ():
         if not (style and config.method.dual == "none") and (perplexity := _perplexity(generator, rows, style)):
             scores.setdefault("reference_perplexity", {})[f"s{style}"] = perplexity
-    if config.method.transfer != "none":
+    if trained and config.method.transfer != "none":
         scores["rewrite"] = rewrite_scores(generator, scorer, data, STYLES)
     scores |= describe(run.path, config, data, generator.weights.step)
     scores["notices"] += map(str, run.manifest.changes)
@@ -76,6 +77,8 @@ def cases(data: PreparedData, config: Config) -> list[Row]:
     """The contexts to answer, with their references. Held-out contexts have none in the style, so none are used."""
     if config.evaluation.split == "test" and data.test:
         rows = unanswered(data.test)
+    elif data.validation_rows:
+        rows = unanswered(data.validation_rows)
     else:
         rows = group(Row(context, ([], []), ([], [])) for context in data.validation.contexts.texts())
     if not rows:

@@ -37,6 +37,7 @@ def methods_table(run: RunFolder) -> Table:
         f"label smoothing {training.label_smoothing:g}",
         "Style transfer": TRANSFER[method.transfer]
         + f", with weight {method.transfer_weight:g}" * (method.transfer != "none")
+        + f", on at most {config.data.clearest_pairs} pairs, the clearest" * bool(config.data.clearest_pairs)
         + f", and denoising with weight {method.denoising_weight:g}" * bool(method.denoising_weight),
         **_dual_stage(config),
         "Decoding of replies": _decoding(generation.reply)
@@ -56,7 +57,8 @@ def _dual_stage(config: Config) -> dict[str, str]:
     pretraining = method.discriminator_pretrain_steps
     return {
         "Dual stage": f"{DUAL[method.dual]}, with weight {method.dual_weight:g}"
-        + f", which is reached over {method.dual_ramp_steps:,} steps" * bool(method.dual_ramp_steps),
+        + f", which is reached over {method.dual_ramp_steps:,} steps" * bool(method.dual_ramp_steps)
+        + "; the forward chain starts at the corpus's replies" * (method.real_replies and method.dual == "multi_pass"),
         "Discriminators": f"{' and '.join(used)}, {DISCRIMINATORS[method.discriminator]}, trained at rate "
         f"{config.training.discriminator_rate:g} "
         + (f"for {pretraining:,} steps and then frozen" if pretraining else "with the towers")

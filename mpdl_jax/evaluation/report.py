@@ -111,6 +111,8 @@ def _pseudo_tables(run: RunFolder, step: int) -> Iterator[Table]:
         "x": "Pseudo contexts: styled text → everyday text → context",
         "y": "Pseudo styled replies: context → everyday reply → styled reply",
     }
+    if run.config.method.real_replies:
+        titles["y"] = "Pseudo styled replies: the corpus's reply → styled reply"
     log = [row for row in run.log(PSEUDO) if row["step"] <= step]
     for chain in dict.fromkeys(row.get("chain") for row in log if row.get("chain") not in BACK_TRANSLATIONS):
         title = titles.get(str(chain), f"The chain {chain}")

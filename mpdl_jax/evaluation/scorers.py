@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from data_pipeline.errors import UserError
-from data_pipeline.prepare import prepare_transfer
+from data_pipeline.prepare import prepare, prepare_transfer
 from data_pipeline.prepared import Corpora, PreparedData
 from data_pipeline.spec import DataSpec
 from data_pipeline.tokenizer import Tokenizer
@@ -80,6 +80,8 @@ def scorer_for_run(run: RunFolder, data: PreparedData, settings: Evaluation | No
     if scores_with_own_tokens(run.architecture):
         return scorer_for(data, run.tokenizer, run.embeddings(), settings, data_dir)
     gpt2 = load_base_model(settings.gpt2)
+    # Which rows are too long depends on the tokenizer, and the judges must not.
+    data = prepare(run.config.data.model_copy(update={"history": 0}), gpt2.tokenizer, data_dir, run.config.seed)
     return scorer_for(data, gpt2.tokenizer, gpt2.embeddings, settings, data_dir)
 
 

@@ -23,6 +23,7 @@ from mpdl_jax.evaluation.predictions import (
 )
 from mpdl_jax.evaluation.writing import unlike
 from mpdl_jax.runs.results import PREDICTIONS, REPLIES, SCORES, Result, caveats
+from mpdl_jax.settings.config import Config
 
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
@@ -33,6 +34,7 @@ class Replies(NamedTuple):
     path: Path
     rows: list[Row]
     result: Result | None  # If a run made them.
+    wanted: Config | None = None  # The settings that they should have, if not the run's own.
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -118,7 +120,8 @@ def warnings_about(systems: Systems, data_dir: str | None = None) -> list[str]:
     every, found = [replies for seeds in systems.values() for replies in seeds], []
     for replies in every:
         if replies.result:
-            found += [f"{replies.path}: {caveat}" for caveat in caveats(replies.result.differences(data_dir=data_dir))]
+            differences = replies.result.differences(replies.wanted, data_dir)
+            found += [f"{replies.path}: {caveat}" for caveat in caveats(differences)]
         styles = [style for style in STYLES if any(row.predictions[style] for row in replies.rows)]
         predictions, references = [], []
         for style in styles:

@@ -10,10 +10,12 @@ import numpy as np
 from jaxtyping import Bool
 
 from data_pipeline.errors import UserError
+from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.decoding.decoder import Decoder, Pass, row_keys
 from mpdl_jax.decoding.text import as_sentences
 from mpdl_jax.inference.probe import Probe
+from mpdl_jax.inference.prompted import prompted_template
 from mpdl_jax.inference.rerank import best_candidates
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import FORWARD, REPLY, REWRITE, S_TO_X, S_TO_Y, X_TO_Y, Mapping
@@ -41,17 +43,21 @@ def batch_rows(max_tokens: int, width: int, beams: int) -> int:
 @dataclass(frozen=True)
 class Generator:
     weights: Weights
+    prompted: Template | None = None  # If given, the untrained base decodes, under this template.
 
     def reply(
         self, contexts: Sequence[str | Sequence[str]], style: int, settings: Generation, seed: int, first_row: int = 0
     ) -> list[str]:
         if not contexts:
             return []
+        if settings.prompted and not self.prompted:
+            template = prompted_template(self.weights.run, (settings.prompt_s0, settings.prompt_s1)[style])
+            return Generator(self.weights, template).reply(contexts, style, settings, seed, first_row)
         each = settings.rerank
         sources = [source for source in self.encode(contexts, first_row) for _ in range(each)]
         strength, rows = style * settings.strength, first_row * each
-        if style and self.weights.run.config.method.dual == "none":  # The pipeline: x → y → ỹ.
-            everyday = self.decode(X_TO_Y, sources, settings.reply, seed, rows)
+        if style and self.weights.run.config.method.dual == "none" and not self.prompted:
+            everyday = self.decode(X_TO_Y, sources, settings.reply, seed, rows)  # The pipeline: x → y → ỹ.
             rewriting = Mapping(FORWARD, REWRITE, strength)
             replies, finished = self.decode(rewriting, everyday.sentences, settings.rewrite, seed, rows)
             finished &= everyday.finished
@@ -105,7 +111,12 @@ class Generator:
     def decode(
         self, mapping: Mapping, sources: Sequence[Tokens], settings: Decoding, seed: int, first_row: int = 0
     ) -> Decoded:
-        (tower, base), decoder = flatten_modules((self.weights.tower(mapping.tower), self.weights.base)), self._decoder
+        decoder, weights = self._decoder, self.weights
+        tower, base = flatten_modules(
+            (weights.untrained(self.prompted.prefix), None)
+            if self.prompted
+            else (weights.tower(mapping.tower), weights.base)
+        )
         keys = row_keys(seed, f"generate {mapping.tower} {mapping.operation}", 0, len(sources), first_row)
         widths = np.array([self._width(len(source)) for source in sources], int)
         decoded = Decoded(list(sources), np.ones(len(sources), bool))
@@ -125,7 +136,7 @@ class Generator:
     @cached_property
     def _decoder(self) -> Decoder:
         run = self.weights.run
-        return Decoder(self.weights.devices, run.tokenizer.template, run.config.data.max_tokens)
+        return Decoder(self.weights.devices, self.prompted or run.tokenizer.template, run.config.data.max_tokens)
 
     @cached_property
     def window(self) -> int:

@@ -4,9 +4,11 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float
 
 from data_pipeline.errors import UserError
+from data_pipeline.packing import TAGS
 from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.layers import cast_linears
 from mpdl_jax.models.tower import Tower
@@ -21,8 +23,9 @@ from mpdl_jax.training.state import Frozen, put_frozen, state_layout
 class Weights:
     def __init__(self, run: RunFolder, compute_type: str = "auto", step: int | str | None = None) -> None:
         use_compilation_cache()
+        devices = Devices.of(jax.local_devices()[:1], compute_type, run.config.machine.use_amx)
         # cuDNN's attention would gain little on scoring's few rows, and would need a trial first.
-        self.run, self.devices = run, Devices.of(jax.local_devices()[:1], compute_type).with_plain_attention()
+        self.run, self.devices = run, devices.with_plain_attention()
         self._checkpoints, self.step = Checkpoints(run.path / "checkpoints"), choose_step(run, step)
         self.base: Backbone | None = None  # The frozen model under the towers' adapters.
         if run.config.model.adapter_rank:
@@ -37,6 +40,15 @@ class Weights:
             stored = self._restore(WEIGHTS[side], self._layout.towers[side])
             self._towers[side] = cast_linears(stored, self.devices.platform.compute_type)
         return self._towers[side]
+
+    def untrained(self, prefix: tuple[int, ...]) -> Tower:
+        """The base as a tower, which no tag changes."""
+        tags = self.devices.put(np.zeros((TAGS, self.run.architecture.width), np.float32), self.devices.replicated)
+        return Tower(self._untrained, tags, None, prefix=prefix)
+
+    @cached_property
+    def _untrained(self) -> Backbone | None:
+        return self.base or put_frozen(self.run.base().backbone(), self.devices).base
 
     @cached_property
     def discriminators(self) -> dict[str, Any]:

@@ -24,7 +24,9 @@ def paper_algorithm(config: Config) -> Algorithm:
         chains["x"] = Chain("s_sty", (S_TO_Y, Y_TO_X), "context" if method.use_dx else _equally)  # ỹ → y′ → x′
         chains["y"] = Chain("x_fresh", (X_TO_Y, Y_TO_S), "style" if method.use_dy else _equally)  # x → y′ → ỹ′
         terms["dual_1"] = Term(_pseudo_contexts, dual_weight, chains=("x",))
-        terms["dual_2"] = Term(_pseudo_replies, dual_weight, chains=("y",))
+        terms["dual_2"] = Term(partial(_pseudo_replies, method), dual_weight, chains=("y",))
+        if method.real_replies:  # Ours: y → ỹ′, for the context that y answers.
+            chains["y"] = Chain("y", (Y_TO_S,), chains["y"].weight)
     if method.dual == "inverse":  # SRJT trains only the forward mapping, and has no discriminators.
         chains["x"] = Chain("s_sty", (S_TO_X,), _equally)
         terms["dual_1"] = Term(lambda batch, made: _pseudo_contexts(batch, made)[:1], dual_weight, chains=("x",))
@@ -65,8 +67,8 @@ def _pseudo_contexts(batch: Batch, made: Made) -> list[Pairs]:
     return [Pairs(X_TO_S, x, s, weights), Pairs(S_TO_X, s, x, weights)]
 
 
-def _pseudo_replies(batch: Batch, made: Made) -> list[Pairs]:
-    x, s, weights = made["y"].sources, made["y"].texts, made["y"].weights
+def _pseudo_replies(method: Method, batch: Batch, made: Made) -> list[Pairs]:
+    x, s, weights = batch.x if method.real_replies else made["y"].sources, made["y"].texts, made["y"].weights
     return [Pairs(X_TO_S, x, s, weights), Pairs(S_TO_X, s, batch.tokenizer.last_turns(x), weights)]
 
 

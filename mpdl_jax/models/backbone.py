@@ -86,12 +86,12 @@ class Backbone(nnx.Module):
 
     @property
     def compute_type(self) -> jnp.dtype:
-        return self.blocks[0].attention_out.weight[...].dtype
+        return self.blocks[0].attention_out.compute_type
 
     def padded_head(self, platform: Platform) -> Float[Array, "padded_vocabulary width"]:
-        """In the compute type. It can be a copy, so make it once, outside any loop."""
+        """In the type of the blocks' weights. It can be a copy, so make it once, outside any loop."""
         extra = -len(self.head) % platform.vocabulary_multiple
-        return jnp.pad(self.head.astype(self.compute_type), ((0, extra), (0, 0)))
+        return jnp.pad(self.head.astype(self.blocks[0].attention_out.weight[...].dtype), ((0, extra), (0, 0)))
 
     def init_cache(self, rows: int, slots: int) -> KeysValues:
         blank = jnp.zeros((rows, self.sizes.key_value_heads, slots, self.sizes.head_size), self.compute_type)

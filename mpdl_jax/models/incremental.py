@@ -78,7 +78,10 @@ class Incremental:
         return logits, cache._replace(keys_values=stored)
 
     def _read_packed(self, padded: Rows, lengths: Lengths, prefix: Prefix | None) -> KeysValues:
-        """Padding would be most of the work, so the sources are packed, and read a row at a time."""
+        """Padding would be most of the work, so the sources are packed, and read a row at a time.
+
+        A source that repeats the one before it, as when several replies are sampled, is not read again.
+        """
         count, width = jnp.shape(padded.tokens)
         length = row_length(width, Template.plain(0))
         most_rows = -(-count // 2)  # Any two sources fit a row.
@@ -87,8 +90,11 @@ class Incremental:
             row = jnp.argmax(used + size <= length)
             return used.at[row].add(size), row * length + used[row]
 
-        used, starts = jax.lax.scan(first_fit, jnp.zeros(most_rows, jnp.int32), lengths)
-        places = jnp.where(padded.segments != 0, starts[:, None] + padded.positions, most_rows * length)
+        described = jnp.column_stack([padded.tokens, lengths, padded.tags[:, 0]])  # type: ignore[index]
+        new = jnp.append(True, (described[1:] != described[:-1]).any(1))
+        used, starts = jax.lax.scan(first_fit, jnp.zeros(most_rows, jnp.int32), lengths * new)
+        read = (padded.segments != 0) & new[:, None]
+        places = jnp.where(read, starts[:, None] + padded.positions, most_rows * length)
 
         def pack(array: Array) -> Array:
             flat = jnp.zeros((most_rows * length, *array.shape[2:]), array.dtype).at[places].set(array, mode="drop")
@@ -101,7 +107,8 @@ class Incremental:
             return jax.tree.map(lambda whole, part: whole.at[row].set(part[0]), cache, written)
 
         cache = jax.lax.fori_loop(0, (used > 0).sum(), read_row, self.tower.backbone.init_cache(most_rows, length))
-        rows, columns = jnp.divmod(jnp.minimum(places, most_rows * length - 1), length)
+        originals = jax.lax.cummax(jnp.arange(count) * new)
+        rows, columns = jnp.divmod(jnp.minimum(places[originals], most_rows * length - 1), length)
         return jax.tree.map(lambda whole: whole[rows, :, columns].swapaxes(1, 2), cache)
 
 

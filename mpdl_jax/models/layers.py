@@ -23,7 +23,7 @@ def project(
 ) -> Float[Array, "*rows outputs"]:
     """Unless `precise`, the product is rounded to the weights' type, which keeps its gradient's products in it too."""
     flat, kind = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype), jnp.float32 if precise else weight.dtype
-    if weights_first and len(flat) <= FEW_ROWS:
+    if weights_first and len(flat) <= FEW_ROWS and weight.dtype == jnp.float32:
         # The CPU kernel repacks its right operand on every call, so the small one goes there.
         # The barriers keep XLA from swapping them back.
         columns = jax.lax.optimization_barrier(flat.T)
@@ -42,6 +42,11 @@ class Linear(nnx.Module):
     def zeros(cls, inputs: int, outputs: int, bias: bool = True) -> "Linear":
         return cls(jnp.zeros((outputs, inputs)), jnp.zeros(outputs) if bias else None)
 
+    @property
+    def compute_type(self) -> jnp.dtype:
+        """Of the products around it: attention's and the adapters'."""
+        return self.weight[...].dtype
+
     def with_weight(self, weight: Float[ArrayLike, "outputs inputs"]) -> "Linear":
         return Linear(weight, None if self.bias is None else self.bias[...])
 
@@ -50,6 +55,40 @@ class Linear(nnx.Module):
     ) -> Float[Array, "*rows outputs"]:
         outputs = project(inputs, self.weight[...], weights_first)
         return outputs if self.bias is None else outputs + self.bias[...]
+
+
+class MixedLinear(Linear):
+    """Frozen 16-bit weights among float32 work. XLA uses a CPU's AMX only for products that give float32."""
+
+    @classmethod
+    def of(cls, linear: Linear) -> "MixedLinear":
+        return cls(linear.weight[...], None if linear.bias is None else linear.bias[...])
+
+    @property
+    def compute_type(self) -> jnp.dtype:
+        return jnp.dtype(jnp.float32)
+
+    def __call__(
+        self, inputs: Float[Array, "*rows inputs"], weights_first: bool = False
+    ) -> Float[Array, "*rows outputs"]:
+        outputs = _project_frozen(inputs, self.weight[...])
+        return outputs if self.bias is None else outputs + self.bias[...]
+
+
+@jax.custom_vjp
+def _project_frozen(
+    inputs: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "*rows outputs"]:
+    return project(inputs, weight, precise=True)
+
+
+def _pull_back(weight: Float[Array, "outputs inputs"], cotangent: Float[Array, "*rows outputs"]) -> tuple[Array, None]:
+    """JAX's own rule leaves the cotangent in float32, and XLA then converts the weight, as it does a transposed one."""
+    flat = cotangent.reshape(-1, len(weight)).astype(weight.dtype)
+    return jnp.matmul(flat, weight, preferred_element_type=jnp.float32).reshape(*cotangent.shape[:-1], -1), None
+
+
+_project_frozen.defvjp(lambda inputs, weight: (_project_frozen(inputs, weight), weight), _pull_back)
 
 
 def linears_of(block: Any) -> dict[str, Linear]:
@@ -67,7 +106,13 @@ def with_linears(tree: Tree, change: Callable[[str, Linear], Any]) -> Tree:
 
 def cast_linears(tree: Tree, compute_type: str) -> Tree:
     """Tables and norms stay in float32, so that the gradients of a row that is read often are summed in it."""
-    return with_linears(tree, lambda _, linear: linear.with_weight(linear.weight[...].astype(compute_type)))
+
+    def cast(_: str, linear: Linear) -> Linear:
+        return (
+            linear if isinstance(linear, MixedLinear) else linear.with_weight(linear.weight[...].astype(compute_type))
+        )
+
+    return with_linears(tree, cast)
 
 
 class LayerNorm(nnx.Module):

@@ -98,6 +98,10 @@ class RunFolder:
 
         if not isinstance(persona, str) or not persona.strip():
             raise UserError('A persona is a line of text, such as "You are Tom, a baker."')
+        if self.config.generation.prompted:
+            raise UserError(
+                "This run has generation.prompted, which brings its own system line. Put the persona there."
+            )
         prompt = "\n".join(filter(None, (self.config.model.system_prompt, persona)))
         template, most = with_system_prompt(self.path, self.tokenizer.template, prompt), self.architecture.positions
         if len(template.prefix) + len(template.suffix) + 2 * self.config.data.max_tokens > most:
@@ -186,6 +190,12 @@ def format_1_config(folder: Path) -> Config | None:
     if (folder / MANIFEST).is_file() and (folder / CONFIG).is_file() and read_manifest(folder).first_format == 1:
         return read_config(folder / CONFIG)
     return None
+
+
+def preset_as_begun(source: str | Path, *folders: Path | None) -> str | Path:
+    """The sample's preset has changed since format 1. A run of it in one of `folders` keeps the one it began with."""
+    stored = (format_1_config(folder) for folder in folders if folder and source == "sample")
+    return "_sample_1" if any(stored) else source
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -39,7 +39,7 @@ def origin(run: Path, config: Config, data: PreparedData, step: int) -> dict[str
         "training": experiment_settings(read_config(run / CONFIG)),
         "inputs": {role: value for role, value in inputs.items() if role != "test"},
         "seed": config.seed,
-        "generation": config.generation.model_dump(),
+        "generation": config.generation.model_dump(mode="json"),
         "evaluation": config.evaluation.model_dump(),
         "test": [str(Path(name).absolute()) if is_path(name) else name for name in config.data.test],
         "test_checksum": data.checksums.get("test"),
@@ -101,7 +101,7 @@ class Result:
     def scoring_settings(self) -> Flat:
         """As `mpdl evaluate --set` would repeat them. Older scores lack newer keys, which had their defaults."""
         test = {"data.test": self.scores["test"]} if "test" in self.scores else {}
-        return _scoring_settings(Config().model_dump()) | as_stored(_scoring_settings(self.scores)) | test
+        return _scoring_settings(Config().model_dump(mode="json")) | as_stored(_scoring_settings(self.scores)) | test
 
     def differences(self, config: Config | None = None, data_dir: str | None = None) -> list[str]:
         """The one rule. Results are current if this finds nothing between them and the finished run as it now is.
@@ -117,7 +117,7 @@ class Result:
         if kept and scores.get("checkpoint", kept) not in (kept, None):
             found.append(f"other weights than those of the run's step {scores['step']}")
         made = scores.get("training", {}) | self.scoring_settings
-        wanted = experiment_settings(config) | _scoring_settings(config.model_dump())
+        wanted = experiment_settings(config) | _scoring_settings(config.model_dump(mode="json"))
         found += [
             f"{key}={_shown(value)}, where the run has {_shown(wanted[key])}"
             for key, value in made.items()

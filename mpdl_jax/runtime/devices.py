@@ -24,8 +24,8 @@ class Devices:
     platform: Platform
 
     @classmethod
-    def of(cls, devices: Sequence[Any], compute_type: str = "auto") -> Self:
-        return cls(Mesh(np.array(devices), (AXIS,)), choose_platform(devices[0], compute_type))
+    def of(cls, devices: Sequence[Any], compute_type: str = "auto", use_amx: bool = False) -> Self:
+        return cls(Mesh(np.array(devices), (AXIS,)), choose_platform(devices[0], compute_type, use_amx))
 
     @property
     def count(self) -> int:

@@ -1,7 +1,10 @@
 """Every choice that depends on the hardware. It is made once, outside any trace, and handed down."""
 
 import math
+import platform as host
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 
@@ -10,6 +13,7 @@ class Platform:
     kind: str  # cpu, gpu or tpu. Array code reads only the choices below.
     compute_type: str
     fused_attention: bool = False  # cuDNN's kernel.
+    amx: bool = False  # Only the products with a frozen base are in bfloat16.
     vocabulary_multiple: int = 128  # The head is padded to this once, or cuBLAS pads it at every product.
     weights_first: bool = False  # How a product with few rows is laid out.
     block_steps: int = 5  # Tokens between two checks for the end. A check stalls an accelerator.
@@ -46,12 +50,19 @@ CPU = Platform(
 )
 
 
-def choose_platform(device: Any, compute_type: str = "auto") -> Platform:
-    """Reads only the device's description, so it also serves a card that is not there."""
+@cache
+def cpu_features() -> str:
+    cpu = Path("/proc/cpuinfo")
+    lines = cpu.read_text().splitlines() if cpu.is_file() else []
+    return next((line for line in lines if line.startswith(("flags", "Features"))), host.processor())
+
+
+def choose_platform(device: Any, compute_type: str = "auto", use_amx: bool = False) -> Platform:
+    """Of an accelerator it reads only the description, so it also serves a card that is not there."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     generation = int(major) if major.isdigit() else None  # NVIDIA's. Volta and Turing are 7, Ampere is 8.
     if device.platform == "cpu":
-        platform = CPU
+        platform = replace(CPU, amx=use_amx and compute_type == "auto" and "amx_bf16" in cpu_features())
     elif generation is not None and generation < 8:
         platform = Platform(device.platform, "float16" if generation == 7 else "float32")
     else:

@@ -8,13 +8,12 @@ import subprocess
 import zlib
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 
 import jax
 
 from data_pipeline.storage import cache_folder
 from mpdl_jax.runtime.cluster import Cluster, join
-from mpdl_jax.runtime.platform import Platform, choose_platform
+from mpdl_jax.runtime.platform import Platform, choose_platform, cpu_features
 from mpdl_jax.terminal import warn
 
 ACCELERATOR_PLUGINS = ("jax_plugins", "libtpu")
@@ -42,10 +41,8 @@ def start(cluster: Cluster | None = None) -> None:
 def use_compilation_cache() -> None:
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         # Hosts may share a home folder, and code built for one CPU can crash another.
-        cpu = Path("/proc/cpuinfo")
-        lines = cpu.read_text().splitlines() if cpu.is_file() else []
-        features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder(f"xla/{zlib.crc32(features.encode()):x}")))
+        features = zlib.crc32(cpu_features().encode())
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder(f"xla/{features:x}")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 

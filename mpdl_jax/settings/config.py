@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from data_pipeline.errors import UserError
 from data_pipeline.spec import DataSpec, Settings
@@ -49,6 +57,7 @@ class Method(Settings):
     discriminator: Literal["ffn", "transformer2", "transformer8"] = "ffn"
     discriminator_pretrain_steps: NonNegativeInt = 0  # Above 0, they are frozen afterwards.
     denoising_weight: NonNegativeFloat = 0.0  # Part of L_tra. `unpaired` denoises even at 0.
+    real_replies: bool = False  # The forward chain rewrites the corpus's reply, and not one that it makes.
     reply_pass: Decoding = Decoding(top_k=20, temperature=0.8, min_tokens=1)
     rewrite_pass: Decoding = Decoding(min_tokens=1, no_repeat_ngram=3)
 
@@ -67,11 +76,23 @@ class Training(Settings):
     label_smoothing: Fraction = 0.1
 
 
+def _whole_examples(texts: tuple[str, ...]) -> tuple[str, ...]:
+    if texts and (len(texts) % 2 == 0 or not all(map(str.strip, texts))):
+        raise ValueError("a prompt is a system line, and then a message and its reply for each example")
+    return texts
+
+
+Prompt = Annotated[tuple[str, ...], AfterValidator(_whole_examples)]
+
+
 class Generation(Settings):
     reply: Decoding = Decoding(top_k=20, temperature=0.8, min_tokens=1)
     rewrite: Decoding = Decoding(min_tokens=1, no_repeat_ngram=3)
     rerank: Annotated[int, Field(ge=1, le=256)] = 1
     strength: float = 1.0
+    prompted: bool = False  # The untrained base replies, under these prompts. It is the rival, not the product.
+    prompt_s0: Prompt = ()
+    prompt_s1: Prompt = ()
 
 
 class Evaluation(Settings):
@@ -93,6 +114,7 @@ class Machine(Settings):
     out: str | None = None
     data_dir: str | None = None
     compute_type: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    use_amx: bool = False  # On a CPU that has it, for the products with a frozen base.
     micro_batch_tokens: PositiveInt | None = None  # For each device; None fits the device.
     rematerialize: bool = False
     shard_state: bool = False

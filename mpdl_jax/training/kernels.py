@@ -22,7 +22,8 @@ TOLERANCE = 0.05  # Of the largest value. It leaves room for 16-bit rounding.
 
 def training_devices(config: Config, architecture: Architecture, template: Template) -> Devices:
     """All devices, with their platform settled before anything is traced."""
-    devices = without_unusable_kernels(Devices.of(jax.devices(), config.machine.compute_type), config)
+    devices = Devices.of(jax.devices(), config.machine.compute_type, config.machine.use_amx)
+    devices = without_unusable_kernels(devices, config)
     if cause := fused_attention_failure(devices.platform, config, architecture, template):
         warn(f"cuDNN's attention fails on this device ({cause}). The run goes on with plain attention.")
         return devices.with_plain_attention()

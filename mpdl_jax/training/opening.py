@@ -54,6 +54,7 @@ def _announce(start: Start) -> None:
     for notice in notices(config):
         err.print(notice, style="yellow")
     hardware = f"{devices.count} × {platform.kind.upper()}, {platform.compute_type}"
+    hardware += ", with the base in bfloat16 on AMX" * bool(platform.amx and config.model.adapter_rank)
     err.print(printable(f"{start.run.path}: {config.model.base} on {hardware}"))
     for corpus in start.data.statistics:
         err.print(printable(str(corpus)))

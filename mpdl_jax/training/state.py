@@ -17,10 +17,12 @@ from mpdl_jax.method.pieces import PAPER_DISCRIMINATORS, Discriminator
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.discriminators import Classifier
+from mpdl_jax.models.layers import MixedLinear, with_linears
 from mpdl_jax.models.tensors import blank_backbone
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS
 from mpdl_jax.runtime.devices import Devices, layout
+from mpdl_jax.runtime.platform import Platform
 from mpdl_jax.settings.config import Config
 
 INITIAL_LOSS_SCALE = 2.0**14
@@ -95,20 +97,22 @@ def state_layout(
 def put_frozen(kept: Backbone | Float[np.ndarray, "vocabulary width"], devices: Devices) -> Frozen:
     """The whole base under adapters, or else only its embeddings."""
     if isinstance(kept, Backbone):
-        return devices.put(Frozen(_in_compute_type(kept, devices.platform.compute_type), None), devices.replicated)
+        return devices.put(Frozen(_in_compute_type(kept, devices.platform), None), devices.replicated)
     return devices.put(Frozen(None, kept), devices.replicated)  # type: ignore[arg-type]
 
 
-def _in_compute_type(backbone: Backbone, compute_type: str) -> Backbone:
+def _in_compute_type(backbone: Backbone, platform: Platform) -> Backbone:
     """A frozen model's tables get no gradient, so they are cast like its other matrices."""
-    return jax.tree.map(lambda array: array.astype(compute_type, copy=False) if array.ndim > 1 else array, backbone)
+    kind = "bfloat16" if platform.amx else platform.compute_type
+    cast = jax.tree.map(lambda array: array.astype(kind, copy=False) if array.ndim > 1 else array, backbone)
+    return with_linears(cast, lambda _, linear: MixedLinear.of(linear)) if platform.amx else cast
 
 
 def frozen_layout(config: Config, architecture: Architecture, devices: Devices) -> Frozen:
     def build() -> Frozen:
         backbone = architecture.build()
         if config.model.adapter_rank:
-            return Frozen(_in_compute_type(backbone, devices.platform.compute_type), None)
+            return Frozen(_in_compute_type(backbone, devices.platform), None)
         return Frozen(None, backbone.embedding[...])
 
     return layout(jax.eval_shape(build), devices.replicated)

@@ -5,7 +5,6 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
-import numpy as np
 import pytest
 
 from data_pipeline import corpora, downloads, token_cache
@@ -18,7 +17,7 @@ from data_pipeline.text import COMMONEST_WORDS
 from mpdl_jax.models.pretrained import load_tokenizer
 from tests.data.layouts import write_data_folder
 from tests.tiny import write_tiny_model
-from tests.toy import dialogue_rows, transfer_rows, write_rows
+from tests.toy import ANSWERS, COLOURS, dialogue_rows, transfer_rows, write_rows
 
 PAPER = DataSpec(dialogue="tcfc", transfer="gyafc", style_text="tcfc", test="tcfc")
 
@@ -77,6 +76,20 @@ def test_subsets_are_nested_and_seeded(folder, tokenizer):
     assert subset(5) != subset(5, seed=1)
     with pytest.raises(UserError, match="Lower it"):
         subset(999)
+
+
+def test_the_clearest_pairs_gain_the_style_and_keep_the_rest(folder, tokenizer):
+    plain = [f"I see the {colour} {animal}" for colour in COLOURS for animal in ANSWERS]
+    clear = [(text, text.replace("I", "thou").replace("the", "thy")) for text in plain]
+    timid = [(text, text.replace("see", "have")) for text in plain[:3]] + [(text, f"{text} cat") for text in plain[3:]]
+    loose = [(text, f"thou {verb}") for text, verb in zip(plain, ("like", "know", "do"), strict=False)]
+    spec = DataSpec(
+        dialogue="tcfc", transfer=write_rows(folder / "pairs.tsv", timid + clear + loose), validation_size=0
+    )
+    data, every = (prepare(spec.model_copy(update={"clearest_pairs": n}), tokenizer, folder, 0) for n in (16, 99))
+    assert list(zip(data.train.transfer_s0.texts(), data.train.transfer_s1.texts(), strict=True)) == clear
+    assert "19 (not among the clearest pairs)" in str(data.statistics[1])
+    assert len(data.train.style_text) == len(data.whole.transfer_s0) == len(every.train.transfer_s0) == 35
 
 
 def test_conversations_are_held_out_whole(folder, tokenizer):
@@ -191,4 +204,7 @@ def test_the_sample_is_large_enough_and_its_test_text_is_its_own(tmp_path):
     assert len({s0 for s0, _ in pairs}) == len({s1 for _, s1 in pairs}) == len(pairs) >= 1000
     contexts = [{context for style, context, _ in test if style == wanted} for wanted in "01"]
     assert contexts[0] == contexts[1] and len(contexts[0]) >= 100
-    assert not set(np.char.lower(np.ravel(pairs))) & {text.lower() for row in test for text in row[1:]}
+    dialogue = corpora.locate(["sample"], "dialogue", tmp_path).read().records
+    validation = corpora.locate(["sample"], "test", tmp_path).read_validation().records
+    parts = [{text.lower() for row in rows for text in row[-2:]} for rows in (pairs + dialogue, validation, test)]
+    assert sum(map(len, parts)) == len(set().union(*parts)) and len(dialogue) > 700 and len(validation) >= 160

@@ -106,8 +106,9 @@ def test_cached_decoding_of_two_towers_over_one_base_equals_uncached(base, oracl
             made.append(token)
         return made
 
-    template, sources = base.tokenizer.template, sentences([1, 6, 3, 4])
+    template, sources = base.tokenizer.template, sentences([1, 6, 3])
+    sources = [sources[number] for number in (0, 1, 1, 2, 0)]  # A CPU reads a repeat once, but not under another tag.
     passes = [(trained_tower(base, n), mapping, sources, Decoding(), 0) for n, mapping in enumerate((X_TO_S, S_TO_Y))]
-    found = [as_sentences(text)[:4] for text in decode(passes, platform, template, base.backbone(), rows=5, most=6)]
+    found = [as_sentences(text) for text in decode(passes, platform, template, base.backbone(), rows=5, most=6)]
     expected = [[uncached(tower, mapping, source) for source in sources] for tower, mapping, *_ in passes]
     assert [[text.tolist() for text in texts] for texts in found] == expected and expected[0] != expected[1]

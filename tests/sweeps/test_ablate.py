@@ -100,7 +100,7 @@ def test_other_settings_get_another_folder(toy_run):
 
 
 def test_a_folders_name_is_what_it_was_in_format_1():
-    assert runs._identity(mpdl_jax.load_config("sample")) == "c880e183"
+    assert runs._identity(mpdl_jax.load_config("_sample_1")) == "c880e183"
 
 
 def test_a_typed_setting_beats_a_sweeps_variant(toy_run, tmp_path, capsys):

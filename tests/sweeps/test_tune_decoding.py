@@ -21,6 +21,7 @@ def test_it_scores_validation_data_and_leaves_the_run_alone(mpdl, toy, tmp_path)
     run = mpdl_jax.train(with_overrides(toy, settings | {"machine.out": str(tmp_path / "run")}))
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
     assert "fancy, 229 validation contexts" in mpdl(run, program=main).out
+    assert mpdl(run, "--everyday", program=main).out.count("  →") == 40
     assert "3 (validation)" in mpdl(run, "--rewrite", "--set", "evaluation.max_rewrites=3", program=main).out
     assert before == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
 

@@ -16,7 +16,7 @@ from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.settings.variants import variant_settings
 from mpdl_jax.training.start import start_new
 from tests import plain
-from tests.toy import CONTEXTS, FREEZE_STEPS
+from tests.toy import CONTEXTS, FREEZE_STEPS, styled
 from tests.training.steps import dual_losses, snapshot, take_step, trained
 
 
@@ -40,6 +40,15 @@ def test_without_a_discriminator_its_weight_is_one(variant, name, one, other):
     row, _ = take_step(variant(name))
     assert row[one] == 1
     assert 0 < row[other] < 1
+
+
+def test_real_replies_are_rewritten_and_paired_with_their_own_contexts(toy_run):
+    trainer = trained(toy_run, {"method.real_replies": True})
+    batch, made, losses = dual_losses(trainer)
+    decode, forward = trainer.tokenizer.decode, losses["dual_2"][0]
+    assert forward.mapping == X_TO_S and decode(forward.sources) == decode(batch.x) != decode(batch.x_fresh)
+    assert decode(forward.targets) == [styled(reply) for reply in decode(batch.y)]
+    assert 0 < made["y"].weights.min() < 1
 
 
 def test_pred_trains_the_discriminators_first_and_then_freezes_them(variant, toy_run):

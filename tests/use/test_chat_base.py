@@ -1,8 +1,10 @@
 """A whole run with adapters on a tiny chat model."""
 
 import json
+import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -11,6 +13,7 @@ import mpdl_jax
 from data_pipeline.prepare import prepare
 from mpdl_jax.cli import use
 from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.model import Model
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method import paper_algorithm
 from mpdl_jax.method.batch import draw_batch
@@ -21,6 +24,7 @@ from mpdl_jax.settings.variants import variant_settings
 from tests.accelerators.cards import pretend
 from tests.chat_models import write_chat_model
 from tests.model.towers import assert_close
+from tests.sweeps.conftest import SHORT, ablate  # noqa: F401
 from tests.tiny import WORDS
 from tests.toy import (
     CONTEXTS,
@@ -234,6 +238,62 @@ def test_a_card_runs_the_step_over_a_16_bit_base(chat_run, monkeypatch):
     assert trainer.engine.frozen.embeddings.dtype == trainer.engine.frozen.base.compute_type == "bfloat16"
     assert len(calls) > 1 and found["loss_dia"] == pytest.approx(expected["loss_dia"], rel=0.02)
     assert found["loss_dual_1"] > 0 and "skipped" not in found
+
+
+def test_amx_takes_the_same_step_and_multiplies_with_the_base_only_in_16_bits(chat_run, monkeypatch):
+    expected, _ = take_step(trained(chat_run), STEPS + 1)
+    monkeypatch.setattr("mpdl_jax.runtime.platform.cpu_features", lambda: "flags: avx2")
+    assert not trained(chat_run, {"machine.use_amx": True}).engine.devices.platform.amx
+    monkeypatch.setattr("mpdl_jax.runtime.platform.cpu_features", lambda: "flags: avx2 amx_bf16")
+    trainer = trained(chat_run, {"machine.use_amx": True})
+    found, _ = take_step(trainer, STEPS + 1)
+    for key, tolerance in (("loss_dia", 0.02), ("loss_tra", 0.05), ("gradient_norm", 0.2)):
+        assert found[key] == pytest.approx(expected[key], rel=tolerance) and found[key] != expected[key]
+
+    linear = trainer.engine.frozen.base.blocks[0].mlp_in
+    gradient = jax.grad(lambda inputs: (linear(inputs) ** 2).sum())
+    inputs, weight = np.random.default_rng(0).normal(size=(3, 32)).astype(np.float32), np.float32(linear.weight[...])
+    assert_close(gradient(inputs), 2 * inputs @ weight.T @ weight, 0.02)
+    products = [line for line in jax.jit(gradient).lower(inputs).as_text().splitlines() if "dot_general" in line]
+    assert len(products) == 2 and all(re.search(r"xbf16>, tensor<\w+xbf16>\) -> \S+xf32>", line) for line in products)
+
+    run, asked = RunFolder.open(chat_run, {"machine.use_amx": True}), CONTEXTS[:4]
+    assert Model(run).reply(asked, decoding=GREEDY) == mpdl_jax.load(chat_run).reply(asked, decoding=GREEDY)
+    assert Weights(run, "float32").base.embedding[...].dtype == "float32"  # As an export needs it.
+
+
+@pytest.mark.parametrize("rank", [8, 0])
+def test_the_prompted_base_replies_as_transformers_does_after_the_examples(chat, chat_run, rank, tmp_path, torch):
+    if not rank:
+        changes = {"model.adapter_rank": 0, "training.steps": 0, "machine.out": str(tmp_path / "run")}
+        chat_run = mpdl_jax.train(with_overrides(chat, changes))
+    prompt = ["the dog", "how red cat", "thy moon", "what bird", "thou see"]
+    model = Model(RunFolder.open(chat_run, {"generation.prompted": True, "generation.prompt_s1": prompt}))
+    asked = [[CONTEXTS[0]], [CONTEXTS[17]], CHAT]
+    for style, (system, *examples) in (("s1", prompt), ("s0", [chat.model.system_prompt])):
+        whole = [[*examples, *turns] for turns in asked]
+        expected = transformers_replies(chat.model.base, whole, [{"role": "system", "content": system}])
+        assert model.reply(asked, style, decoding=GREEDY) == expected
+
+
+def test_a_sweep_sets_the_prompted_base_beside_the_model_with_and_without_reranking(chat, toy, tmp_path, mpdl, ablate):  # noqa: F811
+    settings = SHORT | {"generation.rerank": 2, "evaluation.max_contexts": 4, "evaluation.max_rewrites": 2}
+    settings["model.base"] = str(write_chat_model(tmp_path / "base", num_hidden_layers=1, max_position_embeddings=512))
+    sweep = ("--prompted", "--preset", config_file(tmp_path / "chat", chat, settings))
+    for calls in (4, 0):
+        result, called = ablate(*sweep, preset=False)
+        assert called == ["toy"] * calls and "were made with" not in result.out + result.err
+    table = json.loads((tmp_path / "runs/tables/toy-prompted.json").read_text())["s1"]
+    assert list(table) == ["mpdl", "prompted", "no-rerank", "prompted-no-rerank"]
+    kept = [json.loads(path.read_text()) for path in (tmp_path / "runs/toy").rglob("scores.json")]
+    by_system = {(scores["generation"]["prompted"], scores["generation"]["rerank"]): scores for scores in kept}
+    for name, system in zip(table, [(False, 2), (True, 2), (False, 1), (True, 1)], strict=True):
+        assert table[name]["bleu1"]["value"] == by_system[system]["s1"]["bleu1"]
+        assert ("rewrite" in by_system[system]) != system[0]
+    assert json.loads((tmp_path / "runs/toy/scores.json").read_text()) == by_system[False, 2]
+    assert by_system[True, 2]["generation"]["prompt_s1"][2].startswith("thou")
+    assert "cannot be prompted" in ablate("--prompted", code=2)[0].err
+    assert "a message and its reply" in ablate(*sweep, "--set", "generation.prompt_s1=[a, b]", code=2)[0].err
 
 
 def test_a_sharded_step_on_two_devices_is_the_same(chat_run, tmp_path):

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+import mpdl_jax
+from experiments.ablation.recipe import choose_recipe
+from mpdl_jax.cli.train_options import TrainOptions
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import flatten, load_config, preset_names
@@ -34,11 +37,12 @@ def short(toy):
     ]
 
 
-def test_there_are_five_valid_presets():
+def test_there_are_six_valid_presets():
     assert [load_config(name).name for name in preset_names()] == [
         "sample",
         "sdgc",
         "shakespeare",
+        "shakespeare_chat",
         "shakespeare_cpu",
         "tcfc_formal",
     ]
@@ -84,6 +88,9 @@ def test_without_data_the_sample_runs_and_everything_says_so(tmp_path, mpdl, sho
         *((tmp_path / "runs/sample" / name).read_text() for name in ("scores.json", "report.html")),
     ):
         assert "cannot be compared with the paper" in text
+    assert "bleu1" in mpdl_jax.evaluate(tmp_path / "runs/sample", {"evaluation.split": "validation"})["s1"]
+    validation = (ROOT / "data_pipeline/sample/validation.tsv").read_text()
+    assert all(row["post"] in validation for row in read_log(tmp_path / "runs/sample", "replies.jsonl"))
 
 
 def test_a_named_folder_or_some_of_the_files_is_an_error_not_the_sample(tmp_path, mpdl, monkeypatch):
@@ -151,6 +158,19 @@ def test_the_command_of_a_format_1_run_resumes_it_though_its_variant_beat_a_type
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("form: joint", "form: routed"))
     result = mpdl("train", "sample", "--variant", "srjt", "--set", "model.form=joint", "--out", run, "--no-eval")
     assert trained[0].model.form == "routed" and "stays routed" in result.err
+
+
+def test_a_sample_of_format_1_keeps_the_preset_that_it_began_with(mpdl, tmp_path, trained):
+    def dialogues(*options):
+        mpdl("train", "sample", "--no-eval", *options)
+        in_a_sweep = load_config(*choose_recipe("sample", TrainOptions()))
+        return [config.data.dialogue[0] for config in (trained[-1], mpdl_jax.load_config("sample"), in_a_sweep)]
+
+    assert dialogues() == ["sample"] * 3
+    old = shutil.copytree(ROOT / "tests/faults/stored/format1/run", tmp_path / "drive")
+    assert dialogues("--backup", old) == ["chitchat", "sample", "sample"]
+    shutil.copytree(old, tmp_path / "runs/sample")
+    assert dialogues() == ["chitchat"] * 3 and trained[-1].name == "sample"
 
 
 def test_help_imports_nothing_slow():
