@@ -104,8 +104,8 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
     if "test" in sources:
         corpus = sources["test"].read()
         test = _test_rows(corpus)
-        if read := sources["test"].read_validation:
-            validation_rows = _test_rows(read())
+        if read_validation := sources["test"].read_validation:
+            validation_rows = _test_rows(read_validation())
         words = np.mean([len(text.split()) for row in test for text in row[1:]])
         statistics.append(
             CorpusStatistics("test", sources["test"].name, len(test), 0, float(words), dict(corpus.left_out))
