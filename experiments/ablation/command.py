@@ -93,7 +93,8 @@ def ablate(
     if len(asked) == 1 and not (prompted or table or figure or seeds > 1):
         raise UserError("Name a variant such as --no-dx, a baseline such as --srjt, or --table 8. See --help.")
 
-    source, typed = choose_recipe(preset, options, CHAT if prompted else PAPER)
+    any_routed = routed or srjt or bool({9, 10} & set(table or ()))  # Those tables have an `srjt` row.
+    source, typed = choose_recipe(preset, options, CHAT if prompted else PAPER, any_routed)
     if 10 in (table or ()):  # J needs both judges.
         typed |= {"evaluation.bert": True}
     config = resolve(load_config(source, typed))

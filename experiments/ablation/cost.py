@@ -12,9 +12,9 @@ from mpdl_jax.evaluation.tables import Table
 from mpdl_jax.models.pretrained import load_architecture
 from mpdl_jax.models.tensors import block_weights
 from mpdl_jax.runtime.platform import choose_platform
+from mpdl_jax.settings.schedule import work_left
 
 SHARE_OF_PEAK = 0.5  # Of the matrix-product rate, decoding included.
-DECODING = 0.25  # A decoding pass, against training on its texts in both directions.
 
 
 def cost_table(runs: Sequence[Run], data: PreparedData, scored: bool) -> Table:
@@ -26,10 +26,7 @@ def cost_table(runs: Sequence[Run], data: PreparedData, scored: bool) -> Table:
     for run in runs:
         method, training = run.config.method, run.config.training
         done = method.freeze_steps if run in followers else run.done_steps
-        left, past_freeze = max(training.steps - done, 0), max(training.steps - max(done, method.freeze_steps), 0)
-        extra = {"multi_pass": 4 + 8 * DECODING, "inverse": 1 + 2 * DECODING, "none": 0}[method.dual]
-        extra += (2 + 4 * DECODING) * (method.transfer == "unpaired")
-        batches = left * (2 if method.transfer == "none" else 4) + past_freeze * extra
+        left, batches = max(training.steps - done, 0), work_left(method, done, training.steps)
         seconds = batches * training.batch_size * example * (1.7 if run.config.model.form == "routed" else 1) / rate
         state = (
             "finished"

@@ -17,14 +17,17 @@ from mpdl_jax.terminal import silenced, warn
 PAPER, CHAT = "tcfc_formal", "shakespeare_chat"
 
 
-def choose_recipe(preset: str | None, options: TrainOptions, default: str = PAPER) -> tuple[str, Flat]:
+def choose_recipe(
+    preset: str | None, options: TrainOptions, default: str = PAPER, routed: bool = False
+) -> tuple[str, Flat]:
     """The preset or file to load, and the settings that go over it."""
     typed, root = options.overrides, Path(options.out or "runs")
     own_files = preset is None and bool(typed.get("data.style_text") or typed.get("data.transfer"))
     if own_files and (kept := _as_in_format_1(PAPER, typed)):
         warn(f"This sweep began when one's own files took {PAPER}'s settings, so it keeps them.")
         return PAPER, kept
-    source, typed = choose_source(None if own_files else preset or default, options, lambda c: root / c.name, _on_a_cpu)
+    named = None if own_files else preset or default
+    source, typed = choose_source(named, options, lambda config: root / config.name, _on_a_cpu, routed)
     source = str(preset_as_begun(source, root / load_config(source, typed).name))
     if (kept := _as_in_format_1(source, typed)) and load_config(source, kept) != load_config(source, typed):
         warn("This sweep began when a schedule did not follow --steps, so it keeps its own.")

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from data_pipeline.errors import UserError
-from mpdl_jax.cli.train_options import OWN_PRESETS, Source, TrainOptions, choose_source, with_train_options
+from mpdl_jax.cli.own_recipe import other_recipes
+from mpdl_jax.cli.train_options import Source, TrainOptions, choose_source, with_train_options
 from mpdl_jax.runs.folder import data_folder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import load_config
@@ -28,9 +29,9 @@ def prepare(options: TrainOptions, source: Source = None) -> None:
         out.print(printable(str(corpus)))
     for warning in data.warnings:
         warn(warning)
-    if source in OWN_PRESETS:  # The recipe depends on the device, and a login node seldom has the nodes' kind.
-        with _optional("A node with another kind of device takes another recipe"):
-            _fetch(load_config(OWN_PRESETS[1 - OWN_PRESETS.index(source)], typed), not options.no_eval)
+    for other in other_recipes(source):  # A login node seldom has the nodes' kind of device.
+        with _optional("Another kind of device, or a routed variant, takes another recipe"):
+            _fetch(load_config(other, typed), not options.no_eval)
     if not (options.no_eval or config.evaluation.bert):
         with _optional("`ablate.py --table 10` needs the BERT judge"):
             locate_model(config.evaluation.bert_model, option="--set evaluation.bert_model")

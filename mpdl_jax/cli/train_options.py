@@ -1,7 +1,6 @@
 """The train options, which `train`, `prepare` and the experiments share, and the config that they make."""
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
@@ -11,18 +10,19 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from data_pipeline.corpora import describe_missing, sources_of, wanted_files
-from data_pipeline.errors import UserError
+from mpdl_jax.cli.own_recipe import own_recipe
 from mpdl_jax.runs.folder import RunFolder, data_folder, format_1_config, out_folder, preset_as_begun
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import (
     CONFIG,
     Flat,
-    flatten,
     load_config,
+    out_path,
     parse_assignments,
     preset_names,
     with_overrides,
 )
+from mpdl_jax.settings.variants import needs_routing
 from mpdl_jax.terminal import err, printable_lines, warn
 
 PAIR = "\0"  # Joins an option's two files; no argument can hold it.
@@ -31,7 +31,6 @@ Source = Annotated[
     str | None, Argument(metavar="[PRESET | CONFIG.yaml]", help=f"Presets: {', '.join(preset_names())}.")
 ]
 StyleNames = Annotated[tuple[str, str] | None, Option(metavar="S0 S1", help="Your names for the two styles.")]
-OWN_PRESETS = ("_own_cpu", "_own")  # For one's own files, on a CPU and on an accelerator.
 KEYS = {
     "out": "machine.out",
     "data_dir": "machine.data_dir",
@@ -118,7 +117,12 @@ def join_file_pairs(given: Sequence[str]) -> list[str]:
 def choose_config(
     source: str | None, options: TrainOptions, variants: Sequence[str] = (), backup: Path | None = None
 ) -> Config:
-    source, typed = choose_source(source, options)
+    def begun_in(config: Config) -> Path:
+        folder = out_path(config.machine.out, "-".join([config.name, *variants]))
+        return backup if backup and not (folder / CONFIG).is_file() else folder
+
+    folder_of = out_folder if source else begun_in
+    source, typed = choose_source(source, options, folder_of, routed=needs_routing(variants))
     source = str(preset_as_begun(source, out_folder(load_config(source, typed, variants)), backup))
     config = load_config(source, typed, variants)
     if variants and "model.form" in typed and (stored := format_1_config(out_folder(config))):
@@ -140,11 +144,16 @@ def choose_source(
     options: TrainOptions,
     folder_of: Callable[[Config], Path] = out_folder,
     on_a_cpu: Callable[[], bool] = _on_a_cpu,
+    routed: bool = False,
 ) -> tuple[str, Flat]:
     """The preset or file to load, and the settings that go over it. `folder_of` is where a config would train."""
     overrides = options.overrides
     if source is None:
-        return _without_a_preset(overrides, folder_of, on_a_cpu)
+        data = with_overrides(Config(), overrides).data
+        if "model.base" not in overrides or sources_of(data) != sources_of(Config().data):
+            return own_recipe(overrides, folder_of, on_a_cpu, routed)
+        err.print("No preset or text was named, so this tries the base on the built-in sample.", style="yellow")
+        return "sample", overrides
     config = load_config(source, overrides)
     folder, missing = data_folder(config), describe_missing(config.data, data_folder(config))
     named = config.machine.data_dir or sources_of(config.data) != sources_of(load_config(source).data)
@@ -158,35 +167,3 @@ def choose_source(
         style="yellow",
     )
     return "sample", overrides
-
-
-def _without_a_preset(
-    overrides: Flat, folder_of: Callable[[Config], Path], on_a_cpu: Callable[[], bool]
-) -> tuple[str, Flat]:
-    data = with_overrides(Config(), overrides).data
-    if "model.base" in overrides and sources_of(data) == sources_of(Config().data):
-        err.print("No preset or text was named, so this tries the base on the built-in sample.", style="yellow")
-        return "sample", overrides
-    if not (files := data.style_text or data.transfer):
-        raise UserError(
-            f"Name a preset ({', '.join(preset_names())}), a config file, or your own text with --style-text FILE."
-        )
-    name = re.sub(r"[^\w+-]+", "_", Path(files[-1]).name.split(".")[0]).strip("_+-")[:50] or "mine"
-    style = "styled" if name in ("s0", "everyday") else name
-    overrides = {"name": name, "data.styles": ["everyday", style]} | overrides
-    presets = list(OWN_PRESETS if on_a_cpu() else reversed(OWN_PRESETS))
-    config = load_config(presets[0], overrides)
-    if (folder_of(config) / CONFIG).is_file():  # A run that moves to another kind of device keeps its settings.
-        stored = flatten(RunFolder.open(folder_of(config)).config.model_dump()).items()
-        presets.sort(key=lambda preset: len(flatten(load_config(preset, overrides).model_dump()).items() - stored))
-        config = load_config(presets[0], overrides)
-    training = config.training
-    err.print(
-        printable_lines(
-            f"No preset was named. For this machine: {config.model.base}, "
-            f"{training.steps} steps of {training.batch_size}, "
-            f"dialogue from {' and '.join(config.data.dialogue)}. "
-            f"The styles are called {' and '.join(config.data.styles)}."
-        )
-    )
-    return presets[0], overrides

@@ -19,10 +19,12 @@ from mpdl_jax.method.pieces import Algorithm
 from mpdl_jax.runs.folder import METRICS, PSEUDO, RunFolder
 from mpdl_jax.runs.health import Health
 from mpdl_jax.runs.tensorboard import open_tensorboard
+from mpdl_jax.settings.schedule import work_left
 from mpdl_jax.terminal import err, warn
 
 PSEUDO_ROWS = 4  # Kept from each chain at each step.
 SECONDS_BETWEEN_LINES = 20  # Where there is no terminal for a bar.
+ESTIMATE_AFTER = 4  # Steps. The first ones compile.
 SHOWN = {"loss_dual_1": "dual₁", "loss_dual_2": "dual₂", "weight_x": "D_x", "weight_y": "D_ỹ"}
 
 
@@ -30,6 +32,7 @@ class Journal(ExitStack):
     def __init__(self, run: RunFolder, algorithm: Algorithm, tokenizer: Tokenizer, done_steps: int) -> None:
         super().__init__()
         self._tokenizer, self._steps = tokenizer, run.config.training.steps
+        self._method, self._estimate_at = run.config.method, done_steps + ESTIMATE_AFTER
         self._health = Health({name for name, chain in algorithm.chains.items() if isinstance(chain.weight, str)})
         self._shown = {f"loss_{name}": name for name in algorithm.terms} | SHOWN
         self._metrics, self._pseudo = (self._reopen(run, name, done_steps) for name in (METRICS, PSEUDO))
@@ -80,12 +83,16 @@ class Journal(ExitStack):
             }
 
     def _show(self, row: dict[str, Any]) -> None:
-        self._pace = 0.7 * (self._pace or row["seconds"]) + 0.3 * row["seconds"]
-        left = timedelta(seconds=round(self._pace * (self._steps - row["step"])))
+        step = row["step"]
+        pace = row["seconds"] / work_left(self._method, step - 1, step)  # A dual step costs several of the others.
+        self._pace = 0.7 * self._pace + 0.3 * pace if step > self._estimate_at else pace
+        left = timedelta(seconds=round(self._pace * work_left(self._method, step, self._steps)))
+        if step == self._estimate_at and (minutes := round(left.total_seconds() / 60)) > 1:
+            err.print(f"Judging by its first steps, training will take about {minutes:,} more minutes.")
         text = "  ".join(
             [
                 *(f"{label} {row[key]:.2f}" for key, label in self._shown.items() if key in row),
-                f"{left} left at this pace",
+                f"about {left} left",
             ]
         )
         self._bar.update(self._task, completed=row["step"], description=text)

@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.config import Config, Method
 
 FREEZE, PRETRAIN = "method.freeze_steps", "method.discriminator_pretrain_steps"
 SCHEDULE = (FREEZE, "method.dual_ramp_steps", "training.warmup_steps", "training.decay_steps")
+DECODING = 0.25  # A decoding pass, against training on its texts in both directions.
 
 
 def scaled_schedule(config: Config, steps: int) -> dict[str, Any]:
@@ -21,6 +22,14 @@ def scaled_schedule(config: Config, steps: int) -> dict[str, Any]:
     if method.freeze_steps < training.steps:  # Rounding must not take the dual stage away.
         scaled[FREEZE] = min(scaled[FREEZE] or 0, steps - 1)
     return scaled
+
+
+def work_left(method: Method, done: int, steps: int) -> float:
+    """Roughly what the steps after `done` cost, in supervised batches of one mapping."""
+    extra = {"multi_pass": 4 + 8 * DECODING, "inverse": 1 + 2 * DECODING, "none": 0}[method.dual]
+    extra += (2 + 4 * DECODING) * (method.transfer == "unpaired")
+    left, past_freeze = max(steps - done, 0), max(steps - max(done, method.freeze_steps), 0)
+    return left * (2 if method.transfer == "none" else 4) + past_freeze * extra
 
 
 def describe_schedule(config: Config) -> str:

@@ -1,15 +1,18 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import mpdl_jax
 from experiments.ablation.recipe import choose_recipe
 from mpdl_jax.cli.train_options import TrainOptions
+from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runs.journal import Journal
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import flatten, load_config, preset_names
+from mpdl_jax.settings.loading import flatten, load_config, preset_names, to_yaml
 from tests.data.layouts import write_data_folder, write_gyafc
 from tests.toy import ROOT, STEPS, finish, losses, read_log, start, transfer_rows, write_rows
 
@@ -173,6 +176,40 @@ def test_a_sample_of_format_1_keeps_the_preset_that_it_began_with(mpdl, tmp_path
     assert dialogues() == ["chitchat"] * 3 and trained[-1].name == "sample"
 
 
+def test_ones_own_text_takes_the_chat_recipe_unless_it_needs_gpt2(mpdl, toy, toy_run, trained):
+    def recipe(*options):
+        mpdl("train", "--style-text", "mine.txt", "--no-eval", *options)
+        return trained[-1].model.base, trained[-1].model.adapter_rank, trained[-1].method.real_replies
+
+    assert recipe() == ("HuggingFaceTB/SmolLM2-360M-Instruct", 16, True)
+    measured = load_config("shakespeare_chat")
+    assert (trained[0].method, trained[0].training) == (measured.method, measured.training)
+    assert recipe("--base-model", toy.model.base) == recipe("--init-from", toy_run) == (toy.model.base, 0, False)
+    assert recipe("--variant", "srjt") == recipe("--set", "model.form=routed") == ("distilbert/distilgpt2", 0, False)
+
+
+@pytest.mark.parametrize(
+    ("folder", "options"),
+    [("runs/mine", []), ("runs/mine-no-dx", ["--variant", "no-dx"]), ("drive", ["--backup", "drive"])],
+)
+@pytest.mark.parametrize("preset", ["_own_cpu", "_own"])
+def test_a_run_on_ones_own_text_keeps_the_recipe_that_it_began_with(mpdl, tmp_path, trained, preset, folder, options):
+    began = load_config(preset, {"name": "mine", "data.style_text": ["mine.txt"], "data.styles": ["everyday", "mine"]})
+    old = shutil.copytree(ROOT / "tests/faults/stored/format1/run", tmp_path / folder)
+    (old / "config.yaml").write_text(to_yaml(began))
+    mpdl("train", "--style-text", "mine.txt", "--no-eval", *options)
+    assert (trained[0].model, trained[0].training) == (began.model, began.training)
+
+
+def test_the_time_left_counts_the_dearer_dual_steps(run_copy, capsys):
+    run = RunFolder.open(run_copy)
+    run = RunFolder(run.path, run.manifest, load_config("shakespeare_chat"))  # 100 steps, of which 50 are dual.
+    with Journal(run, paper_algorithm(run.config), run.tokenizer, 0) as journal:
+        for step, seconds in enumerate([600, 90, 60, 60], 1):
+            journal.write(SimpleNamespace(number=step, made={}), {"step": step, "seconds": seconds})
+    assert f"about {46 + 50 * 5 // 2} more minutes" in capsys.readouterr().err
+
+
 def test_help_imports_nothing_slow():
     _, imports = finish(start("--help", program=("-X", "importtime", "-m", "mpdl_jax")))
     names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
@@ -205,7 +242,8 @@ def test_prepare_fetches_what_any_node_and_the_judges_will_ask_for(toy, mpdl, mo
     monkeypatch.setattr("mpdl_jax.models.pretrained.locate._cached", lambda *_: None)
     monkeypatch.setattr("mpdl_jax.models.pretrained.locate._download", download)
     mpdl("prepare", "--transfer", *toy.data.transfer, "--dialogue", *toy.data.dialogue)
-    assert fetched == {"distilbert/distilgpt2", "microsoft/DialoGPT-small", "google-bert/bert-base-cased"}
+    bases = {"HuggingFaceTB/SmolLM2-360M-Instruct", "distilbert/distilgpt2", "microsoft/DialoGPT-small"}
+    assert fetched == bases | {"google-bert/bert-base-cased"}
 
 
 def test_style_text_alone_trains_as_unpaired_and_says_so(tmp_path, mpdl, short, toy):

@@ -1,4 +1,4 @@
-# What `mpdl train` without a preset starts from on a GPU or TPU.
+# What `mpdl train` without a preset starts from on a GPU or TPU, for a base that is no chat model.
 method:
   freeze_steps: 500
   dual_ramp_steps: 200

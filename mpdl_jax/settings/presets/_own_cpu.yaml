@@ -1,4 +1,4 @@
-# What `mpdl train` without a preset starts from on a CPU.
+# What `mpdl train` without a preset starts from on a CPU, for a base that is no chat model.
 model:
   base: distilbert/distilgpt2
 data:

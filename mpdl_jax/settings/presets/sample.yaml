@@ -1,8 +1,8 @@
-# Sized for two cores. The formality corpus is model-written, so scores cannot be compared with the paper's.
+# Sized for two cores. Its corpora are model-written, so scores cannot be compared with the paper's.
 model:
   base: distilbert/distilgpt2
 data:
-  dialogue: chitchat
+  dialogue: sample
   transfer: sample
   test: sample
   styles: [informal, formal]

@@ -1,0 +1,71 @@
+"""The hidden preset that one's own files start from. It depends on the base and on the device."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from data_pipeline.errors import UserError
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import CONFIG, Flat, flatten, load_config, preset_names, with_overrides
+from mpdl_jax.terminal import err, printable_lines, silenced
+
+CHAT, GPT2 = ("_own_chat_cpu", "_own_chat"), ("_own_cpu", "_own")  # Each on a CPU, and on an accelerator.
+
+
+def own_recipe(
+    overrides: Flat, folder_of: Callable[[Config], Path], on_a_cpu: Callable[[], bool], routed: bool
+) -> tuple[str, Flat]:
+    """The preset, and the settings that go over it. `routed` says that a variant will need that form."""
+    typed = with_overrides(Config(), overrides)
+    if not (files := typed.data.style_text or typed.data.transfer):
+        raise UserError(
+            f"Name a preset ({', '.join(preset_names())}), a config file, or your own text with --style-text FILE."
+        )
+    name = re.sub(r"[^\w+-]+", "_", Path(files[-1]).name.split(".")[0]).strip("_+-")[:50] or "mine"
+    style = "styled" if name in ("s0", "everyday") else name
+    overrides = {"name": name, "data.styles": ["everyday", style]} | overrides
+    device = 0 if on_a_cpu() else 1
+    folder = folder_of(with_overrides(Config(), overrides))
+    if (folder / CONFIG).is_file():  # A run keeps its recipe, whatever the device or the release is now.
+        stored = flatten(RunFolder.open(folder).config.model_dump()).items()
+        preset = min(
+            (pair[kind] for kind in (device, 1 - device) for pair in (CHAT, GPT2)),
+            key=lambda preset: len(flatten(load_config(preset, overrides).model_dump()).items() - stored),
+        )
+    else:
+        chats = not routed and typed.model.form == "joint" and _starts_from_a_chat_base(typed, overrides)
+        preset = (CHAT if chats else GPT2)[device]
+    _announce(load_config(preset, overrides))
+    return preset, overrides
+
+
+def other_recipes(preset: str) -> list[str]:
+    """Those that the same options may take on another device, or with a routed variant."""
+    possible = CHAT + GPT2 if preset in CHAT else GPT2 if preset in GPT2 else ()
+    return [other for other in possible if other != preset]
+
+
+def _starts_from_a_chat_base(typed: Config, overrides: Flat) -> bool:
+    from mpdl_jax.models.pretrained import load_architecture, load_tokenizer
+
+    if typed.model.init_from:
+        run = RunFolder.open(typed.model.init_from)
+        return bool(run.config.model.adapter_rank and run.tokenizer.template.jinja)
+    if "model.base" not in overrides:
+        return True
+    with silenced():  # Training warns of the same things.
+        base = typed.model.base
+        return load_architecture(base).model_type != "gpt2" and bool(load_tokenizer(base).template.jinja)
+
+
+def _announce(config: Config) -> None:
+    adapters = f" with adapters of rank {config.model.adapter_rank}" * bool(config.model.adapter_rank)
+    err.print(
+        printable_lines(
+            f"No preset was named. For this machine: {config.model.base}{adapters}, "
+            f"{config.training.steps} steps of {config.training.batch_size}, "
+            f"dialogue from {' and '.join(config.data.dialogue)}. "
+            f"The styles are called {' and '.join(config.data.styles)}."
+        )
+    )
