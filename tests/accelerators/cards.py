@@ -24,6 +24,6 @@ def pretend(monkeypatch, card, spoil=lambda result: result):
         calls.append(queries.shape)
         return spoil(_attention(queries, keys, values, mask=mask, implementation="xla"))
 
-    monkeypatch.setattr(devices, "choose_platform", lambda _, kind="auto": choose_platform(described(card), kind))
+    monkeypatch.setattr(devices, "choose_platform", lambda _, *asked: choose_platform(described(card), *asked))
     monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
     return calls

@@ -13,6 +13,7 @@ from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runs.journal import Journal
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import flatten, load_config, preset_names, to_yaml
+from tests.chat_models import write_chat_model
 from tests.data.layouts import write_data_folder, write_gyafc
 from tests.toy import ROOT, STEPS, finish, losses, read_log, start, transfer_rows, write_rows
 
@@ -133,6 +134,7 @@ def trained(monkeypatch):
     """The configs that `mpdl train` would have trained."""
     configs = []
     monkeypatch.setattr("mpdl_jax.training.loop.train", lambda config, *_, **__: configs.append(config))
+    monkeypatch.setattr("mpdl_jax.runs.backup.back_up", lambda *_: True)
     return configs
 
 
@@ -233,12 +235,13 @@ def test_an_unreachable_model_is_a_short_error(tmp_path):
     assert "--base-model" in errors and "mpdl prepare" in errors and len(errors.splitlines()) < 5
 
 
-def test_prepare_fetches_what_any_node_and_the_judges_will_ask_for(toy, mpdl, monkeypatch):
+def test_prepare_fetches_what_any_node_and_the_judges_will_ask_for(toy, mpdl, monkeypatch, tmp_path):
     def download(repository, revision, weights, option):
         fetched.update([repository] * weights)
-        return Path(toy.model.base)
+        return tmp_path / "chat" if "SmolLM2" in repository else Path(toy.model.base)
 
     fetched = set()
+    write_chat_model(tmp_path / "chat", num_hidden_layers=1)
     monkeypatch.setattr("mpdl_jax.models.pretrained.locate._cached", lambda *_: None)
     monkeypatch.setattr("mpdl_jax.models.pretrained.locate._download", download)
     mpdl("prepare", "--transfer", *toy.data.transfer, "--dialogue", *toy.data.dialogue)
