@@ -42,6 +42,7 @@ def methods_table(run: RunFolder) -> Table:
         **_dual_stage(config),
         "Decoding of replies": _decoding(generation.reply)
         + f", the best of {generation.rerank} by the reranker" * (generation.rerank > 1)
+        + ", without its backward tower" * (generation.rerank > 1 and not generation.rerank_backward)
         + f", at style strength {generation.strength:g}" * (generation.strength != 1),
         "Decoding of rewrites": _decoding(generation.rewrite),
         "Libraries": ", ".join(f"{name} {version}" for name, version in run.manifest.versions.items()),

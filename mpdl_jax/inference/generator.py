@@ -65,7 +65,7 @@ class Generator:
             replies, finished = self.decode(Mapping(FORWARD, REPLY, strength), sources, settings.reply, seed, rows)
         if each > 1:
             last = self.weights.run.tokenizer.last_turns(sources)  # The backward tower learned to predict one turn.
-            best = best_candidates(Probe(self.weights), last, replies, finished, strength, each)
+            best = best_candidates(Probe(self.weights), last, replies, finished, strength, settings)
             replies = [replies[row] for row in best]
         return self.weights.run.tokenizer.decode(replies)
 

@@ -9,6 +9,7 @@ from data_pipeline.text import copied_share
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.method.mappings import S_TO_X
+from mpdl_jax.settings.config import Generation
 
 STYLE_WEIGHT = 4  # Chosen on validation data: see docs/results.md.
 ECHO_SHARE = 0.6
@@ -21,14 +22,15 @@ def best_candidates(
     replies: Sequence[Tokens],
     finished: Bool[np.ndarray, " rows"],
     strength: float,
-    each: int,
+    settings: Generation,
 ) -> Int[np.ndarray, " contexts"]:
-    """Rows come in groups of `each` with one context. Returns the best row of each group.
+    """Rows come in groups of `settings.rerank` with one context. Returns the best row of each group.
 
     The style score favours S0 at strength 0 and S1 at 1, and does not count halfway.
     """
-    tokenizer = probe.weights.run.tokenizer
-    relevance = -probe.nll(S_TO_X, replies, contexts) / [len(context) + 1 for context in contexts]
+    tokenizer, each, relevance = probe.weights.run.tokenizer, settings.rerank, np.zeros(len(replies))
+    if settings.rerank_backward:
+        relevance = -probe.nll(S_TO_X, replies, contexts) / [len(context) + 1 for context in contexts]
     texts = tokenizer.decode(replies)
     copied = np.array([copied_share(*pair) for pair in zip(texts, tokenizer.decode(contexts), strict=True)])
     usable = finished & np.array([bool(text.strip()) for text in texts])

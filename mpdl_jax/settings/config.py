@@ -89,6 +89,7 @@ class Generation(Settings):
     reply: Decoding = Decoding(top_k=20, temperature=0.8, min_tokens=1)
     rewrite: Decoding = Decoding(min_tokens=1, no_repeat_ngram=3)
     rerank: Annotated[int, Field(ge=1, le=256)] = 1
+    rerank_backward: bool = True  # Whether the reranker asks the backward tower, which doubles its time.
     strength: float = 1.0
     prompted: bool = False  # The untrained base replies, under these prompts. It is the rival, not the product.
     prompt_s0: Prompt = ()

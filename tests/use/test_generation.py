@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 import mpdl_jax
-from mpdl_jax.inference.rerank import candidate_scores
+from mpdl_jax.inference.probe import Probe
+from mpdl_jax.inference.rerank import best_candidates, candidate_scores
+from mpdl_jax.inference.weights import Weights
 from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.config import Generation
 from tests.toy import CONTEXTS, STYLED, everyday_replies, finish, start, styled
 
 
@@ -94,6 +98,20 @@ def test_reranking_rewards_neither_echoes_nor_unfinished_replies():
         np.array([0, -5, -5, 0]), np.array([9, -2, 2, 9]), np.array([1, 0, 0, 0]), np.array([True] * 3 + [False])
     )
     assert np.argsort(-scores).tolist() == [2, 1, 0, 3]
+
+
+def test_the_reranker_can_choose_by_style_alone(toy_run):
+    probe = Probe(Weights(RunFolder.open(toy_run)))
+    context, unrelated = CONTEXTS[0], CONTEXTS[-1]
+    texts = [styled(everyday_replies(unrelated)[0]), everyday_replies(context)[0]]
+    replies, contexts = (probe.weights.run.tokenizer.encode(side) for side in (texts, [context] * 2))
+
+    def best(strength, backward):
+        settings = Generation(rerank=2, rerank_backward=backward)
+        return best_candidates(probe, contexts, replies, np.ones(2, bool), strength, settings).item()
+
+    assert (best(0.5, True), best(0.5, False)) == (1, 0)  # Halfway, style does not count, and a tie takes the first.
+    assert (best(0, False), best(1, False)) == (1, 0)
 
 
 def test_a_30_turn_chat_does_not_decay_and_switches_styles(toy_run, mpdl, monkeypatch):

@@ -23,7 +23,8 @@ training:
   tag_rate_factor: 50
   label_smoothing: 0.0
 generation:
-  reply: {top_k: 20, temperature: 0.7, min_tokens: 5, no_repeat_ngram: 3}
+  reply: {top_k: 20, temperature: 0.6, min_tokens: 7, no_repeat_ngram: 3}
+  rerank_backward: false
   rerank: 4
 evaluation:
   bert: false

@@ -26,8 +26,34 @@ training:
   tag_rate_factor: 50
   label_smoothing: 0.0
 generation:
-  reply: {top_k: 20, temperature: 0.7, min_tokens: 5, no_repeat_ngram: 3}
+  reply: {top_k: 20, temperature: 0.6, min_tokens: 7, no_repeat_ngram: 3}
+  rerank_backward: false
   rerank: 4
+  # Only for the rival of `ablate.py --prompted`. The examples are model-written.
+  prompt_s0:
+    - You are chatting with a friend. Reply in one short sentence.
+    - My car broke down this morning.
+    - Oh no, I'm sorry your car let you down.
+    - What should I read next?
+    - Read a comedy, it will cheer you up.
+    - Can you help me paint the fence?
+    - Yes, I'd be glad to help you paint it.
+    - I have a new job!
+    - Well done, you've earned it.
+    - Where has your brother gone?
+    - He's gone to the market, and will be back soon.
+  prompt_s1:
+    - You are a character in a play by Shakespeare. Reply in one short sentence of Shakespeare's English.
+    - My car broke down this morning.
+    - Alas, I am sorry thy carriage hath failed thee.
+    - What should I read next?
+    - Prithee, read a comedy, for 'twill gladden thy heart.
+    - Can you help me paint the fence?
+    - Ay, I will help thee paint it with all my heart.
+    - I have a new job!
+    - Well done, good friend, thou hast earned thy joy.
+    - Where has your brother gone?
+    - He is gone to the market, my lord, and will return anon.
 evaluation:
   bert_epochs: 1
   bert_max_sentences: 8000
