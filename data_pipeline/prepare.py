@@ -138,7 +138,10 @@ def _corpora(parts: dict[Kind, Tokenized], rows: dict[Kind, RowNumbers]) -> Corp
 def _subset(rows: RowNumbers, size: int, seed: int, kind: Kind) -> RowNumbers:
     """Under one seed, a smaller subset is part of every larger one."""
     if size > len(rows):
-        raise UserError(f"data.{kind}_size is {size}, but the {kind} corpus has {len(rows)} training rows. Lower it.")
+        raise UserError(
+            f"data.{kind}_size is {size}, but the {kind} corpus has {len(rows)} training rows. Lower it."
+            + " Or take a larger corpus, such as --dialogue chitchat." * (kind == "dialogue")
+        )
     return np.sort(randomness(seed, f"{kind} subset").permutation(rows)[:size])
 
 

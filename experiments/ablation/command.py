@@ -97,6 +97,11 @@ def ablate(
     source, typed = choose_recipe(preset, options, CHAT if prompted else PAPER, any_routed)
     if 10 in (table or ()):  # J needs both judges.
         typed |= {"evaluation.bert": True}
+    if (tra_size or figure or 9 in (table or ())) and load_config(source, typed).data.clearest_pairs:
+        warn("This study varies the number of transfer pairs, so its runs do not keep only the clearest.")
+        typed |= {"data.clearest_pairs": None}
+    if prompted and typed.keys() & {"data.style_text", "data.transfer"} and source == CHAT:
+        typed = {"generation.prompt_s1": ()} | typed  # The preset's prompt asks for Shakespeare.
     config = resolve(load_config(source, typed))
     find_sources(config.data, data_folder(config))
     tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)

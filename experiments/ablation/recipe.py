@@ -28,7 +28,8 @@ def choose_recipe(
         return PAPER, kept
     named = None if own_files else preset or default
     source, typed = choose_source(named, options, lambda config: root / config.name, _on_a_cpu, routed)
-    source = str(preset_as_begun(source, root / load_config(source, typed).name))
+    config = load_config(source, typed)
+    source = str(preset_as_begun(source, root / config.name, root / f"{config.name}-seed{config.seed}"))
     if (kept := _as_in_format_1(source, typed)) and load_config(source, kept) != load_config(source, typed):
         warn("This sweep began when a schedule did not follow --steps, so it keeps its own.")
         return source, kept

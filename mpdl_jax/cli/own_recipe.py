@@ -6,7 +6,7 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.config import Config, samples
 from mpdl_jax.settings.loading import CONFIG, Flat, flatten, load_config, preset_names, with_overrides
 from mpdl_jax.terminal import err, printable_lines, silenced
 
@@ -25,13 +25,16 @@ def own_recipe(
     name = re.sub(r"[^\w+-]+", "_", Path(files[-1]).name.split(".")[0]).strip("_+-")[:50] or "mine"
     style = "styled" if name in ("s0", "everyday") else name
     overrides = {"name": name, "data.styles": ["everyday", style]} | overrides
+    if not samples(typed.generation.reply):  # Then there is nothing to rerank.
+        overrides = {"generation.rerank": 1} | overrides
     device = 0 if on_a_cpu() else 1
     folder = folder_of(with_overrides(Config(), overrides))
-    if (folder / CONFIG).is_file():  # A run keeps its recipe, whatever the device or the release is now.
-        stored = flatten(RunFolder.open(folder).config.model_dump()).items()
+    stored = flatten(RunFolder.open(folder).config.model_dump()) if (folder / CONFIG).is_file() else {}
+    # A run keeps its recipe, whatever the device or the release is now.
+    if stored and not _names_another_base(overrides, stored):
         preset = min(
-            (pair[kind] for kind in (device, 1 - device) for pair in (CHAT, GPT2)),
-            key=lambda preset: len(flatten(load_config(preset, overrides).model_dump()).items() - stored),
+            (pair[kind] for kind in (device, 1 - device) for pair in ((GPT2,) if routed else (CHAT, GPT2))),
+            key=lambda preset: len(flatten(load_config(preset, overrides).model_dump()).items() - stored.items()),
         )
     else:
         chats = not routed and typed.model.form == "joint" and _starts_from_a_chat_base(typed, overrides)
@@ -44,6 +47,12 @@ def other_recipes(preset: str) -> list[str]:
     """Those that the same options may take on another device, or with a routed variant."""
     possible = CHAT + GPT2 if preset in CHAT else GPT2 if preset in GPT2 else ()
     return [other for other in possible if other != preset]
+
+
+def _names_another_base(overrides: Flat, stored: Flat) -> bool:
+    """A run stores a local base by its absolute path."""
+    base = overrides.get("model.base", stored["model.base"])
+    return Path(base).resolve() != Path(stored["model.base"]).resolve()
 
 
 def _starts_from_a_chat_base(typed: Config, overrides: Flat) -> bool:

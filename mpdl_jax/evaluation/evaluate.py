@@ -24,6 +24,7 @@ from mpdl_jax.runs.results import PREDICTIONS, REPLIES, origin, store_results
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err
 
+PROMPTED_NOTICE = "These replies come from the untrained base under a prompt, not from the trained model."
 T = TypeVar("T")
 Reply = Callable[[Sequence[str], int], list[str]]  # (contexts, style) -> replies
 
@@ -49,7 +50,7 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
     if trained and config.method.transfer != "none":
         scores["rewrite"] = rewrite_scores(generator, scorer, data, STYLES)
     scores |= describe(run.path, config, data, generator.weights.step)
-    scores["notices"] += map(str, run.manifest.changes)
+    scores["notices"] += map(str, run.manifest.changes) if trained else [PROMPTED_NOTICE]
     return Evaluated(scores, rows)
 
 

@@ -81,7 +81,8 @@ def scorer_for_run(run: RunFolder, data: PreparedData, settings: Evaluation | No
         return scorer_for(data, run.tokenizer, run.embeddings(), settings, data_dir)
     gpt2 = load_base_model(settings.gpt2)
     # Which rows are too long depends on the tokenizer, and the judges must not.
-    data = prepare(run.config.data.model_copy(update={"history": 0}), gpt2.tokenizer, data_dir, run.config.seed)
+    whole = {"history": 0, "dialogue_size": None, "transfer_size": None, "clearest_pairs": None, "test": ()}
+    data = prepare(run.config.data.model_copy(update=whole), gpt2.tokenizer, data_dir, run.config.seed)
     return scorer_for(data, gpt2.tokenizer, gpt2.embeddings, settings, data_dir)
 
 

@@ -23,7 +23,8 @@ from mpdl_jax.training.state import Frozen, put_frozen, state_layout
 class Weights:
     def __init__(self, run: RunFolder, compute_type: str = "auto", step: int | str | None = None) -> None:
         use_compilation_cache()
-        devices = Devices.of(jax.local_devices()[:1], compute_type, run.config.machine.use_amx)
+        use_amx = run.config.machine.use_amx and run.config.machine.compute_type == "auto"
+        devices = Devices.of(jax.local_devices()[:1], compute_type, use_amx)
         # cuDNN's attention would gain little on scoring's few rows, and would need a trial first.
         self.run, self.devices = run, devices.with_plain_attention()
         self._checkpoints, self.step = Checkpoints(run.path / "checkpoints"), choose_step(run, step)

@@ -7,6 +7,7 @@ import pytest
 
 import mpdl_jax
 from experiments.ablation.recipe import choose_recipe
+from mpdl_jax.cli.own_recipe import own_recipe
 from mpdl_jax.cli.train_options import TrainOptions
 from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.runs.folder import RunFolder
@@ -188,6 +189,18 @@ def test_ones_own_text_takes_the_chat_recipe_unless_it_needs_gpt2(mpdl, toy, toy
     assert (trained[0].method, trained[0].training) == (measured.method, measured.training)
     assert recipe("--base-model", toy.model.base) == recipe("--init-from", toy_run) == (toy.model.base, 0, False)
     assert recipe("--variant", "srjt") == recipe("--set", "model.form=routed") == ("distilbert/distilgpt2", 0, False)
+    assert recipe("--set", "generation.reply.top_k=1")[1] == 16 and trained[-1].generation.rerank == 1
+
+
+def test_a_chat_run_does_not_hold_a_sweep_that_needs_gpt2_to_its_recipe(toy, tmp_path):
+    old = shutil.copytree(ROOT / "tests/faults/stored/format2/run", tmp_path / "mine")
+    (old / "config.yaml").write_text(to_yaml(load_config("_own_chat_cpu", {"data.style_text": ["mine.txt"]})))
+
+    def preset(typed, routed):
+        return own_recipe({"data.style_text": ["mine.txt"]} | typed, lambda _: old, lambda: True, routed)[0]
+
+    assert preset({}, False) == "_own_chat_cpu"
+    assert preset({}, True) == preset({"model.base": toy.model.base}, False) == "_own_cpu"
 
 
 @pytest.mark.parametrize(
