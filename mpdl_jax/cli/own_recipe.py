@@ -51,7 +51,7 @@ def other_recipes(preset: str) -> list[str]:
 
 def _names_another_base(overrides: Flat, stored: Flat) -> bool:
     """A run stores a local base by its absolute path."""
-    base = overrides.get("model.base", stored["model.base"])
+    base = (stored | overrides)["model.base"]
     return Path(base).resolve() != Path(stored["model.base"]).resolve()
 
 
