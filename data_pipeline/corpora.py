@@ -10,10 +10,10 @@ from data_pipeline.downloads import DOWNLOADS, download
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text, split_lines
 from data_pipeline.prepared import RewriteCase
-from data_pipeline.readers import read_aligned, read_files, require_records
+from data_pipeline.readers import files_of, read_aligned, read_files, require_records
 from data_pipeline.readers.tfds import PREFIX as TFDS_PREFIX
-from data_pipeline.records import FIELDS, Corpus, Kind
-from data_pipeline.spec import DataSpec
+from data_pipeline.records import FIELDS, Corpus, Kind, Speaker
+from data_pipeline.spec import DataSpec, Reading
 from data_pipeline.text import restore
 
 SAMPLE = Path(__file__).with_name("sample")
@@ -53,13 +53,14 @@ class Source:
     read: Callable[[], Corpus]
     read_validation: Callable[[], Corpus] | None = None  # Where the makers hold some out.
     read_rewrite_test: Callable[[], RewriteCases] = lambda: ([], [])
+    options: str = ""  # All else that shapes its records.
 
 
 def sources_of(spec: DataSpec) -> dict[Kind, tuple[str, ...]]:
     every: dict[Kind, tuple[str, ...]] = {
         "dialogue": spec.dialogue,
         "transfer": spec.transfer,
-        "text": spec.style_text,
+        "text": speaker_files(spec) if spec.speaker else spec.style_text,
         "test": spec.test,
     }
     return {kind: names for kind, names in every.items() if names}
@@ -86,13 +87,46 @@ def describe_missing(spec: DataSpec, data_dir: Path) -> str | None:
     return "\n".join(["This run needs these files, which no program can download:", *lines])
 
 
-def locate(names: Sequence[str], kind: Kind, data_dir: Path, style_names: tuple[str, ...] = ()) -> Source:
+def locate_in(spec: DataSpec, kind: Kind, data_dir: Path) -> Source:
+    """With `spec.speaker`, the style text is that speaker's, and dialogue from the same files is the others'."""
+    names, speaker = sources_of(spec)[kind], None
+    if spec.speaker and kind in ("text", "dialogue") and names == speaker_files(spec):
+        speaker = Speaker(spec.speaker, others=kind == "dialogue")
+    return locate(names, kind, data_dir, spec.styles, _reading(spec, kind), speaker)
+
+
+def locate_replies(spec: DataSpec, data_dir: Path) -> Source:
+    """The pairs whose reply is `spec.speaker`'s."""
+    speaker = Speaker(spec.speaker or "")
+    return locate(speaker_files(spec), "dialogue", data_dir, spec.styles, _reading(spec, "text"), speaker)
+
+
+def speaker_files(spec: DataSpec) -> tuple[str, ...]:
+    return spec.style_text or spec.dialogue
+
+
+def _reading(spec: DataSpec, kind: Kind) -> Reading:
+    own = "style_text" if spec.style_text else "dialogue"
+    return getattr(spec.reading, own if kind == "text" else kind)
+
+
+def locate(
+    names: Sequence[str],
+    kind: Kind,
+    data_dir: Path,
+    style_names: tuple[str, ...] = (),
+    reading: Reading | None = None,
+    speaker: Speaker | None = None,
+) -> Source:
     name = names[0]
     if len(names) > 1 or name not in FILES:
-        files = [] if name.startswith(TFDS_PREFIX) else [Path(name) for name in names]
-        tcfc = len(names) == 1 and Path(name).name in [Path(file).name for file in FILES["tcfc"].get(kind, [])]
-        read = partial(_read_labelled, files[0], kind) if tcfc else partial(read_files, names, kind, style_names)
-        return Source(" and ".join(names), files, read)
+        files = [] if name.startswith(TFDS_PREFIX) else files_of(names, kind)[0]
+        if len(names) == 1 and Path(name).name in [Path(file).name for file in FILES["tcfc"].get(kind, [])]:
+            return Source(name, files, partial(_read_labelled, files[0], kind))
+        read = partial(read_files, names, kind, style_names, reading, speaker)
+        return Source(" and ".join(names), files, read, options=repr((len(names), reading, speaker)))
+    if speaker:
+        raise UserError(f"The corpus `{name}` names no speakers. Give --speaker a script or a chat as --style-text.")
     if kind not in FILES[name]:
         raise UserError(f"The corpus `{name}` has no {kind} part. For a file of that name, write ./{name}.")
     if name == "chitchat":

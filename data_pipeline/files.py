@@ -1,9 +1,10 @@
 """Bytes -> text, for files as people really save them."""
 
-import codecs
 import gzip
 import hashlib
 import io
+import logging
+import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,34 +16,38 @@ import charset_normalizer
 from data_pipeline import limits
 from data_pipeline.errors import UserError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # Among all that it knows, the library misreads short texts.
+_UNMARKED = ["utf_16_le", "utf_16_be"]  # It takes `café` for Chinese in these, so they need a zero byte.
 _OTHER_FORMATS = {
     b"PK\3\4": "a zip, Excel or Word file",
     b"%PDF-": "a PDF",
     b"PAR1": "a Parquet file",
     b"{\\rtf": "an RTF file",
 }
-_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 _LONG_LINE = re.compile(rf"^[^\n]{{{limits.MAX_LINE_CHARACTERS + 1}}}", re.MULTILINE)
+_log = logging.getLogger(__name__)
 
 
 def read_text(path: Path, long_lines: bool = False) -> str:
-    """With `\\n` line ends and no byte-order mark."""
-    text = _decode(_read_bytes(path), path).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise UserError(f"{path}, line {line}: a zero byte, so this is not text. Save it as UTF-8 text.")
+    text, encoding = read_decoded(path)
+    if encoding:
+        _log.warning("%s is not UTF-8, and was read as %s.", path, encoding)
     if not long_lines:
         check_line_lengths(text, path)
     return text
 
 
-def check_line_lengths(text: str, path: Path) -> None:
+def read_decoded(path: Path) -> tuple[str, str | None]:
+    """With `\\n` line ends and no byte-order mark, and the name of its encoding unless that is UTF-8."""
+    text, encoding = _decode(_read_bytes(path), path)
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path}, line {line}: a zero byte, so this is not text. Save it as UTF-8 text.")
+    return text, encoding
+
+
+def check_line_lengths(text: str, path: Path | str) -> None:
     if long := _LONG_LINE.search(text):
         raise _too_long(path, text.count("\n", 0, long.start()) + 1)
 
@@ -58,13 +63,19 @@ def stream_lines(stream: BinaryIO, name: str) -> Iterator[str]:
     try:
         if buffered.peek(2)[:2] == b"\x1f\x8b":
             buffered = io.BufferedReader(gzip.GzipFile(fileobj=buffered))  # type: ignore[type-var,arg-type]
-        encoding = _wide_encoding(buffered.peek(4096)[:4096]) or "utf-8-sig"
-        lines = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
+        # Only wide encodings have zero bytes, and only they cannot be cut into lines first.
+        wide = (
+            _decode(start[: len(start) // 4 * 4], name)[1] if b"\0" in (start := buffered.peek(4096)[:4096]) else None
+        )
+        lines = io.TextIOWrapper(buffered, wide or "utf-8-sig", errors="surrogateescape")
         for number, line in enumerate(iter(lambda: lines.readline(limits.MAX_LINE_CHARACTERS + 2), ""), 1):
             line = line.removesuffix("\n")
             if len(line) > limits.MAX_LINE_CHARACTERS:
                 raise _too_long(name, number)
-            yield line if line.isascii() else _decode(line.encode(errors="surrogateescape"), name, number)
+            text, encoding = (line, None) if line.isascii() else _decode(line.encode(errors="surrogateescape"), name)
+            if encoding:
+                _log.warning("%s, line %d is not UTF-8, and was read as %s.", name, number, encoding)
+            yield text
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"Cannot read {name} ({error}). Give it UTF-8 text, one text a line.") from error
 
@@ -106,30 +117,15 @@ def _read_bytes(path: Path) -> bytes:
     return content
 
 
-def _wide_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 20:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
-def _decode(content: bytes, name: Path | str, first_line: int = 1) -> str:
-    encoding = _wide_encoding(content[:4096]) or "utf-8"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + first_line
-        problem = f"{name}, line {line}: this is not valid {encoding.upper()}"
-    if encoding == "utf-8" and not _UTF8_SEQUENCE.search(content):
-        # Western text has an accent here and there. Other alphabets have long runs of high bytes.
-        if not re.search(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{5}", content):
-            return content.decode("cp1252")
-        if guess := charset_normalizer.from_bytes(content[: 2**16]).best():
-            problem += f" (it may be {guess.encoding})"
-    raise UserError(f"{problem}. Save the whole file as UTF-8.")
+def _decode(content: bytes, name: Path | str) -> tuple[str, str | None]:
+    possible = _ENCODINGS + _UNMARKED * (b"\0" in content)
+    matches = charset_normalizer.from_bytes(content, threshold=math.inf, cp_isolation=possible)
+    # The library ranks by how usual a text looks, so one odd character would turn valid UTF-8 into Windows-1252.
+    best = next((match for match in matches if match.encoding == "utf_8" and b"\0" not in content), matches.best())
+    if best is None:
+        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save the whole file as UTF-8.")
+    names = {"utf_8": None, "cp1252": "Windows-1252"}
+    return str(best), names.get(best.encoding, best.encoding.upper().replace("_", "-"))
 
 
 def _too_long(name: Path | str, line: int) -> UserError:

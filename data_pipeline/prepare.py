@@ -9,14 +9,15 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
 from data_pipeline.batches import randomness
-from data_pipeline.corpora import RewriteCases, Source, describe_missing, locate, sources_of
+from data_pipeline.corpora import RewriteCases, Source, describe_missing, locate_in, locate_replies, sources_of
 from data_pipeline.errors import UserError
 from data_pipeline.files import open_file
+from data_pipeline.phrases import pairs_from
 from data_pipeline.prepared import Corpora, CorpusStatistics, History, PreparedData, Sentences, TestRow
 from data_pipeline.records import Corpus, Kind
 from data_pipeline.selection import clarity
 from data_pipeline.spec import DataSpec
-from data_pipeline.token_cache import Tokenized, fingerprint, records_checksum, tokenized
+from data_pipeline.token_cache import SHOWN_RECORDS, Tokenized, fingerprint, records_checksum, tokenized
 from data_pipeline.tokenizer import Tokenizer
 
 ROLES = {"dialogue": "dialogue", "transfer": "transfer", "text": "style_text", "test": "test"}
@@ -27,11 +28,11 @@ RowNumbers = Int[np.ndarray, " rows"]
 
 def find_sources(spec: DataSpec, data_dir: Path) -> dict[Kind, Source]:
     """Quick, apart from downloads, so that a missing file is reported before anything slow starts."""
-    if not spec.dialogue or not (spec.transfer or spec.style_text):
+    if not spec.dialogue or not (spec.transfer or spec.style_text or spec.speaker):
         raise UserError("A run needs dialogue and text in the target style. Name a preset, or give --style-text FILE.")
     if missing := describe_missing(spec, data_dir):
         raise UserError(f"{missing}\nPut them there, or name their folder with --data-dir.")
-    sources = {kind: locate(names, kind, data_dir, spec.styles) for kind, names in sources_of(spec).items()}
+    sources = {kind: locate_in(spec, kind, data_dir) for kind in sources_of(spec)}
     for path in (path for source in sources.values() for path in source.files):
         open_file(path).close()
     return sources
@@ -40,7 +41,15 @@ def find_sources(spec: DataSpec, data_dir: Path) -> dict[Kind, Source]:
 def prepare(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, seed: int) -> PreparedData:
     if spec.history and tokenizer.template.between_turns is None:
         raise UserError("This base has no template for earlier turns. Choose a chat model, or set data.history=0.")
-    data = _prepare(find_sources(spec, data_dir), spec, tokenizer, seed)
+    sources = find_sources(spec, data_dir)
+    if spec.phrase_pairs and not spec.transfer:
+        data = _prepare(sources | {"transfer": pairs_from(sources["text"])}, spec, tokenizer, seed)
+        # Judges that learned from made pairs would look for the set phrases alone.
+        data = replace(data, whole=_without_pairs(data.whole), validation=_without_pairs(data.validation))
+    else:
+        data = _prepare(sources, spec, tokenizer, seed)
+    if spec.speaker:
+        data = _with_replies(data, locate_replies(spec, data_dir), spec, tokenizer)
     if spec.history:
         rows = randomness(0, "history").permutation(len(data.train.contexts))[:HISTORY_PROBES]
         whole = data.train.conversations(rows, tokenizer, spec)
@@ -55,13 +64,13 @@ def prepare(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, seed: int) -> 
 
 def prepare_transfer(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path) -> PreparedData:
     """The transfer corpus alone, which is all that judges need."""
-    return _prepare({"transfer": locate(spec.transfer, "transfer", data_dir, spec.styles)}, spec, tokenizer, 0)
+    return _prepare({"transfer": locate_in(spec, "transfer", data_dir)}, spec, tokenizer, 0)
 
 
 def checksums_of_tests(spec: DataSpec, data_dir: Path) -> dict[str, str | None]:
     """Of what scoring would read now: the test file, and the transfer corpus's test split if it has one."""
-    cases = locate(spec.transfer, "transfer", data_dir, spec.styles).read_rewrite_test() if spec.transfer else ([], [])
-    test = records_checksum(locate(spec.test, "test", data_dir, spec.styles).read()) if spec.test else None
+    cases = locate_in(spec, "transfer", data_dir).read_rewrite_test() if spec.transfer else ([], [])
+    test = records_checksum(locate_in(spec, "test", data_dir).read()) if spec.test else None
     return {"test_checksum": test, "rewrite_test_checksum": cases_checksum(cases)}
 
 
@@ -96,6 +105,8 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
             len(held_out[kind]),
             part.about["mean_words"],
             left_out[kind],
+            part.about["layout"],
+            part.about["samples"],
         )
         for kind, part in parts.items()
     ]
@@ -107,9 +118,8 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
         if read_validation := sources["test"].read_validation:
             validation_rows = _test_rows(read_validation())
         words = np.mean([len(text.split()) for row in test for text in row[1:]])
-        statistics.append(
-            CorpusStatistics("test", sources["test"].name, len(test), 0, float(words), dict(corpus.left_out))
-        )
+        about = float(words), dict(corpus.left_out), corpus.layout, corpus.samples(SHOWN_RECORDS)
+        statistics.append(CorpusStatistics("test", sources["test"].name, len(test), 0, *about))
         checksums["test"] = records_checksum(corpus)
 
     # A smaller transfer corpus leaves the style text whole, as in the paper's Table 9.
@@ -118,6 +128,25 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
     warnings = _leaks(test, parts, read)
     validation = _corpora(parts, held_out)
     return PreparedData(train, validation, whole, test, rewrite_test, statistics, checksums, warnings, validation_rows)
+
+
+def _with_replies(data: PreparedData, source: Source, spec: DataSpec, tokenizer: Tokenizer) -> PreparedData:
+    """A speaker may have no reply that can be used, as in a table of speeches. Their lines still give the style."""
+    try:
+        part = tokenized(source, "dialogue", tokenizer, spec.model_copy(update={"validation_size": 0}))
+    except UserError as error:
+        return replace(data, warnings=[*data.warnings, f"No reply of {spec.speaker} is trained on. {error}"])
+    about = [part.about[key] for key in ("mean_words", "left_out", "layout", "samples")]
+    return replace(
+        data,
+        train=replace(data.train, styled_pairs=(part.side(0), part.side(1))),
+        statistics=[*data.statistics, CorpusStatistics("speaker_replies", source.name, len(part.lengths), 0, *about)],
+        checksums=data.checksums | {"speaker_replies": part.about["checksum"]},
+    )
+
+
+def _without_pairs(corpora: Corpora) -> Corpora:
+    return replace(corpora, transfer_s0=Sentences.of([]), transfer_s1=Sentences.of([]))
 
 
 def _test_rows(corpus: Corpus) -> list[TestRow]:

@@ -70,6 +70,7 @@ class Corpora:
     transfer_s1: Sentences
     style_text: Sentences
     history: History | None = None
+    styled_pairs: tuple[Sentences, Sentences] | None = None  # The contexts and replies of data.speaker.
 
     def conversations(self, rows: Int[np.ndarray, " chosen"], tokenizer: Tokenizer, spec: DataSpec) -> list[Tokens]:
         """These contexts as sources, each with the earlier turns that `spec` asks for and has room for."""
@@ -90,17 +91,23 @@ class RewriteCase(NamedTuple):
 
 
 class CorpusStatistics(NamedTuple):
-    role: str  # dialogue, transfer, style_text or test
+    role: str  # dialogue, transfer, style_text, speaker_replies or test
     source: str
     train_rows: int
     validation_rows: int
     mean_words: float
     left_out: dict[str, int]  # reason -> rows
+    layout: str = ""
+    samples: Sequence[Sequence[str]] = ()
 
     def __str__(self) -> str:
         held_out = f", {self.validation_rows:,} held out" if self.validation_rows else ""
         reasons = ", ".join(f"{count:,} ({reason})" for reason, count in self.left_out.items())
         return f"{self.role}: {self.source}, {self.train_rows:,} rows{held_out}{reasons and f'; left out: {reasons}'}"
+
+    def lines(self) -> list[str]:
+        """With how it was understood."""
+        return [str(self), f"  read as: {self.layout}", *(f"  {'  |  '.join(record)}" for record in self.samples)]
 
 
 @dataclass(frozen=True)

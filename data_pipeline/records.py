@@ -1,12 +1,13 @@
-"""What a reader returns: records, and an account of all that it left out."""
+"""What every reader fills: records, made from pairs or from conversations, and an account of all that was left out."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Literal
+from itertools import groupby, pairwise
+from typing import Literal, NamedTuple
 
 from data_pipeline.errors import UserError
+from data_pipeline.spec import Reading
 from data_pipeline.text import restore
 
 Kind = Literal["dialogue", "transfer", "text", "test"]
@@ -26,6 +27,21 @@ _STYLES = {
     "formal": "1",
     "shakespeare": "1",
 }
+_TOOLS = {"developer", "tool", "function", "observation", "function_call"}
+_CHAT_ROLES = {"user", "human", "assistant", "gpt"}
+
+
+class Turn(NamedTuple):
+    text: str
+    where: str
+    speaker: str | None = None
+
+
+class Speaker(NamedTuple):
+    """Whose lines and replies to keep."""
+
+    name: str
+    others: bool = False  # Everyone else's instead.
 
 
 @dataclass
@@ -33,13 +49,21 @@ class Corpus:
     kind: Kind
     source: str
     style_names: tuple[str, ...] = ()
+    reading: Reading = field(default_factory=Reading)
+    speaker: Speaker | None = None
     layout: str = ""  # How it was understood.
     records: list[tuple[str, ...]] = field(default_factory=list)
     conversations: list[int] = field(default_factory=list)  # For each record; -1 if it stands alone.
+    places: dict[int, tuple[list[Turn], int]] = field(default_factory=dict)  # A record's reply, among its turns.
+    speakers: Counter[str] = field(default_factory=Counter)  # Their messages, kept or not.
     left_out: Counter[str] = field(default_factory=Counter)
     first_left_out: dict[str, str] = field(default_factory=dict)  # reason -> where
 
-    def add(self, cells: Sequence[str], where: str, conversation: int = -1) -> None:
+    def add(self, cells: Sequence[str], where: str, conversation: int = -1, speaker: str | None = None) -> None:
+        """`speaker` said the last cell."""
+        if self.speaker and (_same_name(speaker) == _same_name(self.speaker.name)) == self.speaker.others:
+            self.skip("said by the chosen speaker" if self.speaker.others else "said by another speaker", where)
+            return
         record = tuple(map(restore, cells))
         if not all(record):
             self.skip(f"empty {FIELDS[self.kind][record.index('')]}", where)
@@ -49,15 +73,65 @@ class Corpus:
         self.records.append(record)
         self.conversations.append(conversation)
 
-    def add_conversation(self, turns: Sequence[str], where: str) -> None:
+    def add_conversation(self, messages: Iterable[Turn]) -> None:
+        """As dialogue, each turn with the next. As style text, each message."""
+        spoken, messages = [], list(messages)
+        silent = _not_speakers(messages)
+        for message in messages:
+            if self.kind not in ("dialogue", "text"):
+                raise self.error(
+                    message.where,
+                    f"this is a conversation, but a {self.kind} record needs {', '.join(FIELDS[self.kind])}. "
+                    "Use the file as dialogue or as style text.",
+                )
+            if _same_name(message.speaker) in silent:
+                self.skip("system or tool message", message.where)
+            else:
+                spoken.append(message)
+        self.speakers.update(message.speaker for message in spoken if message.speaker)
+        if self.kind == "text":
+            for message in spoken:
+                self.add([message.text], message.where, speaker=message.speaker)
+            return
+        turns = _merged(spoken)
+        if len(turns) == 1:
+            self.skip("conversation without a reply", turns[0].where)
         number = len(self.records) if len(turns) > 2 else -1
-        if len(turns) < 2:
-            self.skip("conversation without a reply", where)
-        for pair in pairwise(turns):
-            self.add(pair, where, number)
+        for place, (context, reply) in enumerate(pairwise(turns), 1):
+            row = len(self.records)
+            self.add((context.text, reply.text), reply.where, number, reply.speaker)
+            if self.speaker and len(self.records) > row:
+                self.places[row] = turns, place
 
-    def skip(self, reason: str, where: str) -> None:
-        self.left_out[reason] += 1
+    def turns_before(self, row: int, earlier: int) -> list[str]:
+        """A record's context, after at most so many earlier turns."""
+        if row in self.places:  # The records between one speaker's replies are not kept.
+            turns, place = self.places[row]
+            return [
+                *(restore(turn.text) for turn in turns[max(place - 1 - earlier, 0) : place - 1]),
+                self.records[row][0],
+            ]
+        first = row
+        while row - first < earlier and self.follows(first):
+            first -= 1
+        return [record[0] for record in self.records[first : row + 1]]
+
+    def follows(self, row: int) -> bool:
+        """Whether its context is the reply of the record before it, in one conversation."""
+        numbers, records = self.conversations, self.records
+        return row > 0 and numbers[row] == numbers[row - 1] >= 0 and records[row][0] == records[row - 1][-1]
+
+    def samples(self, count: int) -> list[list[str]]:
+        """Evenly spaced records, each as lines to show."""
+        rows = sorted({number * len(self.records) // count for number in range(count)})
+        named = (zip(FIELDS[self.kind], self.records[row], strict=True) for row in rows)
+        return [[f"{name}: {text[:300]}{'…' * (len(text) > 300)}" for name, text in record] for record in named]
+
+    def has_speaker(self, name: str) -> bool:
+        return _same_name(name) in map(_same_name, self.speakers)
+
+    def skip(self, reason: str, where: str, count: int = 1) -> None:
+        self.left_out[reason] += count
         self.first_left_out.setdefault(reason, where)
 
     def error(self, where: str, problem: str) -> UserError:
@@ -68,3 +142,25 @@ class Corpus:
         if (style := styles.get(label.lower().removesuffix(".0"))) is None:
             raise self.error(where, f"the style is {label[:40]!r}. Use 0 for the everyday style and 1 for the other.")
         return style
+
+
+def unnamed(texts: Iterable[str], where: str) -> list[Turn]:
+    return [Turn(text, where) for text in texts]
+
+
+def _same_name(speaker: str | None) -> str:
+    return " ".join((speaker or "").casefold().split())
+
+
+def _not_speakers(messages: Sequence[Turn]) -> set[str]:
+    """In task-oriented corpora the system is the one who replies, and a play may have a Developer."""
+    names = [_same_name(message.speaker) for message in messages]
+    replies = len(set(names) - {"system"}) == 1 and "system" in names[1:] and names[0] != "system"
+    return (set() if replies else {"system"}) | (_TOOLS if _CHAT_ROLES.intersection(names) else set())
+
+
+def _merged(messages: Sequence[Turn]) -> list[Turn]:
+    """Messages in a row from one speaker are one turn."""
+    runs = groupby(enumerate(messages), lambda numbered: _same_name(numbered[1].speaker) or numbered[0])
+    turns = ([message for _, message in run] for _, run in runs)
+    return [turn[0]._replace(text=" ".join(message.text for message in turn)) for turn in turns]

@@ -1,6 +1,6 @@
 """Which corpora a run uses: the `data` section of its config."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
@@ -15,8 +15,30 @@ def _as_tuple(value: Any) -> Any:
     return () if value is None else (value,) if isinstance(value, str) else value
 
 
-# A corpus's name, a file, two line-aligned files, `tfds:NAME`, or nothing.
-Source = Annotated[tuple[str, ...], BeforeValidator(_as_tuple), Field(max_length=2)]
+# A corpus's name, `tfds:NAME`, files or folders, or nothing.
+Source = Annotated[tuple[str, ...], BeforeValidator(_as_tuple)]
+
+
+def _as_columns(value: Any) -> Any:
+    items = value.split(",") if isinstance(value, str) else value
+    return tuple(map(str, items)) if isinstance(items, list | tuple) else items
+
+
+class Reading(Settings):
+    """What settles a file that could be read in two ways."""
+
+    columns: Annotated[tuple[str, ...], BeforeValidator(_as_columns)] = ()
+    header: bool | None = None
+    layout: Literal["lines", "prose", "script", "table", "aligned"] | None = None
+    prose: Literal["speech", "narration", "all"] | None = None
+    markup: Literal["keep", "strip"] | None = None
+
+
+class Readings(Settings):
+    dialogue: Reading = Reading()
+    transfer: Reading = Reading()
+    style_text: Reading = Reading()
+    test: Reading = Reading()
 
 
 class DataSpec(Settings):
@@ -24,6 +46,8 @@ class DataSpec(Settings):
     transfer: Source = ()
     style_text: Source = ()  # Empty: the S1 side of the transfer corpus.
     test: Source = ()  # Empty: held-out contexts, without references.
+    speaker: str | None = None  # Their lines are the style text, and their replies are training pairs.
+    reading: Readings = Readings()
     styles: tuple[str, str] = ("everyday", "styled")
     max_tokens: Annotated[int, Field(ge=2, le=500)] = 44  # For each side of a training row.
     history: Annotated[int, Field(ge=0, multiple_of=2)] = 0  # The most earlier turns before a training context.
@@ -31,3 +55,4 @@ class DataSpec(Settings):
     dialogue_size: PositiveInt | None = None  # Nested, seeded subsets of the training rows.
     transfer_size: PositiveInt | None = None
     clearest_pairs: PositiveInt | None = None  # Train on at most so many transfer pairs: see selection.py.
+    phrase_pairs: bool = False  # Without transfer pairs, make some from the style text: see phrases.py.

@@ -13,6 +13,7 @@ _JOINS = [
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in (
         (r"(?<=\w) (n['’]t|['’](?:s|m|re|ve|ll|d))(?![\w'’])", r"\1"),
+        (r"\b((?:do|does|did|is|are|was|were|has|have|had|would|should|could|ca|wo|ai)n) (['’]t)\b", r"\1\2"),
         (r"(?<=\w) (['’]) (s|t|m|re|ve|ll|d)\b", r"\1\2"),
         (r"(?<=\w) ' ", "' "),  # i ' th ' world
         (r"`` ?(.{0,500}?) ?''", r'"\1"'),

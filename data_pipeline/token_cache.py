@@ -21,6 +21,7 @@ from data_pipeline.storage import cache_folder, replacing, write_text
 from data_pipeline.tokenizer import Tokenizer
 
 CHUNK_ROWS = 20_000
+SHOWN_RECORDS = 3
 _ARRAYS = ("tokens", "lengths", "utf8", "utf8_lengths", "held_out", "follows", "fingerprints")
 
 
@@ -32,7 +33,7 @@ class Tokenized(NamedTuple):
     held_out: Bool[np.ndarray, " rows"]
     follows: Bool[np.ndarray, " rows"]  # Whether its context is the reply of the row before, in one conversation.
     fingerprints: UInt64[np.ndarray, "rows sides"]
-    about: dict[str, Any]  # checksum, mean_words, left_out
+    about: dict[str, Any]  # checksum, mean_words, left_out, layout, samples
 
     def side(self, side: int) -> Sentences:
         def spans(lengths: Int[np.ndarray, "rows sides"]) -> tuple[np.ndarray, np.ndarray]:
@@ -61,6 +62,7 @@ def tokenized(source: Source, kind: str, tokenizer: Tokenizer, spec: DataSpec) -
         _code_version(),
         checksum(source.files),
         [path.name for path in source.files] if is_path(source.name) else source.name,  # How those files are read.
+        source.options,
         kind,
         tokenizer.checksum,
         spec.max_tokens,
@@ -131,6 +133,7 @@ def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized
     texts = [text for record, fits in zip(records, kept, strict=True) if fits for text in record]
     mean_words = sum(text.count(" ") + 1 for text in texts) / len(texts)
     about = {"checksum": records_checksum(corpus), "mean_words": mean_words, "left_out": dict(left_out)}
+    about |= {"layout": corpus.layout, "samples": corpus.samples(SHOWN_RECORDS)}
     fingerprints = np.fromiter(map(fingerprint, texts), np.uint64, len(texts)).reshape(-1, sides)
     utf8 = np.frombuffer("".join(texts).encode(), np.uint8)
     sizes = np.fromiter((len(text.encode()) for text in texts), np.int32, len(texts)).reshape(-1, sides)
@@ -144,11 +147,8 @@ def _follows(
     corpus: Corpus, held_out: Bool[np.ndarray, " rows"], kept: Bool[np.ndarray, " rows"]
 ) -> Bool[np.ndarray, " rows"]:
     """A turn that was left out breaks the chain, and so does the border of the held-out rows."""
-    follows, records, numbers = np.zeros(len(kept), bool), corpus.records, corpus.conversations
-    follows[1 : len(records)] = [
-        numbers[row] == numbers[row - 1] >= 0 and records[row][0] == records[row - 1][-1]
-        for row in range(1, len(records))
-    ]
+    follows = np.zeros(len(kept), bool)
+    follows[: len(corpus.records)] = list(map(corpus.follows, range(len(corpus.records))))
     return follows & np.roll(kept, 1) & (np.roll(held_out, 1) == held_out)
 
 

@@ -53,6 +53,10 @@ class Tokenizer:
         starts[[number for piece, number in self._backend.get_vocab().items() if piece.startswith(("Ġ", "▁"))]] = True
         return starts
 
+    @cached_property
+    def sentence_ends(self) -> tuple[int, ...]:
+        return tuple(number for number in map(self._backend.token_to_id, ".!?") if number is not None)
+
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         """Each text as one turn, without the template's tokens around it."""
         lead, skipped = self.template.lead, self.template.lead_tokens

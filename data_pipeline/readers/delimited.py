@@ -13,7 +13,7 @@ from data_pipeline.files import split_lines
 
 SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"\t]|"")*+"(?![^\t\n])')
-_DECLARED = re.compile(r'"?sep=(.)"?(?=\n)', re.IGNORECASE)
+_DECLARED = re.compile(r'"?sep=([^"\n ])"?(?=\n)', re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -25,11 +25,9 @@ def guess_separator(text: str, is_header: Callable[[Sequence[str]], bool]) -> tu
     """The likeliest separator, and whether it is certain because the file declares it or has a known header."""
     if declared := _DECLARED.match(text):
         return declared[1], True
-    start = text[: 2**17]
     scores: dict[str, tuple[int, float]] = {}
     for separator in SEPARATORS:
-        quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
-        rows = [cells for cells in csv.reader(io.StringIO(start), delimiter=separator, quoting=quoting) if any(cells)]  # type: ignore[arg-type]
+        rows = sample_rows(text, separator)
         widths = Counter(len(cells) for cells in rows if len(cells) > 1)
         headed = any(len(cells) > 1 and is_header([cell.strip('"') for cell in cells]) for cells in rows[:10])
         if widths and (headed or sum(widths.values()) >= len(rows) / 2):
@@ -37,6 +35,13 @@ def guess_separator(text: str, is_header: Callable[[Sequence[str]], bool]) -> tu
             scores[separator] = (headed, 2 if separator == "\t" else max(widths.values()) / len(rows))
     best = max(scores, key=scores.__getitem__, default=None)
     return best, best is not None and bool(scores[best][0])
+
+
+def sample_rows(text: str, separator: str) -> list[list[str]]:
+    """Those of the text's start, read without complaint."""
+    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    reader = csv.reader(io.StringIO(text[: 2**17]), delimiter=separator, quoting=quoting)  # type: ignore[arg-type]
+    return [cells for cells in reader if any(cells)]
 
 
 def read_rows(text: str, separator: str, name: str) -> list[Row]:

@@ -1,117 +1,182 @@
-"""JSON, JSON Lines and other named fields -> records."""
+"""Objects with named fields, from JSON, Parquet or TFDS -> records."""
 
-import json
-import re
-from collections.abc import Iterator, Mapping
-from itertools import groupby
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
-from data_pipeline import limits
-from data_pipeline.errors import UserError
-from data_pipeline.files import split_lines
-from data_pipeline.readers.fields import find_fields
-from data_pipeline.records import FIELDS, Corpus
+from data_pipeline.readers.fields import columns_advice, describe_columns, find, find_columns
+from data_pipeline.readers.messages import Keys, read_messages, without_numbers
+from data_pipeline.readers.scripts import transcript
+from data_pipeline.readers.values import name_of, text_of
+from data_pipeline.records import FIELDS, Corpus, Turn, unnamed
 
-_CONVERSATION_KEYS = ("messages", "conversations", "conversation", "turns", "dialog", "dialogue")
-_TEXT_KEYS = ("content", "value", "text", "utterance")
-_SPEAKER_KEYS = ("role", "from", "speaker", "sender")
-_NOT_SPEAKERS = ("system", "developer", "tool", "function", "observation", "function_call")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def parse_json(text: str, name: str, line: int = 1) -> Any:
-    too_deep = UserError(f"{name}, line {line}: JSON nested more than {limits.MAX_JSON_DEPTH} deep. Flatten it.")
-    try:
-        value = json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{name}, line {line + error.lineno - 1}: not valid JSON ({error.msg}). Fix or remove it."
-        ) from error
-    except ValueError as error:
-        raise UserError(f"{name}, line {line}: a number has too many digits. Put it in quotes.") from error
-    except RecursionError:
-        raise too_deep from None
-    level = [value]
-    for _ in range(limits.MAX_JSON_DEPTH + 1):
-        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [child for children in nested for child in children]):
-            return value
-    raise too_deep
+Items = Sequence[tuple[str, Any]]  # Each with where it stands.
+SAMPLE_ITEMS = 200
+_CONVERSATION_KEYS = (
+    *("messages", "conversations", "conversation", "turns", "dialog", "dialogue"),
+    *("utterances", "log", "chat", "content", "data", "chosen"),
+)
 
 
-def json_lines(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(split_lines(text), 1):
-        if line.strip():
-            yield f"line {number}", parse_json(line, name, number)
-
-
-def looks_like_json(text: str) -> bool:
-    return bool(re.match(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*[{\["])', text[:1000]))
-
-
-def read_json(text: str, corpus: Corpus, lines: bool) -> None:
-    first, _, rest = text.strip().partition("\n")
-    if (lines and not rest) or (rest and _is_json(first)):
-        corpus.layout = "JSON Lines"
-        items = json_lines(text, corpus.source)
-    else:
-        corpus.layout = "JSON"
-        items = _items(parse_json(text, corpus.source), corpus)
-    for where, item in items:
-        add_item(item, where, corpus)
-
-
-def add_item(item: Any, where: str, corpus: Corpus) -> None:
-    fields = FIELDS[corpus.kind]
-    if isinstance(item, Mapping):
-        lowered = {str(key).lower(): value for key, value in item.items()}
-        places = find_fields(list(lowered), corpus)
-        turns = next((lowered[key] for key in _CONVERSATION_KEYS if isinstance(lowered.get(key), list | Mapping)), None)
-        if turns is not None and corpus.kind == "dialogue":
-            item = _rows(turns) if isinstance(turns, Mapping) else turns
-        elif None not in places:
-            item = [list(lowered.values())[place or 0] for place in places]
-        elif corpus.records:
-            return corpus.skip("missing field", where)
-        else:
-            raise corpus.error(
-                where, f"the fields are {', '.join(list(lowered)[:12])[:200]}. Name them {', '.join(fields)}."
-            )
-        if turns is None or corpus.kind != "dialogue":
-            return corpus.add([_text(value, where, corpus) for value in item], where)
-    if corpus.kind == "dialogue" and isinstance(item, list):
-        return corpus.add_conversation(_turns(item, where, corpus), where)
-    values = item if isinstance(item, list) else [item]
-    if len(values) != len(fields):
-        raise corpus.error(where, f"{len(values)} values, but a {corpus.kind} record needs {', '.join(fields)}.")
-    return corpus.add([_text(value, where, corpus) for value in values], where)
-
-
-def _is_json(line: str) -> bool:
-    try:
-        json.loads(line, strict=False)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _items(document: Any, corpus: Corpus) -> Iterator[tuple[str, Any]]:
+def items_of(document: Any, corpus: Corpus) -> Items:
+    """The records or conversations of a whole JSON document."""
+    if isinstance(document, dict) and isinstance(document.get("chats"), dict):  # All of a Telegram account's.
+        document = document["chats"].get("list", [])
     if isinstance(document, dict):
-        known = None not in find_fields(list(document), corpus)
+        known = find_columns(list(document), corpus) is not None
         lists = [value for value in document.values() if isinstance(value, list)]
         if known and len(lists) == len(document) and len({len(column) for column in lists}) == 1:
             document = _rows(document)
         elif known or any(key in document for key in ("messages", "turns")):
             document = [document]
-        elif len(lists) == 1:  # {"data": [...]}, unless the list is one conversation's turns.
-            spoken = lists[0] and isinstance(lists[0][0], dict) and any(key in lists[0][0] for key in _SPEAKER_KEYS)
-            document = [document] if spoken else lists[0]
-        else:  # Records by id.
-            document = list(document.values()) if all(isinstance(v, dict) for v in document.values()) else [document]
-    return (
-        (f"item {number}", item)
-        for number, item in enumerate(document if isinstance(document, list) else [document], 1)
-    )
+        elif len(lists) == 1:  # Such as {"data": [...]}
+            document = lists[0]
+        elif all(isinstance(value, dict) for value in document.values()):  # Records by id.
+            document = list(document.values())
+        elif len(lists) == len(document) and not any(key in document for key in _CONVERSATION_KEYS):
+            document = _training_split(document, corpus)
+    document = document if isinstance(document, list) else [document]
+    return [(f"item {number}", item) for number, item in enumerate(document, 1)]
+
+
+def read_items(items: Items, corpus: Corpus) -> None:
+    items, reader = [(where, _lowered(item)) for where, item in items], _Reader(corpus)
+    if all(isinstance(item, dict) and reader.turns_of(item) is None for _, item in items):
+        keys = reader.keys_of([item for _, item in items[:SAMPLE_ITEMS]])
+        labelled = "text" in keys and "speaker" not in keys and reader.transcript_of(items[0][1], "")
+        if "text" in keys and not labelled:
+            reader.describe(keys)
+            return read_messages(items, keys, corpus)
+    for where, item in items:
+        reader.add(item, where)
+    return None
+
+
+class _Reader:
+    def __init__(self, corpus: Corpus) -> None:
+        self.corpus, self.described = corpus, False
+        self.talks = corpus.kind in ("dialogue", "text")
+        self.columns = cache(lambda names: find_columns(names, corpus))  # Most objects of a file have the same keys.
+        self.find = cache(find)
+
+    def add(self, item: Any, where: str) -> None:
+        corpus, fields = self.corpus, FIELDS[self.corpus.kind]
+        if isinstance(item, dict):
+            self._add_object(item, where)
+        elif isinstance(item, list) and (corpus.kind == "dialogue" or (self.talks and self._are_messages(item))):
+            self._add_conversation(item, where)
+        elif len(values := item if isinstance(item, list) else [item]) == len(fields):
+            corpus.add([text_of(value, where, corpus) for value in values], where)
+        else:
+            raise corpus.error(where, f"{len(values)} values, but a {corpus.kind} record needs {', '.join(fields)}.")
+
+    def turns_of(self, item: Mapping[str, Any]) -> list[Any] | None:
+        """The messages of an object that is a whole conversation."""
+        if not self.talks or (self.corpus.reading.columns and self.columns(tuple(item))):
+            return None
+        for key in _CONVERSATION_KEYS:
+            turns = item.get(key)
+            turns = _rows(turns) or None if isinstance(turns, Mapping) else turns
+            # A message's own content may be a list of parts.
+            if isinstance(turns, list) and (key != "content" or self._are_messages(turns)):
+                if key == "chosen" and len(turns) == 1 and item.get("prompt"):
+                    return self._as_turns(item["prompt"]) + turns
+                if isinstance(names := item.get("speakers"), list) and len(names) == len(turns):
+                    return [{"speaker": name, "text": text} for name, text in zip(names, turns, strict=True)]
+                return turns
+        return None
+
+    def transcript_of(self, item: Mapping[str, Any], where: str) -> list[Turn]:
+        values = list(item.values())
+        texts = [values[place] for place in self.find("transcript", tuple(item)) if isinstance(values[place], str)]
+        wanted = texts and self.talks and not self.corpus.reading.columns
+        return transcript(text_of(texts[0], where, self.corpus), where) if wanted else []
+
+    def keys_of(self, objects: Sequence[Mapping[str, Any]]) -> Keys:
+        names = tuple(dict.fromkeys(name for item in objects for name in item))
+        if (columns := self.columns(names)) and "text" in columns and not self.corpus.reading.columns:
+            columns = without_numbers(columns, [[item.get(name) for name in names] for item in objects])
+        return {role: [names[place] for place in places] for role, places in (columns or {}).items()}
+
+    def describe(self, keys: Keys) -> None:
+        if not self.described:
+            names = [name for several in keys.values() for name in several]
+            columns = {role: list(map(names.index, several)) for role, several in keys.items()}
+            self.corpus.layout += f"; {describe_columns(columns, names)}"
+            self.described = True
+
+    def _add_object(self, item: dict[str, Any], where: str) -> None:
+        corpus, fields = self.corpus, FIELDS[self.corpus.kind]
+        if (turns := self.turns_of(item)) is not None:
+            return self._add_conversation(turns, where)
+        keys = self.keys_of([item])
+        if "reply" not in keys and (said := self.transcript_of(item, where)):
+            return corpus.add_conversation(said)
+        if not keys.keys() >= set(fields):
+            if corpus.records:
+                return corpus.skip("missing field", where)
+            shown = ", ".join(list(item)[:12])[:200]
+            advice = (
+                f"Choose with {columns_advice(corpus)}" if len(item) >= len(fields) else f"Give {' and '.join(fields)}"
+            )
+            raise corpus.error(where, f"the fields are {shown}. {advice}.")
+        self.describe(keys)
+        values = [[item[key] for key in keys[field][: None if field == "context" else 1]] for field in fields]
+        earlier, replies = item.get("history"), values[-1][0]
+        if corpus.kind == "dialogue" and item.get("label") is False:
+            return corpus.skip("reply marked as bad", where)
+        if isinstance(replies, list) and len(replies) > 1 and isinstance(replies[0], str):
+            raise corpus.error(where, f"{keys[fields[-1]][0]} lists several texts. Give each a record of its own.")
+        if corpus.kind == "dialogue" and (self._is_list_of_turns(values[0][0]) or self._is_list_of_turns(values[1][0])):
+            return self._add_conversation(
+                [turn for parts in values for v in parts for turn in self._as_turns(v)], where
+            )
+        texts = [" ".join(text_of(part, where, corpus) for part in parts) for parts in values]
+        if corpus.kind == "dialogue" and earlier and isinstance(earlier, list):
+            return self._add_conversation([t for turn in earlier for t in self._as_turns(turn)] + texts, where)
+        if speaker := name_of(item[keys["speaker"][0]]) if "speaker" in keys else None:
+            corpus.speakers[speaker] += 1
+        return corpus.add(texts, where, speaker=speaker)
+
+    def _add_conversation(self, turns: list[Any], where: str) -> None:
+        corpus, turns = self.corpus, list(map(_lowered, turns))
+        if turns and all(isinstance(turn, list) and self._is_list_of_turns(turn) for turn in turns):
+            for several in turns:
+                self._add_conversation(several, where)
+            return None
+        if not (objects := [turn for turn in turns if isinstance(turn, dict)]):
+            return corpus.add_conversation(unnamed([text_of(turn, where, corpus) for turn in turns], where))
+        last = objects[-1]
+        if all(isinstance(last.get(key), list) for key in ("history", "candidates")):  # PersonaChat: the last is real.
+            said = [turn for turn in last["history"] + last["candidates"][-1:] if turn != "__ SILENCE __"]
+            return self._add_conversation(said, where)
+        keys = self.keys_of(objects[:SAMPLE_ITEMS])
+        if "reply" in keys:
+            return self._add_conversation(
+                [o.get(keys[field][0]) for o in objects for field in FIELDS["dialogue"]], where
+            )
+        names = tuple(dict.fromkeys(name for item in objects for name in item))
+        if "text" not in keys:
+            keys = {"text": [names[place] for place in self.find("text", names)]}
+        if not keys["text"]:
+            shown = ", ".join(names[:12])[:200]
+            raise corpus.error(where, f"a message's fields are {shown}. Choose with --columns speaker=A,text=B.")
+        self.describe(keys := {role: own for role, own in keys.items() if role in ("speaker", "text", "time")})
+        rows = [turn if isinstance(turn, dict) else {keys["text"][0]: turn} for turn in turns]
+        return read_messages([(f"{where}, message {n}", row) for n, row in enumerate(rows, 1)], keys, corpus)
+
+    def _are_messages(self, values: list[Any]) -> bool:
+        return any(isinstance(value, dict) and self.find("speaker", tuple(map(str, value))) for value in values[:3])
+
+    def _is_list_of_turns(self, value: Any) -> bool:
+        return isinstance(value, list) and (all(isinstance(turn, str) for turn in value) or self._are_messages(value))
+
+    def _as_turns(self, value: Any) -> list[Any]:
+        return list(value) if self._is_list_of_turns(value) else [value]
+
+
+def _lowered(item: Any) -> Any:
+    return {str(key).lower(): value for key, value in item.items()} if isinstance(item, Mapping) else item
 
 
 def _rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -119,31 +184,9 @@ def _rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=False)]
 
 
-def _turns(messages: list[Any], where: str, corpus: Corpus) -> list[str]:
-    """Messages in a row from one speaker are one turn."""
-    spoken: list[tuple[object, str]] = []
-    for number, message in enumerate(messages):
-        speaker = (
-            next((message[k] for k in _SPEAKER_KEYS if k in message), number) if isinstance(message, dict) else number
-        )
-        if speaker in _NOT_SPEAKERS:
-            corpus.skip("system or tool message", where)
-        else:
-            spoken.append((speaker, _text(message, where, corpus)))
-    return [" ".join(text for _, text in turn) for _, turn in groupby(spoken, key=lambda said: said[0])]
-
-
-def _text(value: Any, where: str, corpus: Corpus) -> str:
-    if isinstance(value, dict) and (key := next((key for key in _TEXT_KEYS if key in value), None)):
-        value = value[key]
-        return _text(value, where, corpus)
-    if isinstance(value, list) and all(isinstance(part, dict) for part in value):  # A message in parts.
-        return " ".join(_text(part, where, corpus) for part in value)
-    if isinstance(value, dict | list | bool):
-        raise corpus.error(where, f"expected text, found {json.dumps(value, default=str)[:60]}. Give one text a field.")
-    text = "" if value is None or value != value else str(value)
-    if len(text) > limits.MAX_LINE_CHARACTERS:
-        raise corpus.error(where, f"a text is longer than {limits.MAX_LINE_CHARACTERS:,} characters. Break it up.")
-    if _SURROGATE.search(text):
-        raise corpus.error(where, "a text holds half of a \\u surrogate pair, such as a cut emoji. Remove it.")
-    return text
+def _training_split(document: dict[str, list[Any]], corpus: Corpus) -> Any:
+    if "train" not in document or corpus.kind == "test":
+        return document
+    for name in sorted(document.keys() - {"train"}):
+        corpus.skip("item of another split", name, len(document[name]))
+    return document["train"]

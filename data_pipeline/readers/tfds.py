@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.errors import UserError
-from data_pipeline.readers.objects import add_item
+from data_pipeline.readers.objects import read_items
 from data_pipeline.records import Corpus
 
 PREFIX = "tfds:"
@@ -24,8 +24,7 @@ def read_tfds(source: str, corpus: Corpus) -> None:
             examples = tfds.builder_from_directory(name).as_data_source(split=split or "train")
         else:
             examples = tfds.data_source(name, split=split or "train", builder_kwargs={"file_format": "array_record"})
-        for number, example in enumerate(examples, 1):
-            add_item(_plain(example), f"example {number}", corpus)
+        read_items([(f"example {number}", _plain(example)) for number, example in enumerate(examples, 1)], corpus)
     except UserError:
         raise
     except Exception as error:  # A dataset's builder can raise anything.

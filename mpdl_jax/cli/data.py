@@ -10,9 +10,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from data_pipeline.corpora import locate
-from data_pipeline.records import FIELDS, Corpus
+from data_pipeline.errors import UserError
+from data_pipeline.readers import describe_speakers
+from data_pipeline.records import FIELDS, Corpus, Speaker
+from data_pipeline.spec import Reading
+from mpdl_jax.cli.reading_options import Columns, Header, Layout, Markup, Prose, SpeakerName
 from mpdl_jax.cli.train_options import StyleNames
-from mpdl_jax.terminal import out, printable, warn
+from mpdl_jax.terminal import err, out, printable, warn
 
 SAMPLES = 5
 
@@ -25,22 +29,35 @@ class Kind(StrEnum):
 
 
 def data(
-    file: Annotated[str, Argument(help="A file, a corpus's name, or tfds:NAME.")],
+    files: Annotated[list[str], Argument(help="Files or folders, a corpus's name, or tfds:NAME.")],
     kind: Annotated[Kind, Option(help="What it should hold.")],
-    file2: Annotated[str | None, Argument(help="The second of two line-aligned files.")] = None,
     dump: Annotated[bool, Option("--dump", help="Print the records, one JSON array a line.")] = False,
     data_dir: Annotated[Path, Option(envvar="MPDL_DATA_DIR", help="Holds the named corpora.")] = Path("data"),
     styles: StyleNames = None,
+    history: Annotated[
+        int, Option(min=0, help="With --dump, a context is a list with up to N earlier turns.", metavar="N")
+    ] = 0,
+    speaker: SpeakerName = None,
+    columns: Columns = None,
+    header: Header = None,
+    layout: Layout = None,
+    prose: Prose = None,
+    markup: Markup = None,
 ) -> None:
     """Show what is understood of a corpus."""
-    names = [file, file2] if file2 else [file]
-    corpus = locate(names, kind.value, data_dir, styles or ()).read()  # type: ignore[arg-type]
+    if history and kind != Kind.dialogue:
+        raise UserError("Only dialogue has earlier turns. Leave out --history.")
+    given = {"columns": columns or (), "header": header, "layout": layout, "prose": prose, "markup": markup}
+    whose = None if speaker is None else Speaker(speaker)
+    corpus = locate(files, kind.value, data_dir, styles or (), Reading.model_validate(given), whose).read()  # type: ignore[arg-type]
     left_out = [
         f"{count:,} ({reason}; first at {corpus.first_left_out[reason]})" for reason, count in corpus.left_out.items()
     ]
     if dump:
-        for record in corpus.records:
-            sys.stdout.write(_as_json([int(record[0]), *record[1:]] if kind == Kind.test else list(record)) + "\n")
+        for row, record in enumerate(corpus.records):
+            first: object = int(record[0]) if kind == Kind.test else record[0]
+            sys.stdout.write(_as_json([corpus.turns_before(row, history) if history else first, *record[1:]]) + "\n")
+        err.print(printable(f"Read as: {corpus.layout}"))
         for line in left_out:
             warn(f"Left out {line}")
     else:
@@ -65,12 +82,7 @@ def _describe(corpus: Corpus, left_out: list[str]) -> None:
         f"{len(records):,} {corpus.kind} records; mean words: {', '.join(means)}",
     ]
     lines += [f"Left out {line}" for line in left_out] or ["Nothing was left out."]
-    for row in sorted({number * len(records) // SAMPLES for number in range(SAMPLES)}):
-        lines += [
-            "",
-            *(
-                f"  {name}: {text[:300]}{'…' * (len(text) > 300)}"
-                for name, text in zip(fields, records[row], strict=True)
-            ),
-        ]
+    lines += [f"Speakers: {describe_speakers(corpus)}"] * bool(corpus.speakers)
+    for record in corpus.samples(SAMPLES):
+        lines += ["", *(f"  {line}" for line in record)]
     out.print("\n".join(map(printable, lines)))

@@ -4,31 +4,39 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from data_pipeline.corpora import locate_in
 from data_pipeline.errors import UserError
-from mpdl_jax.runs.folder import RunFolder
+from data_pipeline.phrases import pairs_from
+from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Config, samples
 from mpdl_jax.settings.loading import CONFIG, Flat, flatten, load_config, preset_names, with_overrides
 from mpdl_jax.terminal import err, printable_lines, silenced
 
 CHAT, GPT2 = ("_own_chat_cpu", "_own_chat"), ("_own_cpu", "_own")  # Each on a CPU, and on an accelerator.
+# Greedy rewriting would add the same set phrase to every reply.
+PHRASES: Flat = {"data.phrase_pairs": True, "method.rewrite_pass.top_k": 20, "method.rewrite_pass.temperature": 0.9}
 
 
 def own_recipe(
     overrides: Flat, folder_of: Callable[[Config], Path], on_a_cpu: Callable[[], bool], routed: bool
 ) -> tuple[str, Flat]:
     """The preset, and the settings that go over it. `routed` says that a variant will need that form."""
-    typed = with_overrides(Config(), overrides)
-    if not (files := typed.data.style_text or typed.data.transfer):
+    typed = before_the_recipe(overrides)
+    if not (files := typed.data.style_text or typed.data.transfer or typed.data.speaker):
         raise UserError(
             f"Name a preset ({', '.join(preset_names())}), a config file, or your own text with --style-text FILE."
         )
-    name = re.sub(r"[^\w+-]+", "_", Path(files[-1]).name.split(".")[0]).strip("_+-")[:50] or "mine"
+    name = (
+        re.sub(r"[^\w+-]+", "_", typed.data.speaker or Path(files[-1]).name.split(".")[0]).strip("_+-")[:50] or "mine"
+    )
     style = "styled" if name in ("s0", "everyday") else name
     overrides = {"name": name, "data.styles": ["everyday", style]} | overrides
     if not samples(typed.generation.reply):  # Then there is nothing to rerank.
         overrides = {"generation.rerank": 1} | overrides
+    if typed.generation.reply.beams > 1:
+        overrides = {"generation.reply.soft_max_tokens": 0} | overrides
     device = 0 if on_a_cpu() else 1
-    folder = folder_of(with_overrides(Config(), overrides))
+    folder = folder_of(before_the_recipe(overrides))
     stored = flatten(RunFolder.open(folder).config.model_dump()) if (folder / CONFIG).is_file() else {}
     # A run keeps its recipe, whatever the device or the release is now.
     if stored and not _names_another_base(overrides, stored):
@@ -36,11 +44,20 @@ def own_recipe(
             (pair[kind] for kind in (device, 1 - device) for pair in ((GPT2,) if routed else (CHAT, GPT2))),
             key=lambda preset: len(flatten(load_config(preset, overrides).model_dump()).items() - stored.items()),
         )
+        phrases = stored["data.phrase_pairs"]
     else:
         chats = not routed and typed.model.form == "joint" and _starts_from_a_chat_base(typed, overrides)
         preset = (CHAT if chats else GPT2)[device]
+        phrases = chats and _has_set_phrases(typed)
+    if overrides.get("data.phrase_pairs", phrases):
+        overrides = PHRASES | overrides
     _announce(load_config(preset, overrides))
     return preset, overrides
+
+
+def before_the_recipe(overrides: Flat) -> Config:
+    """What was typed, over the defaults. Only the recipe can say whether there are adapters for model.keep_base."""
+    return with_overrides(Config(), {key: value for key, value in overrides.items() if key != "model.keep_base"})
 
 
 def other_recipes(preset: str) -> list[str]:
@@ -53,6 +70,17 @@ def _names_another_base(overrides: Flat, stored: Flat) -> bool:
     """A run stores a local base by its absolute path."""
     base = (stored | overrides)["model.base"]
     return Path(base).resolve() != Path(stored["model.base"]).resolve()
+
+
+def _has_set_phrases(typed: Config) -> bool:
+    if not typed.lacks_pairs:
+        return False
+    try:
+        with silenced():
+            pairs_from(locate_in(typed.data, "text", data_folder(typed))).read()
+    except UserError:  # Too few. Training reports whatever else is wrong with the text.
+        return False
+    return True
 
 
 def _starts_from_a_chat_base(typed: Config, overrides: Flat) -> bool:

@@ -26,7 +26,7 @@ def prepare(options: TrainOptions, source: Source = None) -> None:
     config = load_config(source, typed)
     data = _fetch(config, not options.no_eval)
     for corpus in data.statistics:
-        out.print(printable(str(corpus)))
+        out.print("\n".join(map(printable, corpus.lines())))
     for warning in data.warnings:
         warn(warning)
     for other in other_recipes(source):  # A login node seldom has the nodes' kind of device.

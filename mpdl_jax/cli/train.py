@@ -92,7 +92,7 @@ def train(
 def _scoring_changes(folder: Path, config: Config) -> Flat:
     """Where the command differs from a run that was already finished."""
     stored, given = flatten(RunFolder.open(folder).config.model_dump()), flatten(config.model_dump())
-    keys = [key for key in given if key.startswith(("generation.", "evaluation.", "data.test"))]
+    keys = [key for key in given if key.startswith(("generation.", "evaluation.", "data.test", "data.reading.test."))]
     if changes := {key: given[key] for key in keys if given[key] != stored[key]}:
         err.print(
             printable(

@@ -10,7 +10,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from data_pipeline.corpora import describe_missing, sources_of, wanted_files
-from mpdl_jax.cli.own_recipe import own_recipe
+from data_pipeline.spec import Reading
+from mpdl_jax.cli.own_recipe import before_the_recipe, own_recipe
+from mpdl_jax.cli.reading_options import Columns, Header, Layout, Markup, Prose, SpeakerName, reading_settings
 from mpdl_jax.runs.folder import RunFolder, data_folder, format_1_config, out_folder, preset_as_begun
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import (
@@ -20,17 +22,18 @@ from mpdl_jax.settings.loading import (
     out_path,
     parse_assignments,
     preset_names,
-    with_overrides,
 )
 from mpdl_jax.settings.variants import needs_routing
 from mpdl_jax.terminal import err, printable_lines, warn
 
-PAIR = "\0"  # Joins an option's two files; no argument can hold it.
-Files = Annotated[str | None, Option(metavar="FILE [FILE2]", help="Pairs of one text in both styles, S0 first.")]
+PAIR = "\0"  # Joins an option's files; no argument can hold it.
+Files = Annotated[str | None, Option(metavar="FILE...", help="Pairs of one text in both styles, S0 first.")]
 Source = Annotated[
     str | None, Argument(metavar="[PRESET | CONFIG.yaml]", help=f"Presets: {', '.join(preset_names())}.")
 ]
 StyleNames = Annotated[tuple[str, str] | None, Option(metavar="S0 S1", help="Your names for the two styles.")]
+FILE_OPTIONS = ("--dialogue", "--transfer", "--style-text", "--test")
+CORPORA = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
 KEYS = {
     "out": "machine.out",
     "data_dir": "machine.data_dir",
@@ -46,6 +49,7 @@ KEYS = {
     "style_text": "data.style_text",
     "test": "data.test",
     "styles": "data.styles",
+    "speaker": "data.speaker",
 }
 
 
@@ -62,11 +66,17 @@ class TrainOptions:
     batch_size: Annotated[int | None, Option(min=1, help="The paper's b, over all devices.")] = None
     save_every: Annotated[int | None, Option(min=1, help="Steps between checkpoints.")] = None
     seed: Annotated[int | None, Option(min=0, help="Of batches, dropout and sampling.")] = None
-    dialogue: Annotated[str | None, Option(metavar="FILE [FILE2]", help="Contexts and replies.")] = None
+    dialogue: Annotated[str | None, Option(metavar="FILE...", help="Contexts and replies.")] = None
     transfer: Files = None
-    style_text: Annotated[str | None, Option(metavar="FILE", help="Text in the target style.")] = None
+    style_text: Annotated[str | None, Option(metavar="FILE...", help="Text in the target style.")] = None
     test: Annotated[str | None, Option(metavar="FILE", help="Rows of style, context and reply.")] = None
     styles: StyleNames = None
+    speaker: SpeakerName = None
+    columns: Columns = None
+    header: Header = None
+    layout: Layout = None
+    prose: Prose = None
+    markup: Markup = None
     no_eval: Annotated[bool, Option("--no-eval", help="Leave out the scores and the report.")] = False
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, by dotted key.")
@@ -75,10 +85,10 @@ class TrainOptions:
     @property
     def overrides(self) -> Flat:
         given = {key: getattr(self, name) for name, key in KEYS.items() if getattr(self, name) is not None}
-        given |= {
-            key: value.split(PAIR) for key, value in given.items() if key.startswith("data.") and isinstance(value, str)
-        }
-        return parse_assignments(self.assignments or ()) | given
+        given |= {key: value.split(PAIR) for key, value in given.items() if key in CORPORA}
+        typed = parse_assignments(self.assignments or ()) | given
+        reading = {key: getattr(self, key) for key in Reading.model_fields if getattr(self, key) is not None}
+        return typed | reading_settings(reading, typed)
 
 
 def with_train_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -98,20 +108,31 @@ def with_train_options(command: Callable[..., None]) -> Callable[..., None]:
     return spread
 
 
-def join_file_pairs(given: Sequence[str]) -> list[str]:
-    """Lets --transfer and --dialogue take one file or two, which the option parser cannot express."""
-    arguments = list(given)
-    for place in reversed(range(len(arguments) - 2)):
-        if arguments[place] in ("--transfer", "--dialogue"):
-            second = arguments[place + 2]
-            if not (
-                second.startswith("-")
-                or second in preset_names()
-                or second.endswith((".yaml", ".yml"))
-                or Path(second).is_dir()
-            ):
-                arguments[place + 1 : place + 3] = [PAIR.join(arguments[place + 1 : place + 3])]
+def join_files(given: Sequence[str]) -> list[str]:
+    """Lets a corpus's option take several files, after it or by being repeated. The option parser cannot do both."""
+    arguments: list[str] = []
+    places: dict[str, int] = {}  # Of each option's joined files.
+    waiting = list(given)[::-1]
+    while waiting:
+        option, equals, value = (argument := waiting.pop()).partition("=")
+        if option not in FILE_OPTIONS or not (equals or waiting):
+            arguments.append(argument)
+            continue
+        files = [value if equals else waiting.pop()]
+        while option != "--test" and waiting and _is_corpus_file(waiting[-1]):  # `compare` takes files after --test.
+            files.append(waiting.pop())
+        if option in places:
+            arguments[places[option]] += PAIR + PAIR.join(files)
+        else:
+            arguments += [option, PAIR.join(files)]
+            places[option] = len(arguments) - 1
     return arguments
+
+
+def _is_corpus_file(argument: str) -> bool:
+    """Otherwise it is the next option, a preset, a config file or a run."""
+    is_config = argument in preset_names() or argument.endswith((".yaml", ".yml"))
+    return not (argument.startswith("-") or is_config or Path(argument).is_dir())
 
 
 def choose_config(
@@ -149,7 +170,7 @@ def choose_source(
     """The preset or file to load, and the settings that go over it. `folder_of` is where a config would train."""
     overrides = options.overrides
     if source is None:
-        data = with_overrides(Config(), overrides).data
+        data = before_the_recipe(overrides).data
         if "model.base" not in overrides or sources_of(data) != sources_of(Config().data):
             return own_recipe(overrides, folder_of, on_a_cpu, routed)
         err.print("No preset or text was named, so this tries the base on the built-in sample.", style="yellow")

@@ -59,7 +59,7 @@ def test_over_long_rows_are_counted_and_test_text_in_training_is_warned_of(folde
     long = sum(max(map(len, tokenizer.encode(row))) > 5 for row in dialogue_rows())
     assert data.statistics[0].left_out == ({"over 5 tokens": long} if long else {})
     assert any("also in the dialogue training data" in warning for warning in data.warnings)
-    path = write_rows(folder / "long.tsv", [("a", "b"), ("cat " * 50, "dog")])
+    path = write_rows(folder / "long.tsv", [("Is it a cat?", "It is a dog."), ("cat " * 50, "dog")])
     assert prepare(PAPER.model_copy(update={"dialogue": (path,)}), tokenizer, folder, 0).statistics[0].left_out == {
         "over 44 tokens": 1
     }

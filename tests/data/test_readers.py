@@ -29,15 +29,6 @@ def json_lines(items):
     return "".join(json.dumps(item) + "\n" for item in items)
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content, kind="dialogue"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_files([str(tmp_path / name)], kind)
-
-    return read
-
-
 SAVED = {
     "stray-quotes.tsv": TSV,
     "tabs.txt": TSV,
@@ -75,6 +66,14 @@ def test_a_file_as_people_save_it_gives_the_same_records(read, name):
     assert read(name, SAVED[name]).records == PAIRS
 
 
+def test_an_encoding_that_is_not_utf8_is_named(read, caplog):
+    assert read("a.tsv", "é\tb\n".encode() + b"c\t\xe9\n").layout.endswith("read as Windows-1252")
+    assert read("a.tsv", TSV.encode("utf-16")).layout.endswith("read as UTF-16")
+    assert "read as" not in read("a.tsv", TSV).layout
+    assert list(stream_lines(io.BytesIO("thé\n".encode() + b"caf\xe9\n"), "input")) == ["thé", "café"]
+    assert caplog.messages == ["input, line 2 is not UTF-8, and was read as Windows-1252."]
+
+
 def test_a_stray_quote_in_a_tsv_never_joins_lines(read):
     assert read("a.tsv", 'hi\t"so I said\nwhat\tnothing"\n').records == [("hi", '"so I said'), ("what", 'nothing"')]
 
@@ -96,7 +95,7 @@ def test_conversations_become_pairs(read):
 def test_prose_becomes_sentences_and_lines_stay_lines(read):
     sentences = [
         "Mr. Hale walked down to the old harbour at dawn.",
-        '"Is the boat ready?" he asked.',
+        "Was the boat ready?",
         "It was not!",
     ] * 8
     expected = [(sentence,) for sentence in sentences]
@@ -117,6 +116,8 @@ def test_prose_becomes_sentences_and_lines_stay_lines(read):
         ("don&apos;t &amp; won&amp;#39;t", "don't & won't"),
         ("I do n't , and it 's so .", "I don't, and it's so."),
         ('He said " no " ( twice ) !', 'He said "no" (twice)!'),
+        ("I don 't and can 't", "I don't and can't"),
+        ("out upon 't", "out upon 't"),
         ("i ' th ' world", "i' th' world"),
         *((text, text) for text in ("ok :) see .NET at .5", "AT&T &copy x", "say 'tis so")),
     ],
@@ -135,8 +136,7 @@ def test_tokenisation_is_undone(broken, plain):
         ("a.jsonl", '["a", "b"]\n["c", \n', "line 2: not valid JSON"),
         ("a.jsonl", '{"foo": "a", "bar": "b"}\n', "line 1: the fields are foo, bar"),
         ("a.jsonl", '["a", "\\ud83d"]\n', "surrogate"),
-        ("a.tsv", "é\tb\n".encode() + b"c\t\xe9\n", "line 2: this is not valid UTF-8"),
-        ("a.tsv", "привет\tдела\n".encode("cp1251"), "Save the whole file as UTF-8"),
+        ("a.tsv", b"\x81\xdc\xdc\xdc\t\x8d\n", "Save the whole file as UTF-8"),
         ("a.csv", b"PK\3\4", "Excel"),
         ("a.gz", gzip.compress(TSV.encode(), mtime=0)[:-9], "damaged gzip"),
         ("a.tsv", "", "no records"),

@@ -9,6 +9,8 @@ import mpdl_jax
 from experiments.ablation.recipe import choose_recipe
 from mpdl_jax.cli.own_recipe import own_recipe
 from mpdl_jax.cli.train_options import TrainOptions
+from mpdl_jax.cli.use import _decoding
+from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runs.journal import Journal
@@ -185,11 +187,21 @@ def test_ones_own_text_takes_the_chat_recipe_unless_it_needs_gpt2(mpdl, toy, toy
         return trained[-1].model.base, trained[-1].model.adapter_rank, trained[-1].method.real_replies
 
     assert recipe() == ("HuggingFaceTB/SmolLM2-360M-Instruct", 16, True)
-    measured = load_config("shakespeare_chat")
+    shorter = {"training.steps": 66, "training.decay_steps": 80, "training.warmup_steps": 5, "method.freeze_steps": 26}
+    measured = load_config("shakespeare_chat", shorter)
     assert (trained[0].method, trained[0].training) == (measured.method, measured.training)
+    assert (trained[0].model, trained[0].generation.reply) == (measured.model, measured.generation.reply)
+    assert recipe("--set", "model.adapter_rank=0")[1] == 0 and not trained[-1].model.keep_base
     assert recipe("--base-model", toy.model.base) == recipe("--init-from", toy_run) == (toy.model.base, 0, False)
     assert recipe("--variant", "srjt") == recipe("--set", "model.form=routed") == ("distilbert/distilgpt2", 0, False)
     assert recipe("--set", "generation.reply.top_k=1")[1] == 16 and trained[-1].generation.rerank == 1
+    assert recipe("--set", "generation.reply.beams=4") == recipe("--set", "model.keep_base=true") == recipe()
+
+
+def test_beam_search_lifts_a_recipes_soft_limit():
+    config = load_config("shakespeare_chat")
+    reply = generation_with(config, reply=_decoding(config.generation.reply, False, None, None, 4, None)).reply
+    assert config.generation.reply.soft_max_tokens and (reply.beams, reply.soft_max_tokens) == (4, 0)
 
 
 def test_a_chat_run_does_not_hold_a_sweep_that_needs_gpt2_to_its_recipe(toy, tmp_path):
@@ -218,7 +230,8 @@ def test_a_run_on_ones_own_text_keeps_the_recipe_that_it_began_with(mpdl, tmp_pa
 
 def test_the_time_left_counts_the_dearer_dual_steps(run_copy, capsys):
     run = RunFolder.open(run_copy)
-    run = RunFolder(run.path, run.manifest, load_config("shakespeare_chat"))  # 100 steps, of which 50 are dual.
+    half_dual = load_config("shakespeare_chat", {"training.steps": 100, "method.freeze_steps": 50})
+    run = RunFolder(run.path, run.manifest, half_dual)
     with Journal(run, paper_algorithm(run.config), run.tokenizer, 0) as journal:
         for step, seconds in enumerate([600, 90, 60, 60], 1):
             journal.write(SimpleNamespace(number=step, made={}), {"step": step, "seconds": seconds})
