@@ -55,12 +55,16 @@ def ablate(
     prompted: Annotated[bool, _flag("prompted", BASELINES, "The untrained chat base, given examples.")] = False,
     table: Annotated[list[int] | None, Option(metavar="6|8|9|10", help="Rebuild this table of the paper.")] = None,
     figure: Annotated[int | None, Option(metavar="6", help="Rebuild this figure of the paper.")] = None,
+    additions: Annotated[
+        bool, Option("--additions", help="Leave out the dual stage, each discriminator and each addition in turn.")
+    ] = False,
     seeds: Annotated[int, Option(min=1, help="Repeat every run with this many seeds.")] = 1,
     preset: Annotated[
         str | None,
         Option(
             metavar="NAME",
-            help=f"A preset or a config file; by default {PAPER}, with --prompted {CHAT}, or that for your own files.",
+            help=f"A preset or a config file; by default {PAPER}, with --prompted or --additions {CHAT}, "
+            "or that for your own files.",
         ),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs and estimate their cost.")] = False,
@@ -90,17 +94,17 @@ def ablate(
     variant = System(tuple(name for name, given in switches.items() if given), tra_size, dia_size)
     baselines = {"pipeline": pipeline, "s2s-bt": s2s_bt, "srjt": srjt, "sfusion": sfusion}
     asked = list(dict.fromkeys([System(), variant, *(System((name,)) for name, given in baselines.items() if given)]))
-    if len(asked) == 1 and not (prompted or table or figure or seeds > 1):
+    if len(asked) == 1 and not (prompted or additions or table or figure or seeds > 1):
         raise UserError("Name a variant such as --no-dx, a baseline such as --srjt, or --table 8. See --help.")
 
     any_routed = routed or srjt or bool({9, 10} & set(table or ()))  # Those tables have an `srjt` row.
-    source, typed = choose_recipe(preset, options, CHAT if prompted else PAPER, any_routed)
+    source, typed = choose_recipe(preset, options, CHAT if prompted or additions else PAPER, any_routed)
     if 10 in (table or ()):  # J needs both judges.
         typed |= {"evaluation.bert": True}
     if (tra_size or figure or 9 in (table or ())) and load_config(source, typed).data.clearest_pairs:
         warn("This study varies the number of transfer pairs, so its runs do not keep only the clearest.")
         typed |= {"data.clearest_pairs": None}
-    if prompted and typed.keys() & {"data.style_text", "data.transfer"} and source == CHAT:
+    if prompted and typed.keys() & {"data.style_text", "data.transfer", "data.speaker"} and source == CHAT:
         typed = {"generation.prompt_s1": ()} | typed  # The preset's prompt asks for Shakespeare.
     config = resolve(load_config(source, typed))
     find_sources(config.data, data_folder(config))
@@ -112,6 +116,7 @@ def ablate(
     sizes = {"dialogue": len(data.train.contexts), "transfer": len(data.train.transfer_s0)}
     chosen = [studies.table(number, sizes.__getitem__) for number in table or ()]
     chosen += [studies.figure6(sizes.__getitem__)] if figure else []
+    chosen += [studies.additions(config)] if additions else []
     if len(asked) > 1 or not chosen:
         chosen.append(
             Study(

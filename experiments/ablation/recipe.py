@@ -22,7 +22,9 @@ def choose_recipe(
 ) -> tuple[str, Flat]:
     """The preset or file to load, and the settings that go over it."""
     typed, root = options.overrides, Path(options.out or "runs")
-    own_files = preset is None and bool(typed.get("data.style_text") or typed.get("data.transfer"))
+    own_files = preset is None and bool(
+        typed.get("data.style_text") or typed.get("data.transfer") or typed.get("data.speaker")
+    )
     if own_files and (kept := _as_in_format_1(PAPER, typed)):
         warn(f"This sweep began when one's own files took {PAPER}'s settings, so it keeps them.")
         return PAPER, kept

@@ -24,6 +24,7 @@ from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import format_1_config
 from mpdl_jax.runs.lock import LOCK
 from mpdl_jax.runs.results import Result
+from mpdl_jax.runs.sameness import READING
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import (
     CONFIG,
@@ -40,7 +41,10 @@ from mpdl_jax.terminal import err, printable, silenced, warn
 from mpdl_jax.training.start import resolve
 
 NOT_THE_EXPERIMENT = ("name", "machine.", "generation.", "evaluation.")
-ONLY_AFTER_THE_FREEZE = ("training.steps", "method.use_d", "method.dual", "method.re", "method.discriminator_pretrain")
+ONLY_AFTER_THE_FREEZE = (
+    "training.steps",
+    *(f"method.{start}" for start in ("use_d", "dual", "pseudo_", "re", "discriminator_pretrain")),
+)
 # Left out of a folder's name while they are at their defaults, so that a sweep of format 1 finds its folders.
 SINCE_FORMAT_1 = (
     "model.init_from",
@@ -48,8 +52,16 @@ SINCE_FORMAT_1 = (
     "model.system_prompt",
     "training.adapter_rate_factor",
     "data.history",
+    "data.speaker",
+    *READING,
     "data.clearest_pairs",
+    "data.phrase_pairs",
+    "model.keep_base",
+    "method.pseudo_context_weight",
+    "method.dy_on_pairs",
     "method.real_replies",
+    "method.reply_pass.soft_max_tokens",
+    "method.rewrite_pass.soft_max_tokens",
 )
 SFUSION = "sfusion"
 

@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.settings.variants import WITHOUT_ADDITIONS
+
 GYAFC_PAIRS = 104_562
 TRANSFER_SIZES = (80_000, 60_000, 40_000, 20_000)
 DIALOGUE_SHARES = (0.8, 0.6, 0.4, 0.2)
@@ -35,6 +39,18 @@ class Study(NamedTuple):
 
 def against_the_prompted_base(reranks: bool) -> list[System]:
     return [System((PROMPTED,)), *[System((NO_RERANK,)), System((PROMPTED, NO_RERANK))] * reranks]
+
+
+def additions(config: Config) -> Study:
+    """An addition that the recipe does not use gets no row."""
+    used = [
+        name
+        for name, off in WITHOUT_ADDITIONS.items()
+        if with_overrides(config, off).model_dump() != config.model_dump()
+        and (config.data.transfer or name != "no-clearest-pairs")
+    ]
+    systems = [System(), *(System((name,)) for name in ("pipeline", "no-dx", "no-dy", *used))]
+    return Study("additions", "What each part is worth", systems, styles=("s1", "s0"))
 
 
 def table(number: int, count_rows: Callable[[str], int]) -> Study:

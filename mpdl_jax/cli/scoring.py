@@ -51,7 +51,7 @@ def evaluate(
 ) -> None:
     """Score a run on its test set, or score anyone's predictions. With both, the run lends its judges and test file."""
     if run is not None and not (predictions or transfer or base_model or style or styles):
-        changes = allowed_changes(assignments, data_dir) | ({"data.test": test} if test else {})
+        changes = allowed_changes(assignments, data_dir) | ({"data.test": test.split(PAIR)} if test else {})
         from mpdl_jax.runs.backup import backed_up_after, restore
 
         if backup:

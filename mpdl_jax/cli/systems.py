@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from data_pipeline.errors import UserError
+from mpdl_jax.cli.train_options import PAIR
 from mpdl_jax.runs.folder import data_folder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import CONFIG, read_config, with_overrides
@@ -63,9 +64,14 @@ def read_systems(
     must_match = bool(test or (run and run.data.test))
     if run is None and (result := next(filter(None, (result_at(p) for seeds in paths.values() for p in seeds)), None)):
         run = with_overrides(read_config(result.run / CONFIG), result.scoring_settings)
-    typed = {"data.test": test, "data.styles": styles or (None if run else UNNAMED), "machine.data_dir": data_dir}
+    typed = {
+        "data.test": test and test.split(PAIR),
+        "data.styles": styles or (None if run else UNNAMED),
+        "machine.data_dir": data_dir,
+    }
     config = with_overrides(run or Config(), {key: value for key, value in typed.items() if value})
-    file = TestFile(config.data.test, data_folder(config), config.data.styles) if config.data.test else None
+    data = config.data
+    file = TestFile(data.test, data_folder(config), data.styles, data.reading.test) if data.test else None
     index = None if style is None else config.style_index(style)
     systems = {name: [read_replies(path, file, index) for path in seeds] for name, seeds in paths.items()}
     if file and must_match:

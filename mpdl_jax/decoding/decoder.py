@@ -67,10 +67,12 @@ class Decoder:
     template: Template
     max_tokens: int
     together: bool = False  # Whether the passes of one call share a loop.
+    sentence_ends: tuple[int, ...] = ()
 
     @property
     def loop(self) -> TokenLoop:
-        return TokenLoop(self.template.end_id, self.max_tokens, self.devices.platform, self.template.other_ends)
+        template, platform = self.template, self.devices.platform
+        return TokenLoop(template.end_id, self.max_tokens, platform, template.other_ends, self.sentence_ends)
 
     def put(self, sentences: Sequence[Tokens], rows: int, width: int | None = None) -> Text:
         text = as_text(sentences, self.devices.round_up(rows), width or self.max_tokens, self.template.end_id)

@@ -23,6 +23,7 @@ class TokenLoop(NamedTuple):
     max_tokens: int
     platform: Platform = CPU
     other_ends: tuple[int, ...] = ()  # A text that ends with one of these gets `end_id` in its place.
+    sentence_ends: tuple[int, ...] = ()
     shed_to: tuple[int, ...] = ()  # The batch shrinks to each of these sizes as its rows finish.
 
     @property
@@ -57,6 +58,12 @@ def forbidden(
             repeats &= jnp.roll(tokens, back, 1) == tokens[:, step - back, None]
         banned.append(jnp.where(repeats, tokens, NO_TOKEN))
     return jnp.concatenate(banned, 1)
+
+
+def has_said_enough(
+    last: Int[Array, " rows"], step: Int[Array, ""], soft_max_tokens: Int[Array, " rows"], loop: TokenLoop
+) -> Bool[Array, " rows"]:
+    return (soft_max_tokens > 0) & (step >= soft_max_tokens) & jnp.isin(last, jnp.array(loop.sentence_ends, int))
 
 
 def forbid(logits: Logits, banned: Int[Array, "rows places"]) -> Logits:

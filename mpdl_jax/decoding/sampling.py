@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from mpdl_jax.decoding.loop import NO_TOKEN, Advance, Logits, Text, TokenLoop, forbid, forbidden
+from mpdl_jax.decoding.loop import NO_TOKEN, Advance, Logits, Text, TokenLoop, forbid, forbidden, has_said_enough
 from mpdl_jax.decoding.top_k import top_k
 from mpdl_jax.settings.config import Decoding
 
@@ -45,7 +45,12 @@ def sample(
         logits = forbid(logits, _forbidden_by_group(live.tokens, step, own, settings, loop.ends))
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(live.keys, step)
         chosen = choose(logits, step_keys, own, settings, loop.platform.top_k_blocks)
-        chosen = jnp.where(live.done | jnp.isin(chosen, jnp.array(loop.ends)), loop.end_id, chosen)
+        ended = live.done | jnp.isin(chosen, jnp.array(loop.ends))
+        if any(
+            limits := [group.soft_max_tokens and max(group.soft_max_tokens, group.min_tokens) for group in settings]
+        ):
+            ended |= has_said_enough(last, step, jnp.array(limits)[own], loop)
+        chosen = jnp.where(ended, loop.end_id, chosen)
         done = (chosen == loop.end_id) | (step >= loop.max_tokens)
         return step + 1, live._replace(tokens=live.tokens.at[:, step].set(chosen), done=done, cache=cache)
 

@@ -37,8 +37,11 @@ def methods_table(run: RunFolder) -> Table:
         f"label smoothing {training.label_smoothing:g}",
         "Style transfer": TRANSFER[method.transfer]
         + f", with weight {method.transfer_weight:g}" * (method.transfer != "none")
+        + ", made by deleting the style text's set phrases"
+        * (method.transfer == "paired" and config.data.phrase_pairs and not config.data.transfer)
         + f", on at most {config.data.clearest_pairs} pairs, the clearest" * bool(config.data.clearest_pairs)
         + f", and denoising with weight {method.denoising_weight:g}" * bool(method.denoising_weight),
+        "Everyday replies": "the base's own, with the adapters switched off" * model.keep_base,
         **_dual_stage(config),
         "Decoding of replies": _decoding(generation.reply)
         + f", the best of {generation.rerank} by the reranker" * (generation.rerank > 1)
@@ -59,10 +62,12 @@ def _dual_stage(config: Config) -> dict[str, str]:
     return {
         "Dual stage": f"{DUAL[method.dual]}, with weight {method.dual_weight:g}"
         + f", which is reached over {method.dual_ramp_steps:,} steps" * bool(method.dual_ramp_steps)
-        + "; the forward chain starts at the corpus's replies" * (method.real_replies and method.dual == "multi_pass"),
+        + "; the forward chain starts at the corpus's replies" * (method.real_replies and method.dual == "multi_pass")
+        + f"; pseudo contexts count {method.pseudo_context_weight:g} times" * (method.pseudo_context_weight != 1),
         "Discriminators": f"{' and '.join(used)}, {DISCRIMINATORS[method.discriminator]}, trained at rate "
         f"{config.training.discriminator_rate:g} "
         + (f"for {pretraining:,} steps and then frozen" if pretraining else "with the towers")
+        + "; D_ỹ learns from the transfer pairs, not from pseudo replies" * method.dy_on_pairs
         if used
         else "none, so all pseudo pairs weigh the same",
         "Decoding of pseudo text": f"{_decoding(method.reply_pass)} for replies; "
@@ -81,5 +86,6 @@ def _decoding(decoding: Decoding) -> str:
     return (
         kind
         + f", at least {decoding.min_tokens} tokens" * (decoding.min_tokens > 1)
+        + f", ending with the sentence that reaches {decoding.soft_max_tokens} tokens" * bool(decoding.soft_max_tokens)
         + f", no repeated {decoding.no_repeat_ngram}-gram" * bool(decoding.no_repeat_ngram)
     )

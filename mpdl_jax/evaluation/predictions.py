@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
 from data_pipeline.prepared import TestRow
-from data_pipeline.readers.objects import json_lines, parse_json
+from data_pipeline.readers.json_text import json_lines, parse_json
 from data_pipeline.storage import write_text
 from data_pipeline.text import restore
 

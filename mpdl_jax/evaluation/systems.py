@@ -11,6 +11,7 @@ from data_pipeline.corpora import locate
 from data_pipeline.errors import UserError
 from data_pipeline.files import checksum, read_text, split_lines
 from data_pipeline.prepared import TestRow
+from data_pipeline.spec import Reading
 from mpdl_jax.evaluation.predictions import (
     STYLES,
     Row,
@@ -51,13 +52,14 @@ class TestFile:
     names: tuple[str, ...]
     data_dir: Path
     styles: tuple[str, str]
+    reading: Reading | None = None
 
     def __str__(self) -> str:
         return " and ".join(self.names)
 
     @cached_property
     def rows(self) -> list[TestRow]:
-        records = locate(self.names, "test", self.data_dir, self.styles).read().records
+        records = locate(self.names, "test", self.data_dir, self.styles, self.reading).read().records
         return [TestRow(int(style), context, reply) for style, context, reply in records]
 
 

@@ -25,10 +25,14 @@ def remembered(generator: Generator, earlier: Sequence[str], message: str) -> li
     return [message]
 
 
+def never_silent(settings: Generation) -> Generation:
+    reply = settings.reply.model_copy(update={"min_tokens": max(settings.reply.min_tokens, 1)})
+    return settings.model_copy(update={"reply": reply})
+
+
 def answer(generator: Generator, turns: Sequence[str], style: int, settings: Generation, seed: int, number: int) -> str:
     """`number` sets this reply's random draws apart from the others'."""
-    speaks = settings.reply.model_copy(update={"min_tokens": max(settings.reply.min_tokens, 1)})
-    settings = settings.model_copy(update={"reply": speaks})
+    settings = never_silent(settings)
     replies = (
         generator.reply([turns], style, settings, seed, number * TRIES + attempt)[0].strip() for attempt in range(TRIES)
     )

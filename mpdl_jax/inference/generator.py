@@ -136,7 +136,8 @@ class Generator:
     @cached_property
     def _decoder(self) -> Decoder:
         run = self.weights.run
-        return Decoder(self.weights.devices, self.prompted or run.tokenizer.template, run.config.data.max_tokens)
+        template, ends = self.prompted or run.tokenizer.template, run.tokenizer.sentence_ends
+        return Decoder(self.weights.devices, template, run.config.data.max_tokens, sentence_ends=ends)
 
     @cached_property
     def window(self) -> int:

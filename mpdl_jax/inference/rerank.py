@@ -11,7 +11,7 @@ from mpdl_jax.inference.probe import Probe
 from mpdl_jax.method.mappings import S_TO_X
 from mpdl_jax.settings.config import Generation
 
-STYLE_WEIGHT = 4  # Chosen on validation data: see docs/results.md.
+STYLE_WEIGHT = 4  # On validation data, it gave 5 points more style by BERT than a weight of 1.
 ECHO_SHARE = 0.6
 ECHO_PENALTY, UNUSABLE_PENALTY = 1e3, 1e6  # Each outweighs all that comes before it.
 

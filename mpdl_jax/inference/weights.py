@@ -21,16 +21,20 @@ from mpdl_jax.training.state import Frozen, put_frozen, state_layout
 
 
 class Weights:
-    def __init__(self, run: RunFolder, compute_type: str = "auto", step: int | str | None = None) -> None:
+    def __init__(
+        self, run: RunFolder, compute_type: str = "auto", step: int | str | None = None, beside: "Weights | None" = None
+    ) -> None:
+        """`beside` is a run on the same frozen base, which is then not loaded again."""
         use_compilation_cache()
         use_amx = run.config.machine.use_amx and run.config.machine.compute_type == "auto"
         devices = Devices.of(jax.local_devices()[:1], compute_type, use_amx)
         # cuDNN's attention would gain little on scoring's few rows, and would need a trial first.
-        self.run, self.devices = run, devices.with_plain_attention()
+        self.run = run
+        self.devices: Devices = beside.devices if beside else devices.with_plain_attention()
         self._checkpoints, self.step = Checkpoints(run.path / "checkpoints"), choose_step(run, step)
         self.base: Backbone | None = None  # The frozen model under the towers' adapters.
         if run.config.model.adapter_rank:
-            self.base = put_frozen(run.base().backbone(), self.devices).base
+            self.base = beside.base if beside else put_frozen(run.base().backbone(), self.devices).base
         else:
             self._check_size()
         self._layout = state_layout(run.config, run.architecture, run.tokenizer.template, self.devices)

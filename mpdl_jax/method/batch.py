@@ -32,6 +32,8 @@ class Batch:
     tokenizer: Tokenizer
     seed: int
     stream: str = ""  # Sets the draws of the discriminators' pretraining apart.
+    x_speaker: Sequence[Tokens] = ()  # Under data.speaker, real pairs whose reply has the style.
+    s_speaker: Sequence[Tokens] = ()
 
     def rng(self, name: str) -> np.random.Generator:
         """It depends only on the seed, the step and `name`, so a resumed run draws the same."""
@@ -68,4 +70,5 @@ def draw_batch(config: Config, corpora: Corpora, tokenizer: Tokenizer, step: int
         y_tra, s_tra = take(corpora.replies, "unpaired s0"), take(corpora.style_text, "unpaired s1")
     x, y = contexts("dialogue"), take(corpora.replies, "dialogue")
     s_sty, x_fresh = take(corpora.style_text, "style"), contexts("contexts")
-    return Batch(x, y, y_tra, s_tra, s_sty, x_fresh, step, tokenizer, config.seed, stream)
+    styled = [take(side, "speaker") for side in corpora.styled_pairs or ()]
+    return Batch(x, y, y_tra, s_tra, s_sty, x_fresh, step, tokenizer, config.seed, stream, *styled)

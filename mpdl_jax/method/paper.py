@@ -16,20 +16,24 @@ from mpdl_jax.settings.config import Config, Method
 def paper_algorithm(config: Config) -> Algorithm:
     """The method that `config.method` describes. Change its dictionaries, and pass it to `mpdl_jax.train`."""
     method = config.method.model_copy(update={"transfer": "unpaired"}) if config.lacks_pairs else config.method
-    dual_weight = partial(_dual_weight, method)
-    terms = {"dia": Term(_dialogue), "tra": Term(partial(_transfer, method), method.transfer_weight)}
+    weight_1, weight_2 = (partial(_dual_weight, method, factor) for factor in (method.pseudo_context_weight, 1))
+    terms = {
+        "dia": Term(partial(_dialogue, config.model.keep_base)),
+        "tra": Term(partial(_transfer, method), method.transfer_weight),
+    }
     chains = {}
-    discriminators = {"context": Discriminator(_real_contexts), "style": Discriminator(_real_style, batches=4)}
+    style = Discriminator(_both_styles if method.dy_on_pairs else _real_style, batches=4)
+    discriminators = {"context": Discriminator(_real_contexts), "style": style}
     if method.dual == "multi_pass":
         chains["x"] = Chain("s_sty", (S_TO_Y, Y_TO_X), "context" if method.use_dx else _equally)  # ỹ → y′ → x′
         chains["y"] = Chain("x_fresh", (X_TO_Y, Y_TO_S), "style" if method.use_dy else _equally)  # x → y′ → ỹ′
-        terms["dual_1"] = Term(_pseudo_contexts, dual_weight, chains=("x",))
-        terms["dual_2"] = Term(partial(_pseudo_replies, method), dual_weight, chains=("y",))
+        terms["dual_1"] = Term(_pseudo_contexts, weight_1, chains=("x",))
+        terms["dual_2"] = Term(partial(_pseudo_replies, method), weight_2, chains=("y",))
         if method.real_replies:  # Ours: y → ỹ′, for the context that y answers.
             chains["y"] = Chain("y", (Y_TO_S,), chains["y"].weight)
     if method.dual == "inverse":  # SRJT trains only the forward mapping, and has no discriminators.
         chains["x"] = Chain("s_sty", (S_TO_X,), _equally)
-        terms["dual_1"] = Term(lambda batch, made: _pseudo_contexts(batch, made)[:1], dual_weight, chains=("x",))
+        terms["dual_1"] = Term(lambda batch, made: _pseudo_contexts(batch, made)[:1], weight_1, chains=("x",))
         discriminators = dict.fromkeys(discriminators, Discriminator(lambda batch, made: ((), ())))
     if method.transfer == "unpaired":
         chains |= {"into_s0": Chain("s_tra", (S_TO_Y,)), "into_s1": Chain("y_tra", (Y_TO_S,))}
@@ -37,9 +41,13 @@ def paper_algorithm(config: Config) -> Algorithm:
     return Algorithm(terms, chains, discriminators)
 
 
-def _dialogue(batch: Batch, made: Made) -> list[Pairs]:
+def _dialogue(keep_base: bool, batch: Batch, made: Made) -> list[Pairs]:
     """Where a context has earlier turns, the backward tower learns only the last."""
-    return [Pairs(X_TO_Y, batch.x, batch.y), Pairs(Y_TO_X, batch.y, batch.tokenizer.last_turns(batch.x))]
+    backward = Pairs(Y_TO_X, batch.y, batch.tokenizer.last_turns(batch.x))
+    pairs = [backward] if keep_base else [Pairs(X_TO_Y, batch.x, batch.y), backward]
+    if batch.x_speaker:  # Ours: the paper has no dialogue in the style.
+        pairs += [Pairs(X_TO_S, batch.x_speaker, batch.s_speaker), Pairs(S_TO_X, batch.s_speaker, batch.x_speaker)]
+    return pairs
 
 
 def _transfer(method: Method, batch: Batch, made: Made) -> list[Pairs]:
@@ -80,9 +88,14 @@ def _real_style(batch: Batch, made: Made) -> Sides:
     return batch.s_sty, [*batch.y, *batch.y_tra, *(made["y"].usable_texts if "y" in made else [])]
 
 
+def _both_styles(batch: Batch, made: Made) -> Sides:
+    """Ours. Against pseudo replies, D_ỹ learns to mistrust the very words that give them their style."""
+    return [*batch.s_sty, *batch.s_tra], [*batch.y, *batch.y_tra]
+
+
 def _equally(batch: Batch, pseudo: Pseudo) -> Float[np.ndarray, " rows"]:
     return np.ones(len(pseudo.texts))
 
 
-def _dual_weight(method: Method, step: int) -> float:
-    return method.dual_weight * min(1, max(step - method.freeze_steps, 0) / max(method.dual_ramp_steps, 1))
+def _dual_weight(method: Method, factor: float, step: int) -> float:
+    return factor * method.dual_weight * min(1, max(step - method.freeze_steps, 0) / max(method.dual_ramp_steps, 1))

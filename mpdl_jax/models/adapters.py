@@ -59,6 +59,12 @@ def new_adapters(backbone: Backbone, rank: int, rng: np.random.Generator) -> Ada
     }
 
 
+def off_for(adapters: Adapters, tag: tuple[float, ...]) -> Adapters:
+    """With zeros in the gates that `tag` reads, so that its mapping is the base model."""
+    kept = np.equal(tag, 0)[:, None]
+    return {name: adapter._replace(tags=adapter.tags * kept) for name, adapter in adapters.items()}
+
+
 def adapting(adapters: Adapters, tags: Float[Array, "rows length tags"], compute_type: Any) -> Steering:
     def apply(block: Block, own: Adapters, tags: Array) -> Block:
         return with_linears(block, lambda name, linear: Adapted(linear, own[name], tags))

@@ -49,7 +49,7 @@ class Attention(NamedTuple):
     masks: Masks
     key_positions: Int[Array, "rows keys"] | None = None  # They seed the dropout.
     cache: KeysValues | None = None  # It comes before the new keys. A cache of one row serves all rows.
-    slot: Int[Array, ""] | None = None  # If given, the new keys are written into the cache here.
+    slot: Int[Array, "*length"] | None = None  # If given, the new keys are written into the cache here.
     encoder: tuple[Bool[Array, "rows length 1"], States] | None = None  # Where every block reads these states instead.
 
 

@@ -132,9 +132,11 @@ def split_heads(states: Float[Array, "rows length width"], size: int) -> Float[A
 
 @jax.custom_batching.custom_vmap
 def write_slot(
-    cache: Float[Array, "*heads slots size"], new: Float[Array, "*heads 1 size"], slot: Int[Array, ""]
+    cache: Float[Array, "*heads slots size"], new: Float[Array, "*heads length size"], slot: Int[Array, "*length"]
 ) -> Float[Array, "*heads slots size"]:
     """Left to itself, XLA transposes the keys, and then cannot make one GPU kernel of a step's attention."""
+    if slot.ndim:  # Each position has a slot of its own.
+        return cache.at[..., slot, :].set(new, mode="drop")
     written = jax.lax.dynamic_update_slice_in_dim(cache, new, slot, cache.ndim - 2)
     return with_layout_constraint(written, Layout(tuple(range(cache.ndim))))
 

@@ -15,7 +15,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from data_pipeline.packing import TAGS, MicroBatch, Rows
-from mpdl_jax.models.adapters import Adapters, adapting, merged, new_adapters
+from mpdl_jax.models.adapters import Adapters, adapting, merged, new_adapters, off_for
 from mpdl_jax.models.backbone import PLAIN, Attention, Backbone, Block, KeysValues, Options, States, Steering
 from mpdl_jax.models.dropout import Dropout
 from mpdl_jax.models.layers import with_linears
@@ -58,6 +58,9 @@ class Tower(nnx.Module):
     def on(self, base: Backbone | None) -> "Tower":
         """Ready to run. `base` is the frozen backbone of a run with adapters."""
         return self if base is None else Tower(base, None, self.adapters, self.form, self.prefix)
+
+    def off_for(self, tag: tuple[float, ...]) -> "Tower":
+        return Tower(self.backbone, None, off_for(self.adapters, tag), self.form, self.prefix)
 
     def __call__(self, batch: MicroBatch, options: Options = PLAIN) -> Float[Array, "targets width"]:
         """The final states from which the targets are predicted."""

@@ -7,18 +7,28 @@ from typing import Any, Self
 from data_pipeline.errors import UserError
 from mpdl_jax.runs.checkpoints import WEIGHTS, Checkpoints
 from mpdl_jax.runs.folder import METRICS, RunFolder
+from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err, warn
 
 
+def validation_loss(row: Mapping[str, Any]) -> float | None:
+    """The sum of a logged step's validation losses, if it has any and all are finite."""
+    losses = [loss for key, loss in row.items() if key.startswith("validation_")]
+    return sum(losses) if losses and all(isinstance(loss, float) and math.isfinite(loss) for loss in losses) else None
+
+
+def rank(config: Config, step: int, loss: float) -> tuple[bool, float]:
+    """Lower is better. Any step of the dual stage beats those before it, which never trained a styled reply,
+    however well they do on the supervised pairs that validation has."""
+    return config.method.dual == "none" or step <= config.method.freeze_steps, loss
+
+
 class Best:
-    """The lowest sum of the validation losses. Any step of the dual stage beats those before it, which never trained
-    a styled reply, however well they do on the supervised pairs that validation has."""
+    """The validated step of the lowest rank."""
 
     def __init__(self, run: RunFolder, steps: Collection[int] | None) -> None:
         """Among `steps` in the run's log, or among all."""
-        method = run.config.method
-        self._dual_after = math.inf if method.dual == "none" else method.freeze_steps
-        self._rank = (True, math.inf)
+        self._config, self._rank = run.config, (True, math.inf)
         self.step: int | None = None
         for row in run.log(METRICS):
             if steps is None or row["step"] in steps:
@@ -29,11 +39,8 @@ class Best:
         return cls(run, [step for step in Checkpoints(run.path / "checkpoints").steps() if step <= last_step])
 
     def consider(self, row: Mapping[str, Any]) -> None:
-        losses = [loss for key, loss in row.items() if key.startswith("validation_")]
-        if losses and all(isinstance(loss, float) and math.isfinite(loss) for loss in losses):
-            rank = (row["step"] <= self._dual_after, sum(losses))
-            if rank < self._rank:
-                self._rank, self.step = rank, row["step"]
+        if (loss := validation_loss(row)) is not None and (own := rank(self._config, row["step"], loss)) < self._rank:
+            self._rank, self.step = own, row["step"]
 
 
 def choose_step(run: RunFolder, wanted: int | str | None = None) -> int:

@@ -164,8 +164,20 @@ class RunFolder:
         data = prepare(self.config.data, self.tokenizer, data_folder(self.config), self.config.seed)
         for role, checksum in data.checksums.items():
             if role != "test" and checksum != self.manifest.checksums.get(role):
-                raise UserError(f"The {role} corpus is not the one that {self.path} was trained on. Restore it.")
+                raise UserError(
+                    f"The {role} corpus is not the one that {self.path} was trained on"
+                    f"{self.reading_note(role)}. Restore it."
+                )
         return data
+
+    def reading_note(self, role: str) -> str:
+        """For a corpus whose records have changed."""
+        if self.manifest.first_format > 1 or role == "base_model":
+            return ""
+        return (
+            " (if its file is unchanged, this release reads it differently than the one that began the run: see "
+            "`mpdl data`, and go on from the run's weights with --init-from)"
+        )
 
     def last_logged_step(self) -> int:
         return max((int(row["step"]) for row in self.log(METRICS)), default=0)

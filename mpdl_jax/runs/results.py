@@ -42,6 +42,7 @@ def origin(run: Path, config: Config, data: PreparedData, step: int) -> dict[str
         "generation": config.generation.model_dump(mode="json"),
         "evaluation": config.evaluation.model_dump(),
         "test": [str(Path(name).absolute()) if is_path(name) else name for name in config.data.test],
+        "test_reading": config.data.reading.test.model_dump(mode="json", exclude_defaults=True),
         "test_checksum": data.checksums.get("test"),
         "rewrite_test_checksum": cases_checksum(data.rewrite_test),
     }
@@ -62,7 +63,7 @@ class Result:
             raise UserError(f"{folder} has no results. Run `mpdl evaluate {run}` first.")
         scores = read_json(folder / SCORES)
         kinds = {"step": int, "seed": int, "generation": dict, "evaluation": dict}
-        later = {"training": dict, "inputs": dict, "test": list, "notices": list}
+        later = {"training": dict, "inputs": dict, "test": list, "test_reading": dict, "notices": list}
         if not all(
             isinstance(scores.get(k, kind() if k in later else None), kind) for k, kind in (kinds | later).items()
         ):
@@ -94,13 +95,14 @@ class Result:
         return {
             key: value
             for key, value in flat.items()
-            if key != "seed" and not key.startswith(("evaluation.", "data.test"))
+            if key != "seed" and not key.startswith(("evaluation.", "data.test", "data.reading.test."))
         }
 
     @property
     def scoring_settings(self) -> Flat:
         """As `mpdl evaluate --set` would repeat them. Older scores lack newer keys, which had their defaults."""
         test = {"data.test": self.scores["test"]} if "test" in self.scores else {}
+        test |= {f"data.reading.test.{key}": value for key, value in self.scores.get("test_reading", {}).items()}
         return _scoring_settings(Config().model_dump(mode="json")) | as_stored(_scoring_settings(self.scores)) | test
 
     def differences(self, config: Config | None = None, data_dir: str | None = None) -> list[str]:

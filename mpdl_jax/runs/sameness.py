@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from data_pipeline.errors import UserError
+from data_pipeline.spec import Reading, Readings
 from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import Change, RunFolder, data_folder
@@ -11,7 +12,8 @@ from mpdl_jax.settings.loading import Flat, flatten, given_keys, inherited_setti
 from mpdl_jax.settings.schedule import FREEZE, PRETRAIN, SCHEDULE
 
 SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
-LOCATIONS = ("model.base", "machine.data_dir", *SOURCES)  # What they name is compared by checksum.
+READING = tuple(f"data.reading.{corpus}.{key}" for corpus in Readings.model_fields for key in Reading.model_fields)
+LOCATIONS = ("model.base", "machine.data_dir", *SOURCES, *READING)  # What they give is compared by checksum.
 SCORING = ("generation.", "evaluation.")
 FREE = ("name", "training.steps", *LOCATIONS)
 
@@ -88,13 +90,15 @@ def require_same(
     )
     was, now = stored.manifest.checksums, {**checksums, "base_model": _base_checksum(stored, config)}
     changed = [role for role in sorted({*was, *now} - {"test"}) if was.get(role) != now.get(role)]
-    refuse(stored, [f"the {role.replace('_', ' ')} has another checksum" for role in changed])
+    refuse(
+        stored, [f"the {role.replace('_', ' ')} has another checksum{stored.reading_note(role)}" for role in changed]
+    )
 
 
 def require_same_model(other: RunFolder, config: Config) -> None:
     """For a run that is to start from `other`'s weights."""
     theirs, ours = inherited_settings(other.config), inherited_settings(config)
-    differing = [key for key in ("model.form", "model.adapter_rank") if theirs[key] != ours[key]]
+    differing = [key for key in ("model.form", "model.adapter_rank", "model.keep_base") if theirs[key] != ours[key]]
     if _base_checksum(other, config) != other.manifest.checksums.get("base_model", ""):
         differing.append("model.base")
     if differing:

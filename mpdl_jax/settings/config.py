@@ -28,7 +28,14 @@ class Decoding(Settings):
     beams: Annotated[int, Field(ge=1, le=64)] = 1  # Above 1, beam search replaces sampling.
     length_penalty: float = 1.0
     min_tokens: NonNegativeInt = 0
+    soft_max_tokens: NonNegativeInt = 0  # Above 0, a text that has this many tokens ends with its sentence.
     no_repeat_ngram: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.soft_max_tokens and self.beams > 1:
+            raise ValueError("Beam search has no soft limit. Set soft_max_tokens to 0, or beams to 1")
+        return self
 
 
 def samples(decoding: Decoding) -> bool:
@@ -39,6 +46,7 @@ class Model(Settings):
     base: str = "microsoft/DialoGPT-small"  # A hub name or a folder.
     init_from: str | None = None  # A run whose weights this one starts from.
     adapter_rank: Annotated[int, Field(ge=0, le=1024)] = 0  # 0 trains every weight of both towers.
+    keep_base: bool = False  # The adapters are off for everyday replies, which stay the base's own.
     system_prompt: str | None = None  # None: whatever a chat base's template does without one.
     form: Literal["joint", "routed"] = "joint"
     dropout: Fraction = 0.1
@@ -52,11 +60,13 @@ class Method(Settings):
     transfer_weight: NonNegativeFloat = 1.0
     dual_weight: NonNegativeFloat = 0.5
     dual_ramp_steps: NonNegativeInt = 700
+    pseudo_context_weight: NonNegativeFloat = 1.0  # Of L_dual,1, on top of dual_weight.
     use_dx: bool = True
     use_dy: bool = True
     discriminator: Literal["ffn", "transformer2", "transformer8"] = "ffn"
     discriminator_pretrain_steps: NonNegativeInt = 0  # Above 0, they are frozen afterwards.
     denoising_weight: NonNegativeFloat = 0.0  # Part of L_tra. `unpaired` denoises even at 0.
+    dy_on_pairs: bool = False  # D_ỹ learns from both sides of the transfer pairs, and not from pseudo replies.
     real_replies: bool = False  # The forward chain rewrites the corpus's reply, and not one that it makes.
     reply_pass: Decoding = Decoding(top_k=20, temperature=0.8, min_tokens=1)
     rewrite_pass: Decoding = Decoding(min_tokens=1, no_repeat_ngram=3)
@@ -141,6 +151,8 @@ class Config(Settings):
     def _check_combinations(self) -> Self:
         if self.method.transfer == "none" and self.method.dual != "inverse":
             raise ValueError("method.transfer=none leaves no way to the style but method.dual=inverse")
+        if self.model.keep_base and not self.model.adapter_rank:
+            raise ValueError("model.keep_base needs adapters. Set model.adapter_rank, or model.keep_base=false")
         if self.generation.rerank > 1 and not samples(self.generation.reply):
             raise ValueError(
                 "Reranking chooses among sampled replies. Sample them (top-k above 1, one beam), or set rerank to 1"
@@ -153,7 +165,11 @@ class Config(Settings):
     @property
     def lacks_pairs(self) -> bool:
         """Then the run trains as `unpaired`."""
-        return self.method.transfer == "paired" and bool(self.data.style_text) and not self.data.transfer
+        return (
+            self.method.transfer == "paired"
+            and bool(self.data.style_text or self.data.speaker)
+            and not (self.data.transfer or self.data.phrase_pairs)
+        )
 
     def style_index(self, name: str) -> int:
         names = {"s0": 0, "s1": 1, self.data.styles[0]: 0, self.data.styles[1]: 1}

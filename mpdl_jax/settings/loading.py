@@ -19,7 +19,8 @@ MAX_YAML_BYTES = 2**20
 MAX_YAML_DEPTH = 16
 Flat = dict[str, Any]  # Values by dotted key.
 CONFIG = "config.yaml"  # In a run folder.
-INHERITED = ("model.base", "model.form", "model.adapter_rank", "model.system_prompt")  # From model.init_from.
+# From model.init_from.
+INHERITED = ("model.base", "model.form", "model.adapter_rank", "model.keep_base", "model.system_prompt")
 MARKED = ("machine", "method", "training")  # Sections in which a resumed run must tell the given from the defaults.
 # A frozen base cannot learn to live with dropout, and small adapters need none.
 ADAPTER_DEFAULTS = {"model.dropout": 0.0, "model.attention_dropout": 0.0}
@@ -36,6 +37,8 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, 
     except where they or a YAML file give it.
     """
     written, typed = _read_source(source), flatten(overrides or {})
+    if typed.get("model.adapter_rank") == 0:  # Whole towers leave no base to keep.
+        written.pop("model.keep_base", None)
     inherited = _inherited(with_overrides(Config(), written | typed), variants)
     # A run's own config.yaml says what it inherited, so only a newly typed init_from outranks the source.
     settings = written | inherited if "model.init_from" in typed else inherited | written

@@ -6,6 +6,15 @@ from typing import Any
 from data_pipeline.errors import UserError
 from mpdl_jax.settings.config import Config
 
+# Each of these variants switches off one of our additions to the paper's training.
+WITHOUT_ADDITIONS: dict[str, dict[str, Any]] = {
+    "no-keep-base": {"model.keep_base": False},
+    "no-clearest-pairs": {"data.clearest_pairs": None},
+    "no-real-replies": {"method.real_replies": False},
+    "no-dy-on-pairs": {"method.dy_on_pairs": False},
+    "no-context-weight": {"method.pseudo_context_weight": 1.0},
+}
+
 
 def variant_settings(name: str, config: Config) -> dict[str, Any]:
     unweighted = {"method.use_dx": False, "method.use_dy": False}
@@ -21,6 +30,7 @@ def variant_settings(name: str, config: Config) -> dict[str, Any]:
         "s2s-bt": {"method.dual": "none", "method.transfer": "unpaired"},
         "srjt": {"model.form": "routed", "method.transfer": "none", "method.dual": "inverse", "method.dual_weight": 0.5}
         | unweighted,
+        **WITHOUT_ADDITIONS,
     }
     if name not in known:
         raise UserError(f"There is no variant {name!r}. Choose from: {', '.join(known)}.")

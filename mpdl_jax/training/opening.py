@@ -57,7 +57,8 @@ def _announce(start: Start) -> None:
     hardware += ", with the base in bfloat16 on AMX" * bool(platform.amx and config.model.adapter_rank)
     err.print(printable(f"{start.run.path}: {config.model.base} on {hardware}"))
     for corpus in start.data.statistics:
-        err.print(printable(str(corpus)))
+        for line in [str(corpus)] if start.step else corpus.lines():
+            err.print(printable(line))
     if start.step < config.training.steps:
         err.print(describe_schedule(config) + f" Resuming after step {start.step}." * bool(start.step))
     elif start.step:

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from data_pipeline.packing import MicroBatch
 from mpdl_jax.decoding.text import Text
-from mpdl_jax.method.mappings import Towers
+from mpdl_jax.method.mappings import X_TO_Y, Towers
 from mpdl_jax.method.pieces import Algorithm
 from mpdl_jax.models.backbone import Backbone, Options
 from mpdl_jax.models.discriminators import classify
@@ -56,6 +56,7 @@ class Programs:
     shard_state: bool
     terms: int
     other_losses: tuple[tuple[int, TokenLoss], ...]  # By the number of their term.
+    keep_base: bool = False
 
     @classmethod
     def of(cls, config: Config, algorithm: Algorithm, devices: Devices) -> "Programs":
@@ -64,9 +65,8 @@ class Programs:
         options = Options(rates, config.machine.rematerialize, devices.platform)
         training = config.training.model_copy(update={"steps": 1})  # A longer run needs no new programs.
         others = tuple((n, term.token_loss) for n, term in enumerate(algorithm.terms.values()) if term.token_loss)
-        return cls(
-            devices, training, options, config.machine.shard_state, max(len(algorithm.terms), LEAST_TERMS), others
-        )
+        terms = max(len(algorithm.terms), LEAST_TERMS)
+        return cls(devices, training, options, config.machine.shard_state, terms, others, config.model.keep_base)
 
     @property
     def scales_loss(self) -> bool:
@@ -113,6 +113,8 @@ class Programs:
         losses = (totals.forward.losses + totals.backward.losses).sum(0)
         loss = (schedule.term_weights * losses).sum()
         summed = gradients if self.shard_state else _sum_devices(gradients)
+        if self.keep_base:  # Those gates start at zero, and without a gradient they stay there.
+            summed = summed._replace(forward=summed.forward.off_for(X_TO_Y.tag))
         optimizer, norm = update_moments(optimizer, summed, loss, self.training, self.scales_loss)
         return self._stored(optimizer), Outcome(loss, losses, norm, jnp.asarray(optimizer.skipped_in_a_row))
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from data_pipeline.batches import randomness
 from data_pipeline.errors import UserError
 from data_pipeline.template import Template
-from mpdl_jax.method.mappings import Towers
+from mpdl_jax.method.mappings import X_TO_Y, Towers
 from mpdl_jax.method.pieces import PAPER_DISCRIMINATORS, Discriminator
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.backbone import Backbone
@@ -73,7 +73,8 @@ def initial_state(
         zeros = jax.tree.map(lambda array: np.broadcast_to(np.float32(0), array.shape), parameters)
         return optax.ScaleByAdamState(np.int32(0), zeros, zeros)
 
-    towers, each = Towers(tower, tower), {name: moments(network) for name, network in networks.items()}
+    towers = Towers(tower.off_for(X_TO_Y.tag) if model.keep_base else tower, tower)
+    each = {name: moments(network) for name, network in networks.items()}
     optimizer = Optimizer(moments(towers), each, np.float32(INITIAL_LOSS_SCALE), np.int32(0), np.int32(0))
     return TrainState(towers, networks, optimizer)
 

@@ -1,6 +1,6 @@
 """An algorithm with its corpora and its engine: all that it takes to run a step and say how it went."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -28,7 +28,9 @@ class Trainer:
         programs = Programs.of(config, start.algorithm, start.devices)
         planner = Planner(config, programs, template, start.state, start.frozen, start.devices.memory_limit())
         pair_tokens = len(template.suffix) + float(corpora.replies.lengths.mean() + corpora.style_text.lengths.mean())
-        engine = Engine(config, start.algorithm, programs, planner.compile(pair_tokens), start.state, start.frozen)
+        fitted = planner.compile(pair_tokens)
+        fitted = fitted._replace(decoder=replace(fitted.decoder, sentence_ends=start.tokenizer.sentence_ends))
+        engine = Engine(config, start.algorithm, programs, fitted, start.state, start.frozen)
         return cls(engine, corpora, start.tokenizer)
 
     def batch(self, step: int, stream: str = "") -> Batch:

@@ -168,6 +168,17 @@ def test_no_work_is_done_once_every_row_has_ended():
     assert len(steps) == 4
 
 
+@pytest.mark.parametrize(("soft", "least", "length"), [(0, 0, 12), (1, 0, 3), (3, 0, 3), (4, 0, 6), (1, 7, 9)])
+def test_past_the_soft_limit_a_text_ends_with_its_sentence(soft, least, length):
+    def advance(tokens, cache, step):
+        return jax.nn.one_hot(jnp.where(step % 3 == 2, 2, 0)[None].repeat(2), 3), cache
+
+    settings = [Decoding(soft_max_tokens=soft, min_tokens=least), Decoding()]
+    loop = TokenLoop(1, 12, sentence_ends=(2,))
+    text = sample(advance, (), jnp.zeros((2, 2), jnp.uint32), jnp.ones(2, bool), settings, loop)
+    assert text.lengths.tolist() == [length, 12] and text.finished.tolist() == [soft > 0, False]
+
+
 @pytest.mark.parametrize("decoding", [Decoding(), Decoding(beams=2), Decoding(min_tokens=2)])
 def test_any_of_several_tokens_ends_a_turn(decoding):
     def advance(tokens, cache, step):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from data_pipeline.errors import UserError
-from mpdl_jax.inference.export import save_weights
+from mpdl_jax.inference.export.folder import save_weights
 from mpdl_jax.method import X_TO_S
 from mpdl_jax.models.backbone import PLAIN
 from mpdl_jax.models.families import parse_architecture

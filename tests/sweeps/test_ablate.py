@@ -11,13 +11,14 @@ import pytest
 import mpdl_jax
 from experiments.ablation import results, runs
 from experiments.ablation.recipe import choose_recipe
-from experiments.ablation.studies import System, table
+from experiments.ablation.studies import System, additions, table
 from experiments.sfusion.model import fusion_loss
 from mpdl_jax.cli.train_options import TrainOptions
 from mpdl_jax.evaluation.comparison import Comparison
 from mpdl_jax.runs.checkpoints import OPTIMIZER
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import to_yaml, with_overrides
+from mpdl_jax.settings.variants import WITHOUT_ADDITIONS
 from mpdl_jax.training.start import resolve
 from tests.sweeps.conftest import SHORT
 from tests.tiny import write_tiny_bert
@@ -159,3 +160,21 @@ def test_sfusions_fusion_term_equals_its_plain_form():
     pull = np.mean([(distance(a, b) + min(distance(a, c) for c in s)) / 2 for a, b in zip(x, y, strict=True)])
     spread = min(np.mean([sorted(distance(a, b) for b in points)[1] for a in points]) for points in (x, y, s))
     assert jax.jit(fusion_loss)(x, y, s) == pytest.approx(pull - spread, abs=1e-5)
+
+
+def test_the_additions_study_has_a_row_for_each_one_that_the_recipe_uses():
+    def rows(*source):
+        return [system.name for system in additions(mpdl_jax.load_config(*source)).systems]
+
+    assert rows("tcfc_formal") == ["mpdl", "pipeline", "no-dx", "no-dy"]
+    assert rows("shakespeare_chat")[4:] == list(WITHOUT_ADDITIONS)
+    assert "no-clearest-pairs" not in rows("_own_chat", {"data.style_text": ["mine.txt"]})
+    planned = runs.plan(
+        "shakespeare_chat", {}, additions(mpdl_jax.load_config("shakespeare_chat")).systems, 1, Path("none")
+    )
+    (shared,) = runs.sharing_the_freeze(planned)
+    assert {run.system.name for run in planned if run not in shared} == {
+        "no-keep-base",
+        "no-clearest-pairs",
+        "no-dy-on-pairs",
+    }

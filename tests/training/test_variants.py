@@ -51,6 +51,28 @@ def test_real_replies_are_rewritten_and_paired_with_their_own_contexts(toy_run):
     assert 0 < made["y"].weights.min() < 1
 
 
+def test_the_style_discriminator_can_learn_from_the_pairs_alone(toy_run):
+    trainer = trained(toy_run)
+    batch, made, _ = dual_losses(trainer)
+
+    def sides(on_pairs):
+        config = with_overrides(trainer.engine.config, {"method.dy_on_pairs": on_pairs})
+        return list(
+            map(trainer.tokenizer.decode, paper_algorithm(config).discriminators["style"].examples(batch, made))
+        )
+
+    assert set(sides(False)[1]) >= set(trainer.tokenizer.decode(made["y"].usable_texts)) != set()
+    positives, negatives = sides(True)
+    assert positives == trainer.tokenizer.decode(batch.s_sty + batch.s_tra)
+    assert negatives == trainer.tokenizer.decode(batch.y + batch.y_tra)
+
+
+def test_pseudo_contexts_can_weigh_less_than_pseudo_replies(toy):
+    changes = {"method.pseudo_context_weight": 0.25, "method.dual_weight": 0.8, "method.dual_ramp_steps": 0}
+    terms = paper_algorithm(with_overrides(toy, changes)).terms
+    assert [terms[name].weight_at(FREEZE_STEPS + 1) for name in ("dual_1", "dual_2")] == [0.2, 0.8]
+
+
 def test_pred_trains_the_discriminators_first_and_then_freezes_them(variant, toy_run):
     trainer, joint = variant("pred", {"method.discriminator_pretrain_steps": 20}), trained(toy_run)
     before = snapshot(trainer.engine.state.discriminators)

@@ -323,3 +323,15 @@ def test_the_routed_form_needs_a_base_without_a_prefix(chat, toy, tmp_path, mpdl
 def test_adapters_have_no_dropout_unless_it_is_asked_for():
     model = mpdl_jax.load_config("sample", {"model.adapter_rank": 8, "model.dropout": 0.2}).model
     assert (model.dropout, model.attention_dropout) == (0.2, 0)
+
+
+def test_under_keep_base_everyday_replies_stay_the_bases_own(chat, tmp_path, mpdl, torch):
+    settings = {"model.keep_base": True, "training.steps": 40, "method.freeze_steps": 20, "method.real_replies": True}
+    run = mpdl_jax.train(with_overrides(chat, settings | {"machine.out": str(tmp_path / "run")}))
+    model, asked = mpdl_jax.load(run), [[context] for context in CONTEXTS[:40:15]]
+    expected = transformers_replies(chat.model.base, asked, [{"role": "system", "content": "thou art a cat"}])
+    assert model.reply(asked, "s0", decoding=GREEDY) == expected != model.reply(asked, "s1", decoding=GREEDY)
+    mpdl("export", run, "out", "--style", "s0")
+    ours, theirs = (load_file(f"{folder}/model.safetensors") for folder in (tmp_path / "out", chat.model.base))
+    assert ours and all(np.array_equal(tensor, theirs[name]) for name, tensor in ours.items())
+    assert "needs adapters" in mpdl("train", "sample", "--set", "model.keep_base=true", code=2).err

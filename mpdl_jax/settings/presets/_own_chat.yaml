@@ -2,6 +2,7 @@
 model:
   base: HuggingFaceTB/SmolLM2-360M-Instruct
   adapter_rank: 16
+  keep_base: true
   system_prompt: Reply briefly.
 data:
   dialogue: sample
@@ -12,8 +13,10 @@ method:
   freeze_steps: 100
   dual_ramp_steps: 0
   dual_weight: 1.0
+  pseudo_context_weight: 0.4
+  dy_on_pairs: true
   real_replies: true
-  reply_pass: {top_k: 10, temperature: 0.6, min_tokens: 1}
+  reply_pass: {top_k: 10, temperature: 0.5, min_tokens: 1, soft_max_tokens: 10}
 training:
   steps: 200
   batch_size: 32
@@ -23,7 +26,9 @@ training:
   tag_rate_factor: 50
   label_smoothing: 0.0
 generation:
-  reply: {top_k: 20, temperature: 0.6, min_tokens: 7, no_repeat_ngram: 3}
+  reply: {top_k: 20, temperature: 0.5, min_tokens: 5, soft_max_tokens: 10, no_repeat_ngram: 3}
+  rewrite: {beams: 3, min_tokens: 1, no_repeat_ngram: 3}
+  strength: 0.8
   rerank_backward: false
   rerank: 8
 machine:

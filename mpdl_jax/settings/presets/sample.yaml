@@ -25,6 +25,7 @@ training:
 generation:
   reply: {top_k: 20, temperature: 0.75, min_tokens: 3, no_repeat_ngram: 2}
   rewrite: {min_tokens: 2, no_repeat_ngram: 2}
+  rerank: 6
 evaluation:
   bert: false
   relevance: false

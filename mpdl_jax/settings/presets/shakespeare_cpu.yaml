@@ -1,4 +1,4 @@
-# `shakespeare`, sized for two cores. docs/results.md has its scores, and how its decoding was chosen.
+# `shakespeare`, sized for two cores. docs/results.md has its scores.
 model:
   base: distilbert/distilgpt2
   dropout: 0.0  # Hardly a row is seen twice.
