@@ -8,7 +8,7 @@ from collections.abc import Callable
 import typer
 
 from data_pipeline.errors import UserError
-from mpdl_jax.cli.train_options import join_file_pairs
+from mpdl_jax.cli.train_options import join_files
 from mpdl_jax.terminal import err, printable_lines
 
 
@@ -33,7 +33,7 @@ def run(app: typer.Typer, name: str) -> None:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(100_000)  # Importing and tracing make many objects and little garbage.
     try:
-        app(join_file_pairs(sys.argv[1:]), prog_name=name)
+        app(join_files(sys.argv[1:]), prog_name=name)
     except (UserError, OSError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.strerror:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -12,7 +12,7 @@ from mpdl_jax.cli.streams import print_each, read_chunks, typed_lines
 from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Decoding
-from mpdl_jax.terminal import err, out, printable
+from mpdl_jax.terminal import err, out, printable, warn
 
 if TYPE_CHECKING:
     from mpdl_jax.inference.generator import Generator
@@ -130,37 +130,55 @@ def chat(
 
 
 def serve(
-    run: Run, port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 7860, step: StepOption = None
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders. Each style of each is a model.")],
+    host: Annotated[str, Option(help="An address that others can reach needs a key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535)] = 7860,
+    api_key: Annotated[
+        str | None, Option(envvar="MPDL_API_KEY", metavar="KEY", help="Every request must then bring it.")
+    ] = None,
+    context: Annotated[
+        int, Option(min=128, max=32768, help="Tokens of all running requests together. More is slower.")
+    ] = 1024,
+    step: StepOption = None,
 ) -> None:
-    """Open a web page with replies in both styles, and rewriting."""
-    folder = RunFolder.open(run)
-    from mpdl_jax.inference.web import serve_page
+    """Serve a chat page, and an API that OpenAI's clients can use."""
+    folders = [RunFolder.open(run) for run in runs]
+    from mpdl_jax.serving.server import serve as listen
 
-    serve_page(open_generator(folder, step), port)
+    listen(folders, host, port, api_key, step, context)
 
 
 def export(
     run: Run,
-    folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
+    folder: Annotated[Path, Argument(metavar="PATH", help="A new folder, or for GGUF a new file.")],
     style: Style = "s1",
     rewrites: Annotated[bool, Option("--rewrite", help="The mapping that rewrites, not the one that replies.")] = False,
     strength: Strength = None,
     step: StepOption = None,
     persona: Persona = None,
+    kind: Annotated[
+        Literal["transformers", "gguf"], Option("--format", help="GGUF is for llama.cpp and Ollama.")
+    ] = "transformers",
+    bits: Annotated[int | None, Option(metavar="16|8", help="Of a GGUF file's weights; by default 16.")] = None,
 ) -> None:
-    """Write one mapping as a plain model folder for transformers."""
-    from mpdl_jax.inference.export import export as write
+    """Write one style as a plain model, for transformers, llama.cpp or Ollama."""
+    if bits is not None and (kind != "gguf" or bits not in (16, 8)):
+        raise UserError("--bits takes 16 or 8, and goes with --format gguf.")
+    if folder.suffix == ".gguf" and kind != "gguf":
+        warn(f"{folder} will be a folder for transformers. For a GGUF file, add --format gguf.")
+    from mpdl_jax.inference.export.folder import export_folder
+    from mpdl_jax.inference.export.gguf_file import export_gguf
     from mpdl_jax.method.mappings import BACKWARD, FORWARD, REPLY, REWRITE, Mapping
 
     opened = RunFolder.open(run).with_persona(persona)
     index = opened.config.style_index(style)
     mix = index * generation_with(opened.config, strength=strength).strength
-    write(
-        opened,
-        folder,
-        Mapping(BACKWARD if rewrites and not index else FORWARD, REWRITE if rewrites else REPLY, mix),
-        step,
-    )
+    mapping = Mapping(BACKWARD if rewrites and not index else FORWARD, REWRITE if rewrites else REPLY, mix)
+    if kind == "gguf":
+        _, *beside = export_gguf(opened, folder, mapping, step, bits or 16)
+        err.print(printable(f"Beside it are {' and '.join(path.name for path in beside)}."))
+    else:
+        export_folder(opened, folder, mapping, step)
     out.print(printable(str(folder)))
 
 
@@ -183,7 +201,7 @@ def _decoding(
     if greedy:
         return Decoding().model_dump()
     if beam:
-        return {"beams": beam, "top_k": 1}
+        return {"beams": beam, "top_k": 1, "soft_max_tokens": 0}
     changes: dict[str, Any] = {"beams": 1} if samples else {}
     if top_k is not None or top_p is not None or (samples and own.top_k == 1):
         changes |= {"top_k": top_k or 0, "top_p": 1.0 if top_p is None else top_p}

@@ -7,7 +7,7 @@ from pathlib import Path
 from data_pipeline.errors import UserError
 from data_pipeline.storage import read_json
 
-CONFIG = "config.json"
+CONFIG, CARD = "config.json", "README.md"
 INDEX_SUFFIX = ".index.json"
 
 # Best first. Flax's copy is last because it drops a head that differs from the embedding.
@@ -19,6 +19,7 @@ OPTIONAL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    CARD,
 )
 
 

@@ -1,0 +1,34 @@
+"""The server that one would write with transformers: `generate`, for one request at a time. FOLDER PORT"""
+
+import sys
+import threading
+from typing import Any
+
+import torch
+import uvicorn
+from fastapi import FastAPI
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def main(folder: str, port: str) -> None:
+    app, busy = FastAPI(), threading.Lock()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    @app.get("/v1/models")
+    def models() -> dict[str, Any]:
+        return {"data": [{"id": folder}]}
+
+    @app.post("/v1/chat/completions")
+    def complete(request: dict[str, Any]) -> dict[str, Any]:
+        with busy, torch.inference_mode():
+            inputs = tokenizer.apply_chat_template(request["messages"], add_generation_prompt=True, return_tensors="pt")
+            made = model.generate(**inputs, do_sample=False, max_new_tokens=request["max_tokens"])
+            text = tokenizer.decode(made[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return {"choices": [{"message": {"role": "assistant", "content": text}}]}
+
+    uvicorn.run(app, port=int(port), log_level="warning")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""One mapping of a run, as a plain model for other programs."""

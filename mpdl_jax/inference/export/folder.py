@@ -1,0 +1,80 @@
+"""One mapping as a plain model folder, which transformers loads with none of our code."""
+
+import json
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from data_pipeline.errors import UserError
+from mpdl_jax.inference.export.card import model_card
+from mpdl_jax.inference.export.merged import Merged, merge
+from mpdl_jax.method.mappings import Mapping
+from mpdl_jax.models.backbone import Backbone
+from mpdl_jax.models.pretrained.checkpoint_names import HEAD
+from mpdl_jax.models.pretrained.licence import licence_of
+from mpdl_jax.models.tensors import to_tensors
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.config import samples
+
+USAGE = """```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(".")
+model = AutoModelForCausalLM.from_pretrained(".")
+messages = [{"role": "user", "content": "How are you?"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs)[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+```"""
+
+
+def export_folder(run: RunFolder, folder: Path, mapping: Mapping, step: int | str | None = None) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not empty, so it is left alone. Name a new folder.")
+    model = merge(run, mapping, step)
+    card = model_card(model, "transformers", USAGE, licence_of(run.config.model.base))
+    scratch = folder.absolute().with_name(f".{folder.name}.{uuid.uuid4().hex}")
+    try:
+        scratch.mkdir(parents=True)
+        save_weights(model.backbone, scratch)
+        run.tokenizer.save(scratch)
+        for name, document in _documents(model).items():
+            (scratch / name).write_text(json.dumps(document, indent=1))
+        (scratch / "chat_template.jinja").write_text(model.chat_template, encoding="utf-8")
+        (scratch / "README.md").write_text(card, encoding="utf-8")
+        scratch.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def save_weights(backbone: Backbone, folder: Path) -> None:
+    """In float32, since 16 bits would round away much of what small adapters add."""
+    prefix = backbone.sizes.tensor_prefix
+    tensors = {prefix * (name != HEAD) + name: np.ascontiguousarray(t) for name, t in to_tensors(backbone).items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _documents(model: Merged) -> dict[str, dict[str, Any]]:
+    config, tokenizer, template = model.run.config, model.run.tokenizer, model.run.tokenizer.template
+    decoding, sizes = model.decoding, model.backbone.sizes
+    start_id, ends = model.start_id, [template.end_id, *template.other_ends]
+    ids = {"bos_token_id": start_id, "eos_token_id": ends if ends[1:] else ends[0], "pad_token_id": template.end_id}
+    generation: dict[str, Any] = {"max_new_tokens": config.data.max_tokens, "do_sample": samples(decoding)}
+    if samples(decoding):
+        generation |= {"top_k": decoding.top_k, "top_p": decoding.top_p, "temperature": decoding.temperature}
+    return {
+        "config.json": sizes.describe() | ids | {"architectures": [sizes.model_types[sizes.model_type]]},
+        "generation_config.json": ids | generation,
+        "tokenizer_config.json": {"pad_token": tokenizer.token(template.end_id)}
+        | model.special_tokens
+        | {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # Any other class rebuilds the tokenizer in its own way.
+            "model_input_names": ["input_ids", "attention_mask"],
+            "padding_side": "left",
+            "model_max_length": sizes.positions,
+            "clean_up_tokenization_spaces": False,
+        },
+    }

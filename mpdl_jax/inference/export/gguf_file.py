@@ -1,0 +1,129 @@
+"""One mapping as a GGUF file for llama.cpp and Ollama, with a Modelfile and a card beside it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import numpy as np
+from jaxtyping import Float
+
+from data_pipeline.errors import UserError
+from data_pipeline.storage import replacing, write_text
+from mpdl_jax.inference.export.card import code, model_card
+from mpdl_jax.inference.export.gguf_vocabulary import Vocabulary
+from mpdl_jax.inference.export.merged import Merged, merge
+from mpdl_jax.inference.export.modelfile import modelfile
+from mpdl_jax.method.mappings import Mapping
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.families.llama import LlamaArchitecture
+from mpdl_jax.models.pretrained.checkpoint_names import HEAD
+from mpdl_jax.models.pretrained.licence import licence_of
+from mpdl_jax.models.tensors import to_tensors
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.config import samples
+
+Type = gguf.GGMLQuantizationType
+ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+USAGE = """```bash
+llama-server --model '{file}'
+ollama create my-character --file '{modelfile}' && ollama run my-character
+```"""
+
+
+def export_gguf(run: RunFolder, path: Path, mapping: Mapping, step: int | str | None, bits: int) -> list[Path]:
+    """Returns the three files. A second export into one folder gets a Modelfile with its own name."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a new file, such as {path / 'character.gguf'}.")
+    card, plain = path.with_name(f"{path.stem}.md"), path.with_name("Modelfile")
+    recipe = path.with_name(f"{path.stem}.Modelfile") if plain.exists() else plain
+    if len({path, card, recipe}) < 3:
+        raise UserError(f"{path.name} is the name of a file that goes beside the model. End the name with .gguf.")
+    for taken in filter(Path.exists, (path, card, recipe)):
+        raise UserError(f"{taken} exists, so it is left alone. Name a new file, such as character.gguf.")
+    vocabulary, model = Vocabulary.of(run), merge(run, mapping, step)
+    sizes, licence = model.backbone.sizes, licence_of(run.config.model.base)
+    if sizes.model_type == "qwen3" and isinstance(sizes, LlamaArchitecture) and sizes.attention_bias:
+        raise UserError(
+            "llama.cpp's Qwen3 has no place for the bias that holds this run's style. "
+            "Export with --format transformers, or train with model.adapter_rank."
+        )
+    text = model_card(model, "gguf", USAGE.format(file=code(path.name), modelfile=code(recipe.name)), licence)
+    instructions = modelfile(model, path.name)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as scratch:
+        writer = gguf.GGUFWriter(scratch, sizes.model_type)
+        _describe(writer, model, text, licence, bits)
+        _write_sizes(writer, sizes)
+        vocabulary.write(writer, model)
+        for name, tensor in _tensors(model):
+            kind = _storage_type(name, tensor, bits)
+            writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor, np.float32), kind), raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    write_text(recipe, instructions)
+    write_text(card, text)
+    return [path, recipe, card]
+
+
+def _describe(writer: gguf.GGUFWriter, model: Merged, card: str, licence: str | None, bits: int) -> None:
+    config, decoding = model.run.config, model.decoding
+    writer.add_name(f"{config.name} {config.data.styles[bool(model.mapping.style)]}")
+    writer.add_description(card)
+    writer.add_base_model_count(1)
+    writer.add_base_model_name(0, code(config.model.base))
+    if licence:
+        writer.add_license(licence)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if bits == 16 else gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_sampling_top_k(decoding.top_k if samples(decoding) else 1)
+    writer.add_sampling_top_p(decoding.top_p)
+    writer.add_sampling_min_p(0.0)
+    writer.add_sampling_temp(decoding.temperature)
+
+
+def _write_sizes(writer: gguf.GGUFWriter, sizes: Architecture) -> None:
+    writer.add_block_count(sizes.layers)
+    writer.add_context_length(sizes.positions)
+    writer.add_embedding_length(sizes.width)
+    writer.add_feed_forward_length(sizes.inner_width)
+    writer.add_head_count(sizes.heads)
+    if not isinstance(sizes, LlamaArchitecture):
+        writer.add_layer_norm_eps(sizes.norm_epsilon)
+        return
+    writer.add_layer_norm_rms_eps(sizes.norm_epsilon)
+    writer.add_head_count_kv(sizes.key_value_heads)
+    writer.add_key_length(sizes.head_size)
+    writer.add_value_length(sizes.head_size)
+    writer.add_rope_dimension_count(sizes.head_size)
+    writer.add_rope_freq_base(sizes.rope_theta)
+    if sizes.rope_scaling and sizes.rope_scaling.rope_type == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(sizes.rope_scaling.factor)
+
+
+def _tensors(model: Merged) -> Iterator[tuple[str, Float[np.ndarray, "*shape"]]]:
+    """Under llama.cpp's names, and with every matrix as [outputs, inputs]."""
+    sizes = model.backbone.sizes
+    names = gguf.get_tensor_name_map(ARCHITECTURES[sizes.model_type], sizes.layers)
+    for ours, tensor in to_tensors(model.backbone).items():
+        name = names.get_name(sizes.tensor_prefix * (ours != HEAD) + ours, (".weight", ".bias"))
+        assert name, ours
+        if sizes.transposed and name.startswith("blk."):
+            tensor = tensor.T
+        if sizes.model_type == "llama" and (".attn_q." in name or ".attn_k." in name):
+            # There a feature turns with its neighbour, and here with the one half a head away.
+            tensor = tensor.reshape(-1, 2, sizes.head_size // 2, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
+        yield name, tensor
+    if isinstance(sizes, LlamaArchitecture) and sizes.rope_scaling and sizes.rope_scaling.rope_type == "llama3":
+        frequencies = sizes.rope_theta ** -(np.arange(0, sizes.head_size, 2) / sizes.head_size)
+        yield "rope_freqs.weight", frequencies / sizes.rope_scaling.scale(frequencies)
+
+
+def _storage_type(name: str, tensor: Float[np.ndarray, "*shape"], bits: int) -> Type:
+    """llama.cpp adds vectors and positions only in float32, and quantizes a row in whole blocks."""
+    if tensor.ndim == 1 or name.startswith("position_embd"):
+        return Type.F32
+    return Type.Q8_0 if bits == 8 and tensor.shape[1] % gguf.GGML_QUANT_SIZES[Type.Q8_0][0] == 0 else Type.F16

@@ -1,0 +1,56 @@
+"""A mapping merged into its base's weights, which is what every format writes."""
+
+from typing import Any, NamedTuple
+
+from data_pipeline.errors import UserError
+from mpdl_jax.inference.weights import Weights
+from mpdl_jax.method.mappings import REPLY, Mapping
+from mpdl_jax.models.backbone import Backbone
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.settings.config import Decoding
+
+# For a base without a template. Training saw one turn of context, so it keeps only the last message.
+LAST_MESSAGE = "{{ messages[-1]['content'] | trim }}{{ eos_token }}"
+
+
+class Merged(NamedTuple):
+    run: RunFolder
+    mapping: Mapping
+    step: int
+    backbone: Backbone
+
+    @property
+    def decoding(self) -> Decoding:
+        generation = self.run.config.generation
+        return generation.reply if self.mapping.operation == REPLY else generation.rewrite
+
+    @property
+    def chat_template(self) -> str:
+        template = self.run.tokenizer.template
+        return template.jinja or "{{ bos_token }}" * bool(template.prefix) + LAST_MESSAGE
+
+    @property
+    def start_id(self) -> int:
+        template = self.run.tokenizer.template
+        return (*template.prefix, template.end_id)[0]
+
+    @property
+    def special_tokens(self) -> dict[str, Any]:
+        """Those that `chat_template` may name."""
+        tokenizer, template = self.run.tokenizer, self.run.tokenizer.template
+        start, end = map(tokenizer.token, (self.start_id, template.end_id))
+        return dict(template.special_tokens) or {"bos_token": start, "eos_token": end}
+
+
+def merge(run: RunFolder, mapping: Mapping, step: int | str | None) -> Merged:
+    method = run.config.method
+    if run.config.model.form != "joint":
+        raise UserError("A `routed` tower is not a plain model, so it cannot be exported. Train with model.form=joint.")
+    if mapping.operation == REPLY and mapping.style and method.dual == "none":
+        raise UserError(
+            "A pipeline replies in two passes. Export them one by one: --style s0, and --style s1 --rewrite."
+        )
+    if mapping.operation != REPLY and method.transfer == "none":
+        raise UserError("This run has method.transfer=none, so it never learned to rewrite. Leave out --rewrite.")
+    weights = Weights(run, "float32", step)
+    return Merged(run, mapping, weights.step, weights.tower(mapping.tower).on(weights.base).merged(mapping.tag))

@@ -1,0 +1,134 @@
+"""The routes under /v1."""
+
+import asyncio
+import json
+import logging
+import time
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from mpdl_jax.serving.character import Character, Question, Reply
+from mpdl_jax.serving.guards import Crowd, refusal
+from mpdl_jax.serving.protocol import ApiError, ChatRequest, parse_request, question_of
+
+Replies = AsyncGenerator[list[Reply], None]
+FAILED = ApiError("The server failed. Its log says why.", status=500)
+
+
+def build_api(characters: Sequence[Character]) -> FastAPI:
+    api, created = FastAPI(openapi_url=None), int(time.time())
+    api.add_middleware(Crowd)
+    models = {
+        f"{character.name}:{name}": (character, style)
+        for character in characters
+        for style, name in enumerate(character.run.config.data.styles)
+    }
+
+    def find(name: str) -> tuple[Character, int]:
+        if name not in models:
+            message = f"There is no model {name[:200]!r}. Choose one of: {', '.join(models)}."
+            raise ApiError(message, "model", "model_not_found", 404)
+        return models[name]
+
+    @api.exception_handler(Exception)
+    @api.exception_handler(HTTPException)
+    @api.exception_handler(ApiError)
+    async def in_openais_form(_: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = ApiError("This server has GET /v1/models and POST /v1/chat/completions.", status=error.status_code)
+        return refusal(error if isinstance(error, ApiError) else FAILED)
+
+    @api.get("/models")
+    async def list_models() -> Response:
+        return JSONResponse({"object": "list", "data": [describe(name) for name in models]})
+
+    @api.get("/models/{name:path}")
+    def describe(name: str) -> dict[str, Any]:
+        find(name)
+        return {"id": name, "object": "model", "created": created, "owned_by": "mpdl-jax"}
+
+    @api.post("/chat/completions")
+    async def complete(http: Request) -> Response:
+        # A page of another site can post any other type to this machine without asking.
+        if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError("Send JSON, with the header Content-Type: application/json.")
+        request = parse_request(await http.body())
+        character, style = find(request.model)
+        question = await asyncio.to_thread(question_of, request, character, style)
+        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
+        head |= {"warnings": question.prompt.notes} if question.prompt.notes else {}
+        if request.stream:
+            events = _events(head, request, question, character.replies(question))
+            return StreamingResponse(_or_failure(events), media_type="text/event-stream")
+        return await _whole(head, http, question, character.replies(question))
+
+    return api
+
+
+async def _whole(head: dict[str, Any], http: Request, question: Question, growing: Replies) -> Response:
+    async def last() -> list[Reply]:
+        return [replies async for replies in growing][-1]
+
+    work, left = asyncio.create_task(last()), asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
+        if not work.done():
+            return Response(status_code=499)  # Nobody is there to read it.
+    finally:
+        work.cancel()
+        left.cancel()
+    choices = [
+        _choice(number, reply.ending, message={"role": "assistant", "content": reply.text, "refusal": None})
+        for number, reply in enumerate(work.result())
+    ]
+    return JSONResponse(
+        head | {"object": "chat.completion", "choices": choices, "usage": _usage(question, work.result())}
+    )
+
+
+async def _events(
+    head: dict[str, Any], request: ChatRequest, question: Question, growing: Replies
+) -> AsyncGenerator[str, None]:
+    def event(*choices: dict[str, Any], **more: Any) -> str:
+        return f"data: {json.dumps(head | {'object': 'chat.completion.chunk', 'choices': choices} | more)}\n\n"
+
+    sent = [0] * request.n
+    for number in range(request.n):
+        yield event(_choice(number, None, delta={"role": "assistant", "content": ""}))
+    async with aclosing(growing):
+        async for replies in growing:
+            for number, reply in enumerate(replies):
+                if (reply.ending or question.settings.rerank == 1) and (new := reply.text[sent[number] :]):
+                    sent[number] += len(new)
+                    yield event(_choice(number, None, delta={"content": new}))
+                if reply.ending:
+                    yield event(_choice(number, reply.ending, delta={}))
+    if request.stream_options.include_usage:
+        yield event(usage=_usage(question, replies))
+    yield "data: [DONE]\n\n"
+
+
+async def _or_failure(events: AsyncGenerator[str, None]) -> AsyncIterator[str]:
+    """A stream has sent its status already, so an error is its last event."""
+    try:
+        async with aclosing(events):
+            async for event in events:
+                yield event
+    except Exception:
+        logging.getLogger("uvicorn.error").exception("A streamed reply failed.")
+        yield f"data: {json.dumps(FAILED.body)}\n\n"
+
+
+def _choice(number: int, ending: str | None, **text: dict[str, Any]) -> dict[str, Any]:
+    return {"index": number, **text, "logprobs": None, "finish_reason": ending}
+
+
+def _usage(question: Question, replies: Sequence[Reply]) -> dict[str, int]:
+    read, written = len(question.prompt.ids), sum(reply.tokens for reply in replies)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -1,0 +1,94 @@
+"""One pass of a tower over the next tokens of many sequences, which share one key-value cache."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mpdl_jax.models.backbone import Attention, Backbone, KeysValues, Options
+from mpdl_jax.models.layers import project
+from mpdl_jax.models.tower import Tower
+from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.runtime.flat import flat_jit, flatten_modules
+
+SIZES = (4, 16, 64)  # Tokens in one pass. Each is a program to compile.
+MOST_SEQUENCES = 16
+
+
+class Token(NamedTuple):
+    id: int
+    tag: tuple[float, ...]
+    slots: Sequence[int]  # Of its sequence so far. The last is its own.
+
+
+class Batch(NamedTuple):
+    tokens: Int[np.ndarray, " size"]
+    positions: Int[np.ndarray, " size"]
+    slots: Int[np.ndarray, " size"]
+    tags: Float[np.ndarray, "size tags"]
+    mask: Bool[np.ndarray, "size slots"]
+    places: Int[np.ndarray, " wanted"]
+
+
+class Forward:
+    """Prompts and replies go through it alike, so a new request never makes the others wait for a whole pass."""
+
+    def __init__(self, tower: Tower, tags: int, devices: Devices, slots: int) -> None:
+        backbone = tower.backbone
+        self.slots, self._tags, self._devices = slots, tags, devices
+        self._vocabulary = len(backbone.head)
+        self._steering = tower.steering(jnp.zeros((1, 1, tags)))
+        vectors = None if tower.tags is None else tower.tags[...]
+        head = backbone.padded_head(devices.platform)
+        self._weights = flatten_modules((backbone, head, self._steering.per_block, vectors))
+        self._cache = self._blank_cache(backbone)
+        for size in SIZES:
+            self._run(self._batch([], [], size))
+
+    def __call__(self, tokens: Sequence[Token], wanted: Sequence[int]) -> Float[np.ndarray, "wanted vocabulary"]:
+        """The logits after those of `tokens` whose places are `wanted`."""
+        size = next(size for size in SIZES if size >= len(tokens))
+        return self._run(self._batch(tokens, wanted, size))[: len(wanted), : self._vocabulary]
+
+    def _blank_cache(self, backbone: Backbone) -> KeysValues:
+        """Each array is its own, since all are updated in place."""
+        blank = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), backbone.init_cache(1, self.slots))
+        return jax.tree.map(jnp.copy, self._devices.put(blank, self._devices.replicated))
+
+    def _run(self, batch: Batch) -> Float[np.ndarray, "rows padded_vocabulary"]:
+        logits, self._cache = self._program(self._weights, self._cache, batch)
+        return np.asarray(logits)
+
+    def _batch(self, tokens: Sequence[Token], wanted: Sequence[int], size: int) -> Batch:
+        batch = Batch(
+            np.zeros(size, np.int32),
+            np.zeros(size, np.int32),
+            np.full(size, self.slots, np.int32),  # Padding is written nowhere.
+            np.zeros((size, self._tags), np.float32),
+            np.zeros((size, self.slots), bool),
+            np.zeros(min(size, MOST_SEQUENCES), np.int32),
+        )
+        for row, token in enumerate(tokens):
+            batch.tokens[row], batch.positions[row], batch.slots[row] = token.id, len(token.slots) - 1, token.slots[-1]
+            batch.tags[row], batch.mask[row, token.slots] = token.tag, True
+        batch.places[: len(wanted)] = wanted
+        return batch
+
+    @flat_jit(donate_argnums=2)
+    def _program(self, weights: Any, cache: KeysValues, batch: Any) -> tuple[Array, KeysValues]:
+        (backbone, head, per_block, vectors), platform = weights, self._devices.platform
+        per_token = batch.tags if vectors is None else batch.tags @ vectors
+        steering = self._steering._replace(per_block=per_block, per_token=per_token[None])
+        attention = Attention((batch.mask[None],), cache=cache, slot=batch.slots)
+        states, cache = backbone(
+            batch.tokens[None],
+            batch.positions[None],
+            attention,
+            steering,
+            Options(platform=platform),
+            places=batch.places,
+        )
+        return project(states[0], head, platform.weights_first, precise=True), cache

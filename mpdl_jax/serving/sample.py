@@ -1,0 +1,93 @@
+"""One reply as it grows. It follows decoding/sampling.py's rules on the host, where each request has its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from data_pipeline.tokenizer import Tokenizer
+from mpdl_jax.settings.config import Decoding
+
+Ending = Literal["stop", "length"]
+RESERVED = 32  # Tokens ahead. Most replies end long before a client's max_tokens.
+
+
+@dataclass(eq=False)
+class Sample:
+    prompt: list[int]
+    tag: tuple[float, ...]
+    decoding: Decoding
+    max_tokens: int
+    stop: Sequence[str]
+    tokenizer: Tokenizer
+    rng: np.random.Generator
+    notify: Callable[[], object]  # Called from the engine's thread, after every change.
+    tokens: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    text: str = ""  # It only ever grows, so it can be streamed.
+    ending: Ending | None = None
+    failure: Exception | None = None
+    cancelled: bool = False
+
+    @property
+    def unread(self) -> int:
+        """Its tokens that have no slot yet."""
+        return len(self.prompt) + len(self.tokens) - len(self.slots)
+
+    @property
+    def slots_to_come(self) -> int:
+        return self.unread + min(self.max_tokens - len(self.tokens), RESERVED)
+
+    def fail(self, error: Exception) -> None:
+        self.failure = error
+        self.notify()
+
+    def accept(self, logits: Float[np.ndarray, " vocabulary"]) -> None:
+        template, decoding = self.tokenizer.template, self.decoding
+        ends = (template.end_id, *template.other_ends)
+        token, ending = _choose(logits, self._forbidden(ends), decoding, self.rng), None
+        if token not in ends:
+            self.tokens.append(token)
+        long_enough = 0 < decoding.soft_max_tokens <= len(self.tokens) >= decoding.min_tokens
+        (text,) = self.tokenizer.decode([np.array(self.tokens, np.int32)])
+        text = text.lstrip()
+        stops = [place for stop in self.stop if (place := text.find(stop)) >= 0]
+        if token in ends or stops or (long_enough and token in self.tokenizer.sentence_ends):
+            ending = "stop"
+        elif len(self.tokens) >= self.max_tokens:
+            ending = "length"
+        self.text = (text[: min(stops, default=None)] if ending else self._certain(text)).rstrip()
+        self.ending = ending  # type: ignore[assignment]
+        self.notify()
+
+    def _forbidden(self, ends: Sequence[int]) -> list[int]:
+        tokens, before = self.tokens, self.decoding.no_repeat_ngram - 1
+        last = tokens[len(tokens) - before :]
+        repeats = (
+            [tokens[n] for n in range(before, len(tokens)) if tokens[n - before : n] == last] if before >= 0 else []
+        )
+        return [*repeats, *(ends if len(tokens) < self.decoding.min_tokens else ())]
+
+    def _certain(self, text: str) -> str:
+        """Without half a character, or what may become a stop sequence."""
+        text = text.rstrip("\ufffd")
+        starts = (n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in self.stop))
+        return text[: next(starts, None)]
+
+
+def _choose(
+    logits: Float[np.ndarray, " vocabulary"], forbidden: list[int], decoding: Decoding, rng: np.random.Generator
+) -> int:
+    logits = logits.copy()
+    logits[forbidden] = -np.inf
+    if decoding.top_k == 1:
+        return int(logits.argmax())
+    count = min(decoding.top_k or len(logits), len(logits))
+    best = np.argpartition(-logits, count - 1)[:count]
+    best = best[np.argsort(-logits[best])]
+    shares = np.exp((logits[best] - logits[best[0]]).astype(np.float64) / decoding.temperature)
+    shares /= shares.sum()
+    shares *= shares.cumsum() - shares < decoding.top_p
+    return int(rng.choice(best, p=shares / shares.sum()))

@@ -1,0 +1,83 @@
+"""The API and the page behind one port."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from data_pipeline.errors import UserError
+from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runtime import process
+from mpdl_jax.serving.character import Character
+from mpdl_jax.serving.loading import load_characters
+from mpdl_jax.terminal import err, out, printable
+
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+try:
+    import gradio
+    import uvicorn
+    from fastapi import FastAPI
+    from starlette.middleware.trustedhost import TrustedHostMiddleware
+except ImportError as error:
+    raise UserError("`mpdl serve` needs Gradio. Run `./run.sh mpdl serve RUN`, or `pip install gradio`.") from error
+
+from mpdl_jax.serving.api import build_api
+from mpdl_jax.serving.guards import Gate
+from mpdl_jax.serving.page import build_page
+
+BACKLOG = 2048
+
+
+def serve(runs: Sequence[RunFolder], host: str, port: int, key: str | None, step: str | None, context: int) -> None:
+    with reserve(host, port, key) as listener:
+        process.start()
+        err.print("Loading and compiling. Later starts are quicker.")
+        characters = load_characters(runs, step, context)
+        server = server_for(characters, listener, key)
+        names = [f"{one.name}:{style}" for one in characters for style in one.run.config.data.styles]
+        err.print(printable(f"The page is at this address, and the API under /v1 has {', '.join(names)}."))
+        with _naming_the_address(host, port):  # A server that started at the same time may have taken it.
+            listener.listen(BACKLOG)
+        out.print(printable(f"http://{f'[{host}]' if ':' in host else host}:{port}"))
+        server.run([listener])
+
+
+def reserve(host: str, port: int, key: str | None) -> socket.socket:
+    """Before anything slow. It takes no connection until the models are ready."""
+    with _naming_the_address(host, port):
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, family=_family(host))[0]
+        if not (key or ipaddress.ip_address(address[0]).is_loopback):
+            raise UserError(
+                f"--host {host} opens the server to others, so it needs a key. Set MPDL_API_KEY, or --api-key."
+            )
+        listener = socket.socket(family, kind, socket.IPPROTO_TCP)  # Only then does asyncio send small chunks at once.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    return listener
+
+
+@contextmanager
+def _naming_the_address(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot listen on {host}:{port} ({error}). Choose another --port or --host.") from error
+
+
+def server_for(characters: Sequence[Character], listener: socket.socket, key: str | None) -> uvicorn.Server:
+    app = FastAPI(openapi_url=None)
+    app.mount("/v1", build_api(characters))
+    theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
+    gradio.mount_gradio_app(
+        app, build_page(characters), "", max_file_size=0, theme=theme, ssr_mode=False, footer_links=[]
+    )
+    app.add_middleware(Gate, key=key)
+    if not key:  # Or another site could reach it under a name of its own.
+        own = listener.getsockname()[0]
+        app.add_middleware(TrustedHostMiddleware, allowed_hosts=[own, f"[{own}]", "localhost"])
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", backlog=BACKLOG, timeout_graceful_shutdown=2))
+
+
+def _family(host: str) -> int:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
