@@ -17,6 +17,7 @@ from matplotlib.ticker import MaxNLocator
 from data_pipeline.storage import replacing
 
 Log = Sequence[Mapping[str, Any]]
+INCHES = (3.6, 3.4)
 STYLE = {
     "text.parse_math": False,
     "axes.spines.top": False,
@@ -35,17 +36,17 @@ WEIGHTS = {"x": "pseudo contexts", "y": "pseudo styled replies"}
 
 @contextmanager
 def plot(path: Path, x_label: str, y_label: str) -> Iterator[Axes]:
-    """Saves `path` as PNG, and beside it a PDF for a paper."""
+    """Saves `path` as PNG, and beside it a PDF. At this size, a phone or a paper's column can show its text."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")
-        figure = Figure((5.4, 3.6), layout="constrained")
+        figure = Figure(INCHES, layout="constrained")
         axes = figure.subplots()
         axes.set(xlabel=x_label, ylabel=y_label)
         yield axes
-        axes.legend(fontsize="small")
+        figure.legend(loc="outside lower center", ncols=2, fontsize="small", columnspacing=1, handlelength=1.2)
         path.parent.mkdir(parents=True, exist_ok=True)
         for kind in ("png", "pdf"):
-            figure.savefig(drawn := io.BytesIO(), format=kind, dpi=160)
+            figure.savefig(drawn := io.BytesIO(), format=kind, dpi=240)
             with replacing(path.with_suffix(f".{kind}")) as scratch:
                 scratch.write_bytes(drawn.getvalue())
 

@@ -9,11 +9,13 @@ import jinja2
 from data_pipeline.errors import UserError
 from data_pipeline.prepared import CorpusStatistics, PreparedData
 from data_pipeline.storage import write_text
-from mpdl_jax.evaluation import figures
+from mpdl_jax.evaluation import figures, glossary
 from mpdl_jax.evaluation.evaluate import Evaluated, evaluate_run, write_results
 from mpdl_jax.evaluation.methods import methods_table
 from mpdl_jax.evaluation.predictions import read_predictions
+from mpdl_jax.evaluation.scoring import COLUMNS, Scores
 from mpdl_jax.evaluation.tables import Table, cautions, random_rows, remarks, score_tables
+from mpdl_jax.evaluation.verdict import verdict
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.weights import Weights
@@ -53,20 +55,25 @@ def report_again(result: Result, data_dir: str | None) -> tuple[Path, Evaluated]
 
 def write_report(run: RunFolder, data: PreparedData, evaluated: Evaluated, weights: Weights | None) -> Path:
     """`weights` is None if the scored checkpoint is gone."""
-    step, same_test = evaluated.scores["step"], data.checksums.get("test") == evaluated.scores.get("test_checksum")
-    drawn = _draw(run, step, data, weights)
+    scores, log = evaluated.scores, list(run.log(METRICS))
+    step, same_test = scores["step"], data.checksums.get("test") == scores.get("test_checksum")
+    drawn = _draw(run, [row for row in log if row["step"] <= step], data, weights)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mpdl_jax.evaluation", "."), autoescape=True, trim_blocks=True
     )
     page = environment.get_template("report.jinja").render(
         run=run,
-        scores=evaluated.scores,
-        cautions=cautions(evaluated.scores),
+        scores=scores,
+        cautions=cautions(scores),
+        findings=verdict(scores, evaluated.rows, log, _prompted_scores(run, scores), run.config)
+        if "s1" in scores
+        else [],
+        meanings={COLUMNS[name]: text for name, text in glossary.SCORES.items() if name in scores.get("s1", ())},
         methods=methods_table(run),
-        score_tables=score_tables(evaluated.scores),
-        remarks=remarks(evaluated.scores),
+        score_tables=score_tables(scores),
+        remarks=remarks(scores),
         examples=random_rows(evaluated.rows, EXAMPLES),
-        figures=[(caption, base64.b64encode(path.read_bytes()).decode()) for caption, path in drawn],
+        figures=[(glossary.FIGURES[path.stem], base64.b64encode(path.read_bytes()).decode()) for path in drawn],
         pseudo_tables=list(_pseudo_tables(run, step)),
         corpora=_corpus_table([corpus for corpus in data.statistics if same_test or corpus.role != "test"]),
         warnings=data.warnings if same_test else [],
@@ -76,23 +83,33 @@ def write_report(run: RunFolder, data: PreparedData, evaluated: Evaluated, weigh
     return run.path / REPORT
 
 
-def _draw(run: RunFolder, step: int, data: PreparedData, weights: Weights | None) -> Iterator[tuple[str, Path]]:
+def _prompted_scores(run: RunFolder, scores: Scores) -> Scores | None:
+    """The prompted base's on the same contexts, if the run keeps any. As many reranked samples come first."""
+    same = ("split", "test_checksum", "contexts")
+    rivals = [
+        result.scores
+        for result in Result.every(run.path)
+        if result.scores["generation"].get("prompted") and all(result.scores.get(k) == scores.get(k) for k in same)
+    ]
+    return min(
+        rivals, key=lambda one: one["generation"].get("rerank") != scores["generation"].get("rerank"), default=None
+    )
+
+
+def _draw(run: RunFolder, log: figures.Log, data: PreparedData, weights: Weights | None) -> Iterator[Path]:
     folder = run.path / FIGURES
     if folder.is_symlink():
         raise UserError(f"{folder} is a link, and a run writes only inside its folder. Remove it.")
-    if log := [row for row in run.log(METRICS) if row["step"] <= step]:
+    if log:
         figures.plot_losses(folder / "losses.png", log)
-        yield "Losses. The dual losses are weighted by the discriminators.", folder / "losses.png"
+        yield folder / "losses.png"
     if figures.logged_names(log, "weight_"):
         figures.plot_weights(folder / "weights.png", log)
-        yield "The weight that the discriminators give to pseudo text.", folder / "weights.png"
+        yield folder / "weights.png"
     if weights:
         _draw_states(folder / "states.png", data, weights)
     if (folder / "states.png").is_file():
-        yield (
-            "PCA of the forward tower's last-layer states, without a tag (the paper's Figure 5).",
-            folder / "states.png",
-        )
+        yield folder / "states.png"
 
 
 def _draw_states(path: Path, data: PreparedData, weights: Weights) -> None:

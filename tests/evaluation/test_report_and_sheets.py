@@ -30,7 +30,7 @@ def save_as_a_spreadsheet(path, rows, delimiter, encoding):
 
 def test_the_report_is_whole_in_a_browser_and_text_stays_text(run_copy, tmp_path, mpdl, page):
     test = write_rows(tmp_path / "hostile.tsv", [(0, SCRIPT, FORMULA), (1, SCRIPT, "<b>bold</b>")])
-    mpdl("evaluate", run_copy, "--set", f"data.test={test}")
+    mpdl("evaluate", run_copy, "--set", f"data.test={test}", "--set", "data.reading.test.markup=keep")
     (run_copy / "report.html").unlink()
     mpdl("report", run_copy)
     alone = (run_copy / "report.html").rename(tmp_path / "alone.html")

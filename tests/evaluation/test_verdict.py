@@ -1,0 +1,96 @@
+"""What the report opens with."""
+
+import json
+import re
+
+import pytest
+
+import mpdl_jax
+from mpdl_jax.evaluation import verdict as rules
+from mpdl_jax.evaluation.predictions import Row
+from mpdl_jax.settings.loading import with_overrides
+from tests.toy import ROOT, write_rows
+
+SENSE, STYLE, PROMPT, TRAINING = range(4)
+VARIED = [Row(str(n), ([], []), ([], [f"reply {n}"])) for n in range(9)]
+
+
+def verdict(*given):
+    return rules.verdict(*given, mpdl_jax.load_config("shakespeare_chat"))
+
+
+def answers(run):
+    return re.findall(r"<h3>[^<]*\? <strong>(.*)\.</strong>", (run / "report.html").read_text())
+
+
+def stored(name):
+    return json.loads((ROOT / "experiments/results" / f"{name}.json").read_text())
+
+
+def test_a_good_an_untrained_and_a_collapsed_run_are_told_apart(toy, toy_run, tmp_path):
+    assert answers(toy_run)[STYLE] == "Yes" and answers(toy_run)[SENSE] == "Not measured"
+    assert "better than a random line" in (text := (toy_run / "report.html").read_text()) and "no better" not in text
+
+    def trained(name, changes):
+        run = mpdl_jax.train(with_overrides(toy, changes | {"machine.out": str(tmp_path / name)}))
+        mpdl_jax.evaluate(run, {"evaluation.max_rewrites": 0})
+        return answers(run)
+
+    untrained = trained("untrained", {"training.steps": 0})
+    assert (untrained[STYLE], untrained[TRAINING]) == ("No", "It is untrained")
+    parrot = write_rows(tmp_path / "parrot.tsv", [(f"what {n}", "I see the red dog") for n in range(40)])
+    collapsed = trained("collapsed", {"training.steps": 150, "data.dialogue": parrot, "generation.strength": 0.0})
+    assert (collapsed[SENSE], collapsed[TRAINING]) == ("No", "It collapsed")
+
+
+def test_the_chat_presets_stored_scores_read_as_the_docs_say():
+    ours, rival = stored("shakespeare_chat"), stored("shakespeare_chat-prompted")
+    assert [finding.answer for finding in verdict(ours, VARIED, [], rival)[:3]] == ["Many do", "Yes", "No"]
+    swapped = rival | {"generation": {}}
+    assert [verdict(swapped, VARIED, [], other)[PROMPT].answer for other in (ours, rival)] == ["Yes", "They are level"]
+    assert "no even match" in verdict(swapped, VARIED, [], ours)[PROMPT].reason
+    for relevance, answer in ((50, "Only some"), (34, "No")):
+        ours["s1"]["relevance"], ours["intervals"]["s1"]["relevance"] = relevance, [relevance - 2, relevance + 2]
+        assert verdict(ours, VARIED, [], None)[SENSE].answer == answer
+
+
+@pytest.mark.parametrize(
+    ("losses", "step", "answer"),
+    [
+        ({92: 3.0}, 92, "Cannot tell"),
+        ({46: 3.0, 92: 2.5}, 92, "It was still improving"),
+        ({46: 3.0, 90: 2.5, 92: 2.5}, 92, "It was still improving"),
+        ({46: 3.0, 70: 2.5, 92: 2.51}, 92, "Yes, it has levelled off"),
+        ({46: 2.0, 70: 2.6, 92: 2.5}, 92, "It overfitted"),
+        ({46: 3.0, 70: 2.0, 92: 2.5}, 70, "It overfitted"),
+        ({40: 2.0, 92: 2.5}, 92, "Cannot tell"),  # The freeze ends at 40.
+        ({20: 3.0, 40: 2.0}, 40, "It has not begun on the style"),
+    ],
+)
+def test_the_held_out_loss_says_how_training_went(losses, step, answer):
+    log = [{"step": 1, "loss": 9.0}, *({"step": at, "validation_dia": loss} for at, loss in losses.items())]
+    assert verdict(stored("shakespeare_chat") | {"step": step}, VARIED, log, None)[TRAINING].answer == answer
+
+
+def test_the_report_finds_a_prompted_base_among_the_kept_results(run_copy, mpdl):
+    assert answers(run_copy)[PROMPT] == "Not measured"
+    mpdl("evaluate", run_copy, "--set", "seed=1", "--set", "evaluation.max_rewrites=0")
+    (path,) = run_copy.glob("results/*/scores.json")
+    rival = json.loads(path.read_text())
+    rival["generation"]["prompted"], rival["intervals"]["s1"]["svm"] = True, [1, 2]
+    path.write_text(json.dumps(rival))
+    mpdl("report", run_copy)
+    assert answers(run_copy)[PROMPT] == "Yes"
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_the_report_opens_with_the_verdict_and_fits_the_screen(toy_run, page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto((toy_run / "report.html").as_uri())
+    assert page.locator("h2").all_inner_texts()[:3] == ["How it went", "Replies", "Scores"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    columns = page.locator("table.numbers").first.locator("th").all_inner_texts()[1:]
+    assert page.locator("dt").all_inner_texts()[: len(columns)] == columns
+    assert all("is better" in text for text in page.locator("dd").all_inner_texts())
+    for image in page.locator("img").all():  # A legend's text is 8.3 points in a figure of 3.6 inches.
+        assert image.bounding_box()["width"] / (image.evaluate("image => image.naturalWidth") / 240) * 8.3 / 72 > 9.5
