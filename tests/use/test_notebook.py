@@ -45,7 +45,8 @@ def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
     shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
     assert "This machine can train" in shown and "srcdoc" in shown and "everyday: " in shown
     assert (tmp_path / "drive/fancy/checkpoints/3").is_dir()
-    assert "fancy/model.safetensors" in zipfile.ZipFile(tmp_path / "drive/fancy-model.zip").namelist()
+    archived = zipfile.ZipFile(tmp_path / "drive/fancy-model.zip").namelist()
+    assert {"fancy/model.safetensors", "fancy.gguf", "Modelfile"} <= set(archived)
 
 
 def test_a_run_comes_back_from_its_backup_after_a_disconnect(run_copy, toy_run, tmp_path, mpdl):
