@@ -41,7 +41,7 @@ def characters(toy_run, chat, chat_run, made_once):  # noqa: F811
     untrained = made_once(
         "untrained", lambda to: mpdl_jax.train(with_overrides(chat, fresh | {"machine.out": str(to)}))
     )
-    cool = {"generation.reply.temperature": 0.05}
+    cool = {"generation.reply.temperature": 0.01}  # The page takes no seed, and at 0.05 a reply can stray.
     return load_characters([RunFolder.open(run, cool) for run in (toy_run, chat_run, untrained)], None, CONTEXT)
 
 
