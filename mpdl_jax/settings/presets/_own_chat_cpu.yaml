@@ -1,4 +1,4 @@
-# What `mpdl train` without a preset starts from on a CPU: shakespeare_chat's recipe, cut to an hour on two cores.
+# What `mpdl train` without a preset starts from on a CPU: shakespeare_chat's recipe, with fewer steps.
 model:
   base: HuggingFaceTB/SmolLM2-360M-Instruct
   adapter_rank: 16
