@@ -44,7 +44,7 @@ def with_system_prompt(folder: Path, template: Template, system_prompt: str) -> 
 
     if template.jinja is None:
         raise UserError("Only a chat base can take a persona. Leave it out, or train on one with --base-model.")
-    return _prompted(load, folder, system_prompt, (template.end_id, *template.other_ends), "the persona").template
+    return _prompted(load, folder, system_prompt, template.ends, "the persona").template
 
 
 def _prompted(

@@ -59,6 +59,10 @@ class Corpus:
     left_out: Counter[str] = field(default_factory=Counter)
     first_left_out: dict[str, str] = field(default_factory=dict)  # reason -> where
 
+    @property
+    def takes_conversations(self) -> bool:
+        return self.kind in ("dialogue", "text")
+
     def add(self, cells: Sequence[str], where: str, conversation: int = -1, speaker: str | None = None) -> None:
         """`speaker` said the last cell."""
         if self.speaker and (_same_name(speaker) == _same_name(self.speaker.name)) == self.speaker.others:
@@ -78,7 +82,7 @@ class Corpus:
         spoken, messages = [], list(messages)
         silent = _not_speakers(messages)
         for message in messages:
-            if self.kind not in ("dialogue", "text"):
+            if not self.takes_conversations:
                 raise self.error(
                     message.where,
                     f"this is a conversation, but a {self.kind} record needs {', '.join(FIELDS[self.kind])}. "

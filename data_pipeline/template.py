@@ -29,6 +29,10 @@ class Template(Settings):
         return cls(suffix=(end_id,), end_id=end_id)
 
     @property
+    def ends(self) -> Ids:
+        return (self.end_id, *self.other_ends)
+
+    @property
     def ids(self) -> Ids:
         between = self.between_turns or ((), ())
-        return (*self.prefix, *self.suffix, self.end_id, *self.other_ends, *between[0], *between[1])
+        return (*self.prefix, *self.suffix, *self.ends, *between[0], *between[1])

@@ -1,14 +1,14 @@
 """A user's files -> records."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text, split_lines
 from data_pipeline.readers import dialogue_corpora, tfds
-from data_pipeline.readers.layouts import SUFFIXES, layout_of, suffix_of
+from data_pipeline.readers.layouts import SUFFIXES, Layout, layout_of, suffix_of
 from data_pipeline.readers.markup import settle_markup
 from data_pipeline.records import FIELDS, Corpus, Kind, Speaker
 from data_pipeline.spec import Reading
@@ -106,25 +106,23 @@ def _read_paths(paths: list[Path], corpus: Corpus, may_align: bool) -> None:
             return read(lines, corpus)
     # The parts share the corpus's records and counts, and differ in the name that an error gives.
     parts = [replace(corpus, source=str(path), first_left_out={}) for path in paths]
-    layouts = map(layout_of, paths, parts)
+    layouts: Iterable[Layout] = map(layout_of, paths, parts)  # Lazy, so that one file's text is held at a time.
     if may_align:
-        both = list(layouts)
-        if all(layout.lines is not None for layout in both):
+        layouts = list(layouts)
+        if all(layout.lines is not None for layout in layouts):
             return read_aligned(paths, corpus)
-        if any(layout.lines is not None for layout in both):
+        if any(layout.lines is not None for layout in layouts):
             raise UserError(
                 f"Only one of {corpus.source} is plain lines. Give --layout aligned if line n of one pairs with "
                 "line n of the other. If each is a corpus of its own, put both into a folder and name that."
             )
-        layouts = iter(both)  # type: ignore[assignment]
     elif len(paths) == len(FIELDS[corpus.kind]) == 2 and not corpus.reading.layout:  # Those of a folder.
-        first, second = both = list(layouts)
+        first, second = layouts = list(layouts)
         if first.lines and second.lines and len(first.lines) == len(second.lines) and all(first.lines):
             raise UserError(
                 f"{paths[0]} and {paths[1]} have equally many lines. If those pair up, name the two files in order. "
                 "If each holds a conversation, give --layout lines."
             )
-        layouts = iter(both)  # type: ignore[assignment]
     for part, layout in zip(parts, layouts, strict=True):
         layout.read()
         part.layout += f"; read as {layout.encoding}" * bool(layout.encoding)

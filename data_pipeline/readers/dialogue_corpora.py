@@ -122,9 +122,10 @@ def _read_cornell(lines: list[str], corpus: Corpus) -> None:
             corpus.skip("metadata", where)
     if corpus.kind == "text":
         corpus.add_conversation(said.values())
-    elif not conversations:
+        return
+    if not conversations:
         raise corpus.error("line 1", "these lines are not in order. Give movie_lines.txt with movie_conversations.txt.")
-    for where, names in conversations if corpus.kind != "text" else ():
+    for where, names in conversations:
         if missing := [name for name in names if name not in said]:
             raise corpus.error(where, f"there is no line {missing[0]}. Give the whole movie_lines.txt too.")
         corpus.add_conversation(said[name] for name in names)

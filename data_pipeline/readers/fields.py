@@ -95,7 +95,7 @@ def describe_columns(columns: Columns, names: Sequence[str]) -> str:
 
 def columns_advice(corpus: Corpus) -> str:
     advice = f"--columns {','.join(FIELDS[corpus.kind]).upper()}, by name or by number from 1"
-    return advice + "; for one message a row, --columns speaker=A,text=B" * (corpus.kind in ("dialogue", "text"))
+    return advice + "; for one message a row, --columns speaker=A,text=B" * corpus.takes_conversations
 
 
 def _are_metadata(places: list[int | None], names: Sequence[str]) -> bool:
@@ -116,7 +116,7 @@ def _with_others(columns: Columns, roles: Sequence[str], names: Sequence[str]) -
 
 def _given_columns(names: Sequence[str], corpus: Corpus) -> Columns | None:
     fields, given, plain = FIELDS[corpus.kind], corpus.reading.columns, list(map(plain_name, names))
-    allowed = (*fields, *_GIVEN_ROLES) if corpus.kind in ("dialogue", "text") else fields
+    allowed = (*fields, *_GIVEN_ROLES) if corpus.takes_conversations else fields
     if all(item.partition("=")[0].strip() in allowed and "=" in item for item in given):
         wanted = [(role.strip(), name) for role, _, name in (item.partition("=") for item in given)]
     elif len(given) == 2 and "text" in allowed and (corpus.kind == "text" or _is_speaker(given[0])):

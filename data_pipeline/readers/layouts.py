@@ -54,7 +54,7 @@ def _layout(text: str, suffix: str, corpus: Corpus) -> Layout:
             raise corpus.error("as prose", "prose has no pairs. Use it as style text, or leave out --layout.")
         return Layout(partial(_BY_NAME.get(wanted, as_lines), lines, corpus), lines if wanted == "aligned" else None)
 
-    talks = corpus.kind in ("dialogue", "text") and not wanted and not corpus.reading.columns
+    talks = corpus.takes_conversations and not wanted and not corpus.reading.columns
     if talks and (reader := _conversation_reader(lines, suffix)):
         return Layout(partial(reader, lines, corpus))
     separator, certain = guess_separator(text, partial(is_header, corpus=corpus))

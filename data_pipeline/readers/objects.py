@@ -55,7 +55,6 @@ def read_items(items: Items, corpus: Corpus) -> None:
 class _Reader:
     def __init__(self, corpus: Corpus) -> None:
         self.corpus, self.described = corpus, False
-        self.talks = corpus.kind in ("dialogue", "text")
         self.columns = cache(lambda names: find_columns(names, corpus))  # Most objects of a file have the same keys.
         self.find = cache(find)
 
@@ -63,7 +62,9 @@ class _Reader:
         corpus, fields = self.corpus, FIELDS[self.corpus.kind]
         if isinstance(item, dict):
             self._add_object(item, where)
-        elif isinstance(item, list) and (corpus.kind == "dialogue" or (self.talks and self._are_messages(item))):
+        elif isinstance(item, list) and (
+            corpus.kind == "dialogue" or (self.corpus.takes_conversations and self._are_messages(item))
+        ):
             self._add_conversation(item, where)
         elif len(values := item if isinstance(item, list) else [item]) == len(fields):
             corpus.add([text_of(value, where, corpus) for value in values], where)
@@ -72,7 +73,7 @@ class _Reader:
 
     def turns_of(self, item: Mapping[str, Any]) -> list[Any] | None:
         """The messages of an object that is a whole conversation."""
-        if not self.talks or (self.corpus.reading.columns and self.columns(tuple(item))):
+        if not self.corpus.takes_conversations or (self.corpus.reading.columns and self.columns(tuple(item))):
             return None
         for key in _CONVERSATION_KEYS:
             turns = item.get(key)
@@ -89,7 +90,7 @@ class _Reader:
     def transcript_of(self, item: Mapping[str, Any], where: str) -> list[Turn]:
         values = list(item.values())
         texts = [values[place] for place in self.find("transcript", tuple(item)) if isinstance(values[place], str)]
-        wanted = texts and self.talks and not self.corpus.reading.columns
+        wanted = texts and self.corpus.takes_conversations and not self.corpus.reading.columns
         return transcript(text_of(texts[0], where, self.corpus), where) if wanted else []
 
     def keys_of(self, objects: Sequence[Mapping[str, Any]]) -> Keys:

@@ -84,7 +84,7 @@ def _add_rows(data: list[tuple[str, list[str]]], names: list[str], columns: Colu
 def _known_header(rows: list[Row], corpus: Corpus) -> Header | None:
     for number, (line, cells) in enumerate(rows[:10] if corpus.reading.header is not False else ()):
         columns = find_columns(cells, corpus) if is_header(cells, corpus) else None
-        if corpus.kind in ("dialogue", "text") and not corpus.reading.columns and "reply" not in (columns or ()):
+        if corpus.takes_conversations and not corpus.reading.columns and "reply" not in (columns or ()):
             below = [row.cells for row in rows[number + 1 : number + 4] if len(row.cells) == len(cells)]
             for place in find("transcript", cells) if below and "speaker" not in (columns or ()) else ():
                 if all(transcript(row[place], "") for row in below):

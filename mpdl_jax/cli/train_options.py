@@ -17,6 +17,7 @@ from mpdl_jax.runs.folder import RunFolder, data_folder, format_1_config, out_fo
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import (
     CONFIG,
+    SOURCES,
     Flat,
     load_config,
     out_path,
@@ -33,7 +34,6 @@ Source = Annotated[
 ]
 StyleNames = Annotated[tuple[str, str] | None, Option(metavar="S0 S1", help="Your names for the two styles.")]
 FILE_OPTIONS = ("--dialogue", "--transfer", "--style-text", "--test")
-CORPORA = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
 KEYS = {
     "out": "machine.out",
     "data_dir": "machine.data_dir",
@@ -85,7 +85,7 @@ class TrainOptions:
     @property
     def overrides(self) -> Flat:
         given = {key: getattr(self, name) for name, key in KEYS.items() if getattr(self, name) is not None}
-        given |= {key: value.split(PAIR) for key, value in given.items() if key in CORPORA}
+        given |= {key: value.split(PAIR) for key, value in given.items() if key in SOURCES}
         typed = parse_assignments(self.assignments or ()) | given
         reading = {key: getattr(self, key) for key in Reading.model_fields if getattr(self, key) is not None}
         return typed | reading_settings(reading, typed)

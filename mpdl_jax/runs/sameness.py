@@ -8,10 +8,9 @@ from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import Change, RunFolder, data_folder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import Flat, flatten, given_keys, inherited_settings, with_overrides
+from mpdl_jax.settings.loading import SOURCES, Flat, flatten, given_keys, inherited_settings, with_overrides
 from mpdl_jax.settings.schedule import FREEZE, PRETRAIN, SCHEDULE
 
-SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
 READING = tuple(f"data.reading.{corpus}.{key}" for corpus in Readings.model_fields for key in Reading.model_fields)
 LOCATIONS = ("model.base", "machine.data_dir", *SOURCES, *READING)  # What they give is compared by checksum.
 SCORING = ("generation.", "evaluation.")

@@ -45,8 +45,7 @@ class Sample:
         self.notify()
 
     def accept(self, logits: Float[np.ndarray, " vocabulary"]) -> None:
-        template, decoding = self.tokenizer.template, self.decoding
-        ends = (template.end_id, *template.other_ends)
+        ends, decoding = self.tokenizer.template.ends, self.decoding
         token, ending = _choose(logits, self._forbidden(ends), decoding, self.rng), None
         if token not in ends:
             self.tokens.append(token)

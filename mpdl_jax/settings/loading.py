@@ -19,6 +19,7 @@ MAX_YAML_BYTES = 2**20
 MAX_YAML_DEPTH = 16
 Flat = dict[str, Any]  # Values by dotted key.
 CONFIG = "config.yaml"  # In a run folder.
+SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
 # From model.init_from.
 INHERITED = ("model.base", "model.form", "model.adapter_rank", "model.keep_base", "model.system_prompt")
 MARKED = ("machine", "method", "training")  # Sections in which a resumed run must tell the given from the defaults.

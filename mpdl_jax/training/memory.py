@@ -56,6 +56,7 @@ class Planner:
     state: TrainState
     frozen: Frozen
     limit: int | None
+    sentence_ends: tuple[int, ...] = ()
 
     @property
     def packer(self) -> Packer:
@@ -114,7 +115,7 @@ class Planner:
                 tables = sum(table.size for table in jax.tree.leaves((backbone.embedding, backbone.own_head)))
             one = np.dtype(devices.platform.compute_type).itemsize * numbers + 4 * tables
             together = STACKING_MARGIN * 2 * one <= USABLE_SHARE * self.limit - self.resident_bytes()
-        return Decoder(devices, self.template, most, together)
+        return Decoder(devices, self.template, most, together, self.sentence_ends)
 
     def resident_bytes(self) -> int:
         """What stays on one device between programs: the state, the gradient sums and what is frozen."""

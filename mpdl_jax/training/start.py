@@ -26,11 +26,11 @@ from mpdl_jax.runs.best import choose_step
 from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS, Checkpoints
 from mpdl_jax.runs.folder import EMBEDDINGS, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
 from mpdl_jax.runs.migration import restore_optimizer
-from mpdl_jax.runs.sameness import LOCATIONS, SOURCES, as_resumed, require_same, require_same_model
+from mpdl_jax.runs.sameness import LOCATIONS, as_resumed, require_same, require_same_model
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.process import release_freed_memory
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, flatten, read_config, to_yaml, with_overrides
+from mpdl_jax.settings.loading import CONFIG, SOURCES, flatten, read_config, to_yaml, with_overrides
 from mpdl_jax.terminal import err, printable, warn
 from mpdl_jax.training.kernels import training_devices
 from mpdl_jax.training.state import (

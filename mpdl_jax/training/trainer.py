@@ -1,6 +1,6 @@
 """An algorithm with its corpora and its engine: all that it takes to run a step and say how it went."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -26,11 +26,10 @@ class Trainer:
         assert start.state is not None and start.frozen is not None
         config, corpora, template = start.run.config, start.data.train, start.tokenizer.template
         programs = Programs.of(config, start.algorithm, start.devices)
-        planner = Planner(config, programs, template, start.state, start.frozen, start.devices.memory_limit())
+        limit, ends = start.devices.memory_limit(), start.tokenizer.sentence_ends
+        planner = Planner(config, programs, template, start.state, start.frozen, limit, ends)
         pair_tokens = len(template.suffix) + float(corpora.replies.lengths.mean() + corpora.style_text.lengths.mean())
-        fitted = planner.compile(pair_tokens)
-        fitted = fitted._replace(decoder=replace(fitted.decoder, sentence_ends=start.tokenizer.sentence_ends))
-        engine = Engine(config, start.algorithm, programs, fitted, start.state, start.frozen)
+        engine = Engine(config, start.algorithm, programs, planner.compile(pair_tokens), start.state, start.frozen)
         return cls(engine, corpora, start.tokenizer)
 
     def batch(self, step: int, stream: str = "") -> Batch:

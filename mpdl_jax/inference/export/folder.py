@@ -60,7 +60,7 @@ def save_weights(backbone: Backbone, folder: Path) -> None:
 def _documents(model: Merged) -> dict[str, dict[str, Any]]:
     config, tokenizer, template = model.run.config, model.run.tokenizer, model.run.tokenizer.template
     decoding, sizes = model.decoding, model.backbone.sizes
-    start_id, ends = model.start_id, [template.end_id, *template.other_ends]
+    start_id, ends = model.start_id, list(template.ends)
     ids = {"bos_token_id": start_id, "eos_token_id": ends if ends[1:] else ends[0], "pad_token_id": template.end_id}
     generation: dict[str, Any] = {"max_new_tokens": config.data.max_tokens, "do_sample": samples(decoding)}
     if samples(decoding):
