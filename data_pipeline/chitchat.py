@@ -46,6 +46,11 @@ def dataset_path() -> Path:
     return Path(package.origin).with_name("dataset.json")
 
 
+def all_messages() -> list[str]:
+    conversations = json.loads(dataset_path().read_bytes()).values()
+    return [message["text"] for talk in conversations for turn in talk["messages"] for message in turn]
+
+
 def read_chitchat(path: Path, corpus: Corpus) -> None:
     """A turn is a burst of messages. Its last question, or else its last message, is what the next turn answers."""
     corpus.layout = "Chit-Chat conversations"

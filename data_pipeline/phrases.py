@@ -1,94 +1,113 @@
-"""Transfer pairs from style text alone, by deleting its set phrases. Li et al. 2018 call them attribute markers."""
+"""Styled replies from style text alone: everyday ones with its set phrases, or attribute markers (Li et al. 2018)."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
 
-from data_pipeline.corpora import Source, locate
+import numpy as np
+
+from data_pipeline.chitchat import all_messages
+from data_pipeline.corpora import Source
 from data_pipeline.errors import UserError
-from data_pipeline.records import Corpus
+from data_pipeline.readers.plain import sentences
 
-MOST_WORDS, LEAST_USES = 6, 3  # Of a set phrase.
-LEAST_RATIO = 4  # Between its rates in the style and in everyday text.
-MOST_PAIRS_EACH = 16  # Or the commonest phrase would end every reply.
-LEAST_PLAIN_WORDS, USUAL_WORDS = 3, 10  # Lines as long as a reply are taken first.
-LEAST_PAIRS = 100
+MOST_WORDS = 6  # Of a set phrase.
+LEAST_NEIGHBOURS = 3  # Different words beside it. A song's refrain recurs too, but always in the same place.
+LEAST_RATIO = 30  # Between its rates in the style and in everyday chat.
+LEAST_PHRASES = 6  # Fewer would be a tic, not a style.
 WORD = re.compile(r"\w[\w'’-]*")
 SENTENCE_START = re.compile(rf"(^|[.!?])\W*{WORD.pattern}")
+SPEAKER = re.compile(r"I\b")
+Words = tuple[str, ...]
 
 
-def pairs_from(style_text: Source) -> Source:
-    """Everyday text is the sample's dialogue, so the pairs depend on nothing else of a run."""
-    everyday = locate(["sample"], "dialogue", Path())
+class Use(NamedTuple):
+    """One place where the style text has a set phrase."""
 
-    def read() -> Corpus:
-        lines = ([text for record in source.read().records for text in record] for source in (style_text, everyday))
-        corpus = Corpus("transfer", style_text.name, layout="lines of the style text without and with its set phrases")
-        for pair in phrase_pairs(*lines):
-            corpus.add(pair, "")
-        if len(corpus.records) < LEAST_PAIRS:
-            raise UserError(
-                f"Only {len(corpus.records)} lines of {style_text.name} have a set phrase, and data.phrase_pairs needs "
-                f"{LEAST_PAIRS}. Give more text, or add --set data.phrase_pairs=false."
-            )
-        return corpus
-
-    files = style_text.files and style_text.files + everyday.files
-    return replace(style_text, files=files, read=read, options=f"{style_text.options} set phrases")
+    phrase: str
+    opens: bool
+    in_question: bool
+    weight: float  # The rarer in everyday chat, the greater.
 
 
-def phrase_pairs(styled: Sequence[str], everyday: Sequence[str]) -> list[tuple[str, str]]:
-    """Such as ("It is late.", "It is late, by thunder."). A name that is called out goes from both sides."""
-    lines = [(body.split(", "), line[len(body) :]) for line in styled for body in [line.rstrip(".!?")]]
-    uses = Counter(clause.lower() for clauses, _ in lines if len(clauses) > 1 for clause in clauses)
-    recurring = {clause for clause, count in uses.items() if count >= LEAST_USES and len(clause.split()) <= MOST_WORDS}
-    names = _names(styled)
-    oaths = {clause for clause in recurring if clause.startswith("by ")}  # "By Jove" calls nobody.
-    called = {clause for clause in recurring - oaths if names.intersection(WORD.findall(clause))}
-    phrases = _typical(recurring - called, styled, everyday)
-
-    pairs, taught = [], Counter[str]()
-    for clauses, end in sorted(lines, key=lambda line: abs(len(" ".join(line[0]).split()) - USUAL_WORDS)):
-        kept = [clause for clause in clauses if clause.lower() not in called]
-        plain = [clause for clause in kept if clause.lower() not in phrases]
-        own = phrases.intersection(map(str.lower, kept))
-        if len(" ".join(plain).split()) >= LEAST_PLAIN_WORDS and any(taught[one] < MOST_PAIRS_EACH for one in own):
-            taught.update(own)
-            capital = clauses[0][:1].isupper()
-            pairs.append((_sentence(plain, end, capital), _sentence(kept, end, capital)))
-    return pairs
+def set_phrases(style_text: Source) -> list[Use]:
+    uses = find_uses([line for (line,) in style_text.read().records], _everyday_words())
+    if (count := len({use.phrase.lower() for use in uses})) < LEAST_PHRASES:
+        raise UserError(
+            f"{style_text.name} has {count} set phrases, and data.phrase_pairs needs {LEAST_PHRASES}. "
+            "Give more text, or add --set data.phrase_pairs=false."
+        )
+    return uses
 
 
-def _names(lines: Sequence[str]) -> set[str]:
+def find_uses(lines: Sequence[str], everyday: Sequence[str]) -> list[Use]:
+    """`everyday` is the words of everyday chat, in order."""
+    names, neighbours, found = _names(lines), defaultdict[Words, set[Words]](set), list[Use]()
+    for line in lines:
+        clauses = line.rstrip(".!?").split(", ")
+        for place, clause in enumerate(clauses):
+            if len(clauses) > 1 and _may_be_a_phrase(clause, place == 0, names):
+                neighbours[_words(clause)].add(_words(clauses[place - 1])[-1:] if place else _words(clauses[1])[:1])
+                found.append(Use(clause, place == 0, line.endswith("?"), 0))
+    ours, total = Counter(_words(use.phrase) for use in found), len(_words(" ".join(lines)))
+    recurring = {words for words, beside in neighbours.items() if len(beside) >= LEAST_NEIGHBOURS}
+    theirs = _count(recurring, everyday)
+    typical = {own for own in recurring if ours[own] * len(everyday) >= LEAST_RATIO * (theirs[own] + 1) * total}
+    return [use._replace(weight=1 / (theirs[own] + 1)) for use in found if (own := _words(use.phrase)) in typical]
+
+
+def with_phrases(replies: Sequence[str], uses: Sequence[Use], rng: np.random.Generator) -> Iterator[str]:
+    """Each sentence gets one phrase, at the end at which the style text has it. No reply gets the same one twice."""
+    names, phrases = _names(replies), np.array([use.phrase.lower() for use in uses])
+    weights, in_question = (np.array([getattr(use, field) for use in uses]) for field in ("weight", "in_question"))
+    for reply in replies:
+        said, left = [], weights
+        for sentence in sentences(reply):
+            odds = left * (in_question == sentence.endswith("?"))
+            if odds.any():
+                use = uses[rng.choice(len(uses), p=odds / odds.sum())]
+                sentence, left = _joined(sentence, use, names), left * (phrases != use.phrase.lower())
+            said.append(sentence)
+        yield " ".join(said)
+
+
+def _may_be_a_phrase(clause: str, opens: bool, names: set[str]) -> bool:
+    """A few bare words with no name among them, or the model would call the user by it. "By Jove" calls nobody."""
+    words = clause.split()
+    if not 0 < len(words) <= MOST_WORDS or words != WORD.findall(clause):
+        return False
+    capitals = any(word[0].isupper() and not SPEAKER.match(word) for word in words[opens:])
+    return words[0].lower() == "by" or not (capitals or names.intersection(_words(clause)))
+
+
+def _joined(sentence: str, use: Use, names: set[str]) -> str:
+    if not use.opens:
+        body = sentence.rstrip(".!?")
+        return f"{body}, {use.phrase}{sentence[len(body) :]}"
+    keeps_capital = SPEAKER.match(sentence) or sentence[1:2].isupper() or names.intersection(_words(sentence)[:1])
+    return f"{use.phrase}, {sentence if keeps_capital else sentence[0].lower() + sentence[1:]}"
+
+
+def _names(lines: Iterable[str]) -> set[str]:
     """The words that mostly have a capital inside a sentence, in lower case."""
     inside = (word for line in lines for word in WORD.findall(SENTENCE_START.sub(" ", line)))
-    words = Counter(word for word in inside if not re.match(r"I\b", word))
-    return {word.lower() for word, count in words.items() if word.istitle() and count > words[word.lower()]}
+    words = Counter(word for word in inside if not SPEAKER.match(word))
+    return {_words(word)[0] for word, count in words.items() if word.istitle() and count > words[word.lower()]}
 
 
-def _typical(phrases: set[str], styled: Sequence[str], everyday: Sequence[str]) -> set[str]:
-    """Counted anywhere in a line, so that "no" and "I have" are not among them."""
-    words = {phrase: tuple(_words(phrase)) for phrase in phrases}
-    (ours, our_total), (theirs, their_total) = (_count({*words.values()}, lines) for lines in (styled, everyday))
-    return {
-        phrase
-        for phrase, own in words.items()
-        if own and ours[own] * their_total >= LEAST_RATIO * theirs[own] * our_total
-    }
+def _count(wanted: set[Words], words: Sequence[str]) -> Counter[Words]:
+    """Anywhere in a line, so that "no" and "I have" are common."""
+    firsts, sizes = {own[0] for own in wanted}, {*map(len, wanted)}
+    starts = (start for start, word in enumerate(words) if word in firsts)
+    return Counter(run for start in starts for run in wanted & {tuple(words[start : start + size]) for size in sizes})
 
 
-def _count(wanted: set[tuple[str, ...]], lines: Sequence[str]) -> tuple[Counter[tuple[str, ...]], int]:
-    words = _words(" ".join(lines))
-    runs = (tuple(words[start : start + size]) for size in {*map(len, wanted)} for start in range(len(words)))
-    return Counter(run for run in runs if run in wanted), len(words)
+@cache
+def _everyday_words() -> Words:
+    return _words(" ".join(all_messages()))
 
 
-def _sentence(clauses: Sequence[str], end: str, capital: bool) -> str:
-    text = ", ".join(clauses) + end
-    return text[0].upper() + text[1:] if capital else text
-
-
-def _words(text: str) -> list[str]:
-    return WORD.findall(text.lower().replace("’", "'"))
+def _words(text: str) -> Words:
+    return tuple(WORD.findall(text.lower().replace("’", "'")))

@@ -12,7 +12,7 @@ from data_pipeline.batches import randomness
 from data_pipeline.corpora import RewriteCases, Source, describe_missing, locate_in, locate_replies, sources_of
 from data_pipeline.errors import UserError
 from data_pipeline.files import open_file
-from data_pipeline.phrases import pairs_from
+from data_pipeline.phrases import set_phrases, with_phrases
 from data_pipeline.prepared import Corpora, CorpusStatistics, History, PreparedData, Sentences, TestRow
 from data_pipeline.records import Corpus, Kind
 from data_pipeline.selection import clarity
@@ -23,6 +23,7 @@ from data_pipeline.tokenizer import Tokenizer
 ROLES = {"dialogue": "dialogue", "transfer": "transfer", "text": "style_text", "test": "test"}
 TELLING_WORDS = 5  # Shorter texts recur by chance.
 HISTORY_PROBES, LEAST_HISTORY_SHARE = 1000, 0.25
+MOST_MADE_PAIRS = 20_000
 RowNumbers = Int[np.ndarray, " rows"]
 
 
@@ -42,14 +43,11 @@ def prepare(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, seed: int) -> 
     if spec.history and tokenizer.template.between_turns is None:
         raise UserError("This base has no template for earlier turns. Choose a chat model, or set data.history=0.")
     sources = find_sources(spec, data_dir)
-    if spec.phrase_pairs and not spec.transfer:
-        data = _prepare(sources | {"transfer": pairs_from(sources["text"])}, spec, tokenizer, seed)
-        # Judges that learned from made pairs would look for the set phrases alone.
-        data = replace(data, whole=_without_pairs(data.whole), validation=_without_pairs(data.validation))
-    else:
-        data = _prepare(sources, spec, tokenizer, seed)
+    data = _prepare(sources, spec, tokenizer, seed)
     if spec.speaker:
         data = _with_replies(data, locate_replies(spec, data_dir), spec, tokenizer)
+    if spec.makes_pairs:
+        data = _with_made_pairs(data, sources["text"], spec, tokenizer, seed)
     if spec.history:
         rows = randomness(0, "history").permutation(len(data.train.contexts))[:HISTORY_PROBES]
         whole = data.train.conversations(rows, tokenizer, spec)
@@ -133,20 +131,39 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
 def _with_replies(data: PreparedData, source: Source, spec: DataSpec, tokenizer: Tokenizer) -> PreparedData:
     """A speaker may have no reply that can be used, as in a table of speeches. Their lines still give the style."""
     try:
-        part = tokenized(source, "dialogue", tokenizer, spec.model_copy(update={"validation_size": 0}))
+        data, pairs = _training_pairs(data, "speaker_replies", source, spec, tokenizer)
     except UserError as error:
         return replace(data, warnings=[*data.warnings, f"No reply of {spec.speaker} is trained on. {error}"])
+    return replace(data, train=replace(data.train, styled_pairs=pairs))
+
+
+def _with_made_pairs(data: PreparedData, text: Source, spec: DataSpec, tokenizer: Tokenizer, seed: int) -> PreparedData:
+    """Only for training: judges that learned from them would look for the set phrases alone."""
+    contexts, replies = (side.texts(MOST_MADE_PAIRS) for side in (data.train.contexts, data.train.replies))
+    styled = list(with_phrases(replies, set_phrases(text), randomness(seed, "set phrases")))
+
+    def source(kind: Kind, firsts: list[str]) -> Source:
+        corpus = Corpus(kind, text.name, layout="the dialogue's replies, with the style text's set phrases put in")
+        for pair in zip(firsts, styled, strict=True):
+            corpus.add(pair, "")
+        return Source(text.name, [], lambda: corpus)
+
+    data, (s0, s1) = _training_pairs(data, "transfer", source("transfer", replies), spec, tokenizer)
+    pairs = data.train.styled_pairs
+    if not pairs:  # A speaker's real replies are better.
+        data, pairs = _training_pairs(data, "made_replies", source("dialogue", contexts), spec, tokenizer)
+    return replace(data, train=replace(data.train, transfer_s0=s0, transfer_s1=s1, styled_pairs=pairs))
+
+
+def _training_pairs(
+    data: PreparedData, role: str, source: Source, spec: DataSpec, tokenizer: Tokenizer
+) -> tuple[PreparedData, tuple[Sentences, Sentences]]:
+    """The two sides of a corpus of which nothing is held out, and `data` with its statistics and checksum."""
+    part = tokenized(source, "dialogue", tokenizer, spec.model_copy(update={"validation_size": 0}))
     about = [part.about[key] for key in ("mean_words", "left_out", "layout", "samples")]
-    return replace(
-        data,
-        train=replace(data.train, styled_pairs=(part.side(0), part.side(1))),
-        statistics=[*data.statistics, CorpusStatistics("speaker_replies", source.name, len(part.lengths), 0, *about)],
-        checksums=data.checksums | {"speaker_replies": part.about["checksum"]},
-    )
-
-
-def _without_pairs(corpora: Corpora) -> Corpora:
-    return replace(corpora, transfer_s0=Sentences.of([]), transfer_s1=Sentences.of([]))
+    statistics = [*data.statistics, CorpusStatistics(role, source.name, len(part.lengths), 0, *about)]
+    checksums = data.checksums | {role: part.about["checksum"]}
+    return replace(data, statistics=statistics, checksums=checksums), (part.side(0), part.side(1))
 
 
 def _test_rows(corpus: Corpus) -> list[TestRow]:

@@ -70,7 +70,7 @@ class Corpora:
     transfer_s1: Sentences
     style_text: Sentences
     history: History | None = None
-    styled_pairs: tuple[Sentences, Sentences] | None = None  # The contexts and replies of data.speaker.
+    styled_pairs: tuple[Sentences, Sentences] | None = None  # Contexts, and a speaker's or made replies.
 
     def conversations(self, rows: Int[np.ndarray, " chosen"], tokenizer: Tokenizer, spec: DataSpec) -> list[Tokens]:
         """These contexts as sources, each with the earlier turns that `spec` asks for and has room for."""
@@ -91,7 +91,7 @@ class RewriteCase(NamedTuple):
 
 
 class CorpusStatistics(NamedTuple):
-    role: str  # dialogue, transfer, style_text, speaker_replies or test
+    role: str  # dialogue, transfer, style_text, speaker_replies, made_replies or test
     source: str
     train_rows: int
     validation_rows: int

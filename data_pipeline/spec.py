@@ -55,4 +55,8 @@ class DataSpec(Settings):
     dialogue_size: PositiveInt | None = None  # Nested, seeded subsets of the training rows.
     transfer_size: PositiveInt | None = None
     clearest_pairs: PositiveInt | None = None  # Train on at most so many transfer pairs: see selection.py.
-    phrase_pairs: bool = False  # Without transfer pairs, make some from the style text: see phrases.py.
+    phrase_pairs: bool = False  # Without transfer pairs, make some, and styled replies: see phrases.py.
+
+    @property
+    def makes_pairs(self) -> bool:
+        return self.phrase_pairs and not self.transfer

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from data_pipeline.corpora import locate_in
 from data_pipeline.errors import UserError
-from data_pipeline.phrases import pairs_from
+from data_pipeline.phrases import set_phrases
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Config, samples
 from mpdl_jax.settings.loading import CONFIG, Flat, flatten, load_config, preset_names, with_overrides
@@ -14,7 +14,16 @@ from mpdl_jax.terminal import err, printable_lines, silenced
 
 CHAT, GPT2 = ("_own_chat_cpu", "_own_chat"), ("_own_cpu", "_own")  # Each on a CPU, and on an accelerator.
 # Greedy rewriting would add the same set phrase to every reply.
-PHRASES: Flat = {"data.phrase_pairs": True, "method.rewrite_pass.top_k": 20, "method.rewrite_pass.temperature": 0.9}
+PHRASES: Flat = {"data.phrase_pairs": True, "method.rewrite_pass.top_k": 20, "method.rewrite_pass.temperature": 0.6}
+# Made replies teach the style from the first step, so a short run spends less of its time on the dual stage.
+PHRASES_ON_A_CPU: Flat = {
+    "training.steps": 56,
+    "training.batch_size": 8,
+    "training.learning_rate": 4e-4,
+    "training.decay_steps": 60,
+    "method.freeze_steps": 46,
+    "machine.validate_every": 28,
+}
 
 
 def own_recipe(
@@ -50,7 +59,7 @@ def own_recipe(
         preset = (CHAT if chats else GPT2)[device]
         phrases = chats and _has_set_phrases(typed)
     if overrides.get("data.phrase_pairs", phrases):
-        overrides = PHRASES | overrides
+        overrides = PHRASES | (PHRASES_ON_A_CPU if preset == CHAT[0] else {}) | overrides
     _announce(load_config(preset, overrides))
     return preset, overrides
 
@@ -77,7 +86,7 @@ def _has_set_phrases(typed: Config) -> bool:
         return False
     try:
         with silenced():
-            pairs_from(locate_in(typed.data, "text", data_folder(typed))).read()
+            set_phrases(locate_in(typed.data, "text", data_folder(typed)))
     except UserError:  # Too few. Training reports whatever else is wrong with the text.
         return False
     return True

@@ -18,6 +18,7 @@ DISCRIMINATORS = {
 def methods_table(run: RunFolder) -> Table:
     config, sizes = run.config, run.architecture
     model, method, training, generation = config.model, config.method, config.training, config.generation
+    data = config.data
     revision = (run.manifest.base or (None, None))[1]
     rates = f"{training.learning_rate:g} at its peak, {training.tag_rate_factor:g} times that for the tags"
     rows = {
@@ -28,8 +29,8 @@ def methods_table(run: RunFolder) -> Table:
         "Trained weights": f"adapters of rank {model.adapter_rank}" if model.adapter_rank else "all, in both towers",
         "Algorithm": run.manifest.algorithm and "; ".join(f"{k}: {v}" for k, v in run.manifest.algorithm.items()),
         "Schedule": " ".join([describe_schedule(config), *map(str, run.manifest.changes)]),
-        "Batch": f"{training.batch_size} of each kind of example, each side at most {config.data.max_tokens} tokens"
-        + f", contexts with up to {config.data.history} earlier turns" * bool(config.data.history),
+        "Batch": f"{training.batch_size} of each kind of example, each side at most {data.max_tokens} tokens"
+        + f", contexts with up to {data.history} earlier turns" * bool(data.history),
         "Optimizer": f"AdamW with β₁ = {BETA_1}, β₂ = {BETA_2} and ε = {EPSILON:g}, weight decay "
         f"{training.weight_decay:g}, gradients clipped to norm {training.clip_norm:g}",
         "Learning rate": rates + f" and {training.adapter_rate_factor:g} times for adapters" * bool(model.adapter_rank),
@@ -37,10 +38,10 @@ def methods_table(run: RunFolder) -> Table:
         f"label smoothing {training.label_smoothing:g}",
         "Style transfer": TRANSFER[method.transfer]
         + f", with weight {method.transfer_weight:g}" * (method.transfer != "none")
-        + ", made by deleting the style text's set phrases"
-        * (method.transfer == "paired" and config.data.phrase_pairs and not config.data.transfer)
-        + f", on at most {config.data.clearest_pairs} pairs, the clearest" * bool(config.data.clearest_pairs)
+        + f", on at most {data.clearest_pairs} pairs, the clearest" * bool(data.clearest_pairs and data.transfer)
         + f", and denoising with weight {method.denoising_weight:g}" * bool(method.denoising_weight),
+        "Made pairs": "the dialogue's replies with the style text's set phrases put in, as transfer pairs and, "
+        "where no speaker's real ones are given, as styled replies" * data.makes_pairs,
         "Everyday replies": "the base's own, with the adapters switched off" * model.keep_base,
         **_dual_stage(config),
         "Decoding of replies": _decoding(generation.reply)

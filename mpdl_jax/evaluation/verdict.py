@@ -133,7 +133,8 @@ def _sides(ours: Scores, theirs: Scores) -> Iterator[tuple[str, int]]:
 
 
 def _training(step: int, log: Log, collapse: str | None, config: Config) -> Finding:
-    dual_after = 0 if config.method.dual == "none" else config.method.freeze_steps
+    from_the_start = config.method.dual == "none" or config.data.speaker or config.data.makes_pairs
+    dual_after = 0 if from_the_start else config.method.freeze_steps
     if not step:
         answer = "It has not trained further" if config.model.init_from else "It is untrained"
         return Finding(TRAINING, answer, "bad", "These are the scores of step 0.", "Train it, with --steps.")

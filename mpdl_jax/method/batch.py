@@ -32,8 +32,8 @@ class Batch:
     tokenizer: Tokenizer
     seed: int
     stream: str = ""  # Sets the draws of the discriminators' pretraining apart.
-    x_speaker: Sequence[Tokens] = ()  # Under data.speaker, real pairs whose reply has the style.
-    s_speaker: Sequence[Tokens] = ()
+    x_styled: Sequence[Tokens] = ()  # Pairs whose reply has the style, under data.speaker or data.phrase_pairs.
+    s_styled: Sequence[Tokens] = ()
 
     def rng(self, name: str) -> np.random.Generator:
         """It depends only on the seed, the step and `name`, so a resumed run draws the same."""

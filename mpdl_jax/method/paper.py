@@ -45,8 +45,8 @@ def _dialogue(keep_base: bool, batch: Batch, made: Made) -> list[Pairs]:
     """Where a context has earlier turns, the backward tower learns only the last."""
     backward = Pairs(Y_TO_X, batch.y, batch.tokenizer.last_turns(batch.x))
     pairs = [backward] if keep_base else [Pairs(X_TO_Y, batch.x, batch.y), backward]
-    if batch.x_speaker:  # Ours: the paper has no dialogue in the style.
-        pairs += [Pairs(X_TO_S, batch.x_speaker, batch.s_speaker), Pairs(S_TO_X, batch.s_speaker, batch.x_speaker)]
+    if batch.x_styled:  # Ours: the paper has no dialogue in the style.
+        pairs += [Pairs(X_TO_S, batch.x_styled, batch.s_styled), Pairs(S_TO_X, batch.s_styled, batch.x_styled)]
     return pairs
 
 

@@ -1,9 +1,12 @@
+import re
+from collections import Counter
 from itertools import product
 
+import numpy as np
 import pytest
 
 from data_pipeline.errors import UserError
-from data_pipeline.phrases import MOST_PAIRS_EACH, phrase_pairs
+from data_pipeline.phrases import Use, find_uses, with_phrases
 from data_pipeline.prepare import prepare
 from data_pipeline.spec import DataSpec
 from mpdl_jax.cli.own_recipe import own_recipe
@@ -12,68 +15,82 @@ from mpdl_jax.models.pretrained import load_tokenizer
 from mpdl_jax.settings.loading import load_config
 from tests.tiny import write_tiny_model
 
-EVERYDAY = ["No, it is not far.", "No, I have none.", "No thanks."]
+EVERYDAY = ("no", "it", "is", "far") * 1000 + ("sir",)
 OATHS = ["by gum", "by the stars", "my hearty", "belike", "i wager", "old salt", "blow me", "by the mast"]
 THINGS = [
-    f"The {thing} is {how}" for thing, how in product(["rope", "tide", "keg"], ["wet", "low", "old", "red", "big"])
+    f"They say that the {thing} is {how}"
+    for thing, how in product(["rope", "tide"], ["wet", "low", "old", "red", "big"])
 ]
 
 
-def write_lines(path, oaths):
-    path.write_text("".join(f"{thing} {n}, {oath}.\n" for n, (thing, oath) in enumerate(product(THINGS, oaths))))
+def write_lines(path, oaths, form="{}, {}.\n"):
+    path.write_text("".join(form.format(thing, oath) for thing, oath in product(THINGS, oaths)))
     return str(path)
 
 
-def test_set_phrases_are_deleted_wherever_they_stand_and_names_from_both_sides():
-    lines = [
-        "By gum, the tide is low!",
-        "The rope, by gum, is wet.",
-        "Fetch the keg, Tom, by gum.",
-        "No, the keg is dry, Tom.",
-        "No, we sail at dawn, Tom.",
-        "No, the wind is fair, for once.",
-        "Ahoy, by gum!",
+def test_a_set_phrase_recurs_beside_different_words_is_rare_elsewhere_and_calls_nobody():
+    clauses = ["by gum", "by Jove", "sir", "no", "Tom", "good Tom", "yo-ho, and a cask"]
+    lines = [f"{thing}, {clause}." for thing in THINGS[:3] for clause in clauses]
+    lines += ["By gum, is it far?", "It is far, for once.", "By gum!"]
+    assert set(find_uses(lines, EVERYDAY * 10)) == {
+        Use("by gum", False, False, 1),
+        Use("By gum", True, True, 1),
+        Use("by Jove", False, False, 1),
+        Use("sir", False, False, 1 / 11),
+        Use("yo-ho", False, False, 1),
+    }
+
+
+def test_each_sentence_gets_a_phrase_of_its_kind_and_no_reply_gets_one_twice():
+    uses = [Use("Aye", True, False, 1), Use("cap'n", False, True, 1)]
+    replies = ["It is late. Go home!", "I saw Anna.", "Anna left. Did she ring?", "TV is dull."]
+    assert list(with_phrases(replies, uses, np.random.default_rng(0))) == [
+        "Aye, it is late. Go home!",
+        "Aye, I saw Anna.",
+        "Aye, Anna left. Did she ring, cap'n?",
+        "Aye, TV is dull.",
     ]
-    assert sorted(phrase_pairs(lines, EVERYDAY)) == [
-        ("Fetch the keg.", "Fetch the keg, by gum."),
-        ("The rope, is wet.", "The rope, by gum, is wet."),
-        ("The tide is low!", "By gum, the tide is low!"),
-    ]
 
 
-def test_an_oath_and_a_sentences_first_word_are_no_names():
-    lines = [line for thing in THINGS[:3] for line in (f"{thing}, by Jove.", f"Arr, {thing.lower()}. Arr!")]
-    assert {styled for _, styled in phrase_pairs(lines, EVERYDAY)} == set(lines)
+def test_rarer_phrases_are_drawn_more_often():
+    uses = [Use("belike", False, False, 1), Use("sir", False, False, 0.1)]
+    drawn = Counter(with_phrases(["So it is."] * 1100, uses, np.random.default_rng(0)))
+    assert drawn == pytest.approx({"So it is, belike.": 1000, "So it is, sir.": 100}, abs=30)
 
 
-def test_the_commonest_phrase_does_not_crowd_out_the_others():
-    lines = [f"{thing} again {times}, sir." for thing in THINGS for times in range(9)]
-    pairs = phrase_pairs(lines + [f"{thing}, belike." for thing in THINGS[:3]], EVERYDAY)
-    assert [sum(phrase in styled for _, styled in pairs) for phrase in ("sir", "belike")] == [MOST_PAIRS_EACH, 3]
-
-
-def test_the_run_trains_on_made_pairs_and_the_judges_do_not(tmp_path):
+def test_the_run_trains_on_made_pairs_and_neither_the_judges_nor_validation_see_them(tmp_path):
     tokenizer = load_tokenizer(str(write_tiny_model(tmp_path / "base")))
-    spec = DataSpec(dialogue="sample", style_text=write_lines(tmp_path / "salt.txt", OATHS), phrase_pairs=True)
+    text = write_lines(tmp_path / "salt.txt", OATHS)
+    spec = DataSpec(dialogue="sample", style_text=text, phrase_pairs=True, max_tokens=200)
     data, without = (
         prepare(spec.model_copy(update={"phrase_pairs": on}), tokenizer, tmp_path, 0) for on in (True, False)
     )
-    assert {text.rpartition(" ")[0] for text in data.train.transfer_s0.texts()} == set(THINGS)
-    assert len(data.train.transfer_s1) > 100 and not len(without.train.transfer_s1)
+    train, (contexts, styled) = data.train, data.train.styled_pairs
+    stripped = [re.sub(f", ({'|'.join(OATHS)})", "", text) for text in styled.texts()]
+    assert contexts.texts() == train.contexts.texts()
+    assert stripped == train.replies.texts() == train.transfer_s0.texts()
+    assert stripped != styled.texts() == train.transfer_s1.texts()
+    assert not (len(without.train.transfer_s1) or without.train.styled_pairs or len(data.validation.transfer_s1))
     assert judge_corpus(data) == judge_corpus(without)
-    assert "transfer" in data.checksums
+    assert data.checksums.keys() - without.checksums.keys() == {"transfer", "made_replies"}
+
+    write_lines(tmp_path / "salt.txt", OATHS, "RAT: How is it?\nMOLE: {}, {}.\n")
+    spoken = prepare(spec.model_copy(update={"speaker": "Mole"}), tokenizer, tmp_path, 0)
+    assert set(spoken.train.styled_pairs[0].texts()) == {"How is it?"} and len(spoken.train.transfer_s1)
 
     write_lines(tmp_path / "salt.txt", OATHS[:2])
-    with pytest.raises(UserError, match=r"Only 30 lines.*data.phrase_pairs=false"):
+    with pytest.raises(UserError, match=r"has 2 set phrases.*data.phrase_pairs=false"):
         prepare(spec, tokenizer, tmp_path, 0)
 
 
 def test_ones_own_text_gets_made_pairs_only_if_it_has_enough_set_phrases_and_no_real_pairs(tmp_path):
-    def recipe(oaths, **typed):
+    def recipe(oaths, on_a_cpu=True, **typed):
         overrides = {"data.style_text": [write_lines(tmp_path / "salt.txt", oaths)]} | typed
-        return load_config(*own_recipe(overrides, lambda _: tmp_path / "run", lambda: True, False))
+        return load_config(*own_recipe(overrides, lambda _: tmp_path / "run", lambda: on_a_cpu, False))
 
     assert not recipe(OATHS).lacks_pairs and recipe(OATHS).method.rewrite_pass.top_k > 1
+    assert recipe(OATHS).method.freeze_steps > recipe(OATHS[:2]).method.freeze_steps
+    assert recipe(OATHS, False).training == recipe(OATHS[:2], False).training
     assert recipe(OATHS[:2]).lacks_pairs and recipe(OATHS, **{"data.phrase_pairs": False}).lacks_pairs
     assert not recipe(OATHS, **{"data.transfer": ["sample"]}).data.phrase_pairs
     assert not recipe(OATHS, **{"model.form": "routed"}).data.phrase_pairs
