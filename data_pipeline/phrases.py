@@ -17,9 +17,12 @@ MOST_WORDS = 6  # Of a set phrase.
 LEAST_NEIGHBOURS = 3  # Different words beside it. A song's refrain recurs too, but always in the same place.
 LEAST_RATIO = 30  # Between its rates in the style and in everyday chat.
 LEAST_PHRASES = 6  # Fewer would be a tic, not a style.
+LEAST_USES_PER_LINE = 0.06  # Persona-Chat has 0.04, all of them stock sentences. Treasure Island's speech has 0.17.
 WORD = re.compile(r"\w[\w'’-]*")
 SENTENCE_START = re.compile(rf"(^|[.!?])\W*{WORD.pattern}")
 SPEAKER = re.compile(r"I\b")
+PLAIN_END = re.compile(rf"(^|\s){WORD.pattern}[.!?]*$")  # No quotation mark, emoji or "p.m.".
+ABBREVIATION = re.compile(r"\w+\..")
 Words = tuple[str, ...]
 
 
@@ -33,18 +36,32 @@ class Use(NamedTuple):
 
 
 def set_phrases(style_text: Source) -> list[Use]:
-    uses = find_uses([line for (line,) in style_text.read().records], _everyday_words())
+    return _lines_and_uses(style_text)[1]
+
+
+def rich_in_set_phrases(style_text: Source) -> bool:
+    """Any long text has some clauses that recur."""
+    lines, uses = _lines_and_uses(style_text)
+    return len(uses) >= LEAST_USES_PER_LINE * len(lines)
+
+
+def _lines_and_uses(style_text: Source) -> tuple[list[str], list[Use]]:
+    lines, way_out = [line for (line,) in style_text.read().records], "--set data.phrase_pairs=false."
+    if 2 * sum(line[0].islower() for line in lines) > len(lines):
+        raise UserError(f"{style_text.name} is in lower case, so names cannot be told from set phrases. Add {way_out}")
+    uses = find_uses(lines, *_everyday_words_and_names())
     if (count := len({use.phrase.lower() for use in uses})) < LEAST_PHRASES:
         raise UserError(
             f"{style_text.name} has {count} set phrases, and data.phrase_pairs needs {LEAST_PHRASES}. "
-            "Give more text, or add --set data.phrase_pairs=false."
+            f"Give more text, or add {way_out}"
         )
-    return uses
+    return lines, uses
 
 
-def find_uses(lines: Sequence[str], everyday: Sequence[str]) -> list[Use]:
-    """`everyday` is the words of everyday chat, in order."""
-    names, neighbours, found = _names(lines), defaultdict[Words, set[Words]](set), list[Use]()
+def find_uses(lines: Sequence[str], everyday: Sequence[str], usual_names: Iterable[str] = ()) -> list[Use]:
+    """`everyday` is the words of everyday chat, in order. `usual_names` show up a name that only opens lines."""
+    names = _names(lines) | set(usual_names).difference(WORD.findall(" ".join(lines)))
+    neighbours, found = defaultdict[Words, set[Words]](set), list[Use]()
     for line in lines:
         clauses = line.rstrip(".!?").split(", ")
         for place, clause in enumerate(clauses):
@@ -59,13 +76,13 @@ def find_uses(lines: Sequence[str], everyday: Sequence[str]) -> list[Use]:
 
 
 def with_phrases(replies: Sequence[str], uses: Sequence[Use], rng: np.random.Generator) -> Iterator[str]:
-    """Each sentence gets one phrase, at the end at which the style text has it. No reply gets the same one twice."""
+    """A sentence gets one phrase, if any fits, at the end at which the style text has it. No reply repeats one."""
     names, phrases = _names(replies), np.array([use.phrase.lower() for use in uses])
-    weights, in_question = (np.array([getattr(use, field) for use in uses]) for field in ("weight", "in_question"))
+    _, opens, in_question, weights = map(np.array, zip(*uses, strict=True))
     for reply in replies:
         said, left = [], weights
         for sentence in sentences(reply):
-            odds = left * (in_question == sentence.endswith("?"))
+            odds = left * (in_question == sentence.endswith("?")) * (opens | bool(PLAIN_END.search(sentence)))
             if odds.any():
                 use = uses[rng.choice(len(uses), p=odds / odds.sum())]
                 sentence, left = _joined(sentence, use, names), left * (phrases != use.phrase.lower())
@@ -86,7 +103,8 @@ def _joined(sentence: str, use: Use, names: set[str]) -> str:
     if not use.opens:
         body = sentence.rstrip(".!?")
         return f"{body}, {use.phrase}{sentence[len(body) :]}"
-    keeps_capital = SPEAKER.match(sentence) or sentence[1:2].isupper() or names.intersection(_words(sentence)[:1])
+    is_name = names.intersection(_words(sentence)[:1])
+    keeps_capital = is_name or SPEAKER.match(sentence) or ABBREVIATION.match(sentence) or sentence[1:2].isupper()
     return f"{use.phrase}, {sentence if keeps_capital else sentence[0].lower() + sentence[1:]}"
 
 
@@ -105,8 +123,9 @@ def _count(wanted: set[Words], words: Sequence[str]) -> Counter[Words]:
 
 
 @cache
-def _everyday_words() -> Words:
-    return _words(" ".join(all_messages()))
+def _everyday_words_and_names() -> tuple[Words, set[str]]:
+    messages = all_messages()
+    return _words(" ".join(messages)), _names(messages)
 
 
 def _words(text: str) -> Words:

@@ -24,6 +24,7 @@ ROLES = {"dialogue": "dialogue", "transfer": "transfer", "text": "style_text", "
 TELLING_WORDS = 5  # Shorter texts recur by chance.
 HISTORY_PROBES, LEAST_HISTORY_SHARE = 1000, 0.25
 MOST_MADE_PAIRS = 20_000
+FEW_REPLIES = 30
 RowNumbers = Int[np.ndarray, " rows"]
 
 
@@ -134,6 +135,8 @@ def _with_replies(data: PreparedData, source: Source, spec: DataSpec, tokenizer:
         data, pairs = _training_pairs(data, "speaker_replies", source, spec, tokenizer)
     except UserError as error:
         return replace(data, warnings=[*data.warnings, f"No reply of {spec.speaker} is trained on. {error}"])
+    if (count := len(pairs[0])) < FEW_REPLIES:
+        data.warnings.append(f"{spec.speaker} has only {count} replies to train on, so the model may just repeat them.")
     return replace(data, train=replace(data.train, styled_pairs=pairs))
 
 
@@ -185,7 +188,8 @@ def _subset(rows: RowNumbers, size: int, seed: int, kind: Kind) -> RowNumbers:
     """Under one seed, a smaller subset is part of every larger one."""
     if size > len(rows):
         raise UserError(
-            f"data.{kind}_size is {size}, but the {kind} corpus has {len(rows)} training rows. Lower it."
+            f"data.{kind}_size is {size}, but the {kind} corpus has {len(rows)} training rows. "
+            + ("Lower it." if len(rows) else "Leave it out.")
             + " Or take a larger corpus, such as --dialogue chitchat." * (kind == "dialogue")
         )
     return np.sort(randomness(seed, f"{kind} subset").permutation(rows)[:size])

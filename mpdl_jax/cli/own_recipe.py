@@ -6,24 +6,14 @@ from pathlib import Path
 
 from data_pipeline.corpora import locate_in
 from data_pipeline.errors import UserError
-from data_pipeline.phrases import set_phrases
+from data_pipeline.phrases import rich_in_set_phrases
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Config, samples
 from mpdl_jax.settings.loading import CONFIG, Flat, flatten, load_config, preset_names, with_overrides
 from mpdl_jax.terminal import err, printable_lines, silenced
 
-CHAT, GPT2 = ("_own_chat_cpu", "_own_chat"), ("_own_cpu", "_own")  # Each on a CPU, and on an accelerator.
-# Greedy rewriting would add the same set phrase to every reply.
-PHRASES: Flat = {"data.phrase_pairs": True, "method.rewrite_pass.top_k": 20, "method.rewrite_pass.temperature": 0.6}
-# Made replies teach the style from the first step, so a short run spends less of its time on the dual stage.
-PHRASES_ON_A_CPU: Flat = {
-    "training.steps": 56,
-    "training.batch_size": 8,
-    "training.learning_rate": 4e-4,
-    "training.decay_steps": 60,
-    "method.freeze_steps": 46,
-    "machine.validate_every": 28,
-}
+# Each on a CPU, and on an accelerator.
+CHAT, PHRASES, GPT2 = ((f"{name}_cpu", name) for name in ("_own_chat", "_own_phrases", "_own"))
 
 
 def own_recipe(
@@ -50,16 +40,14 @@ def own_recipe(
     # A run keeps its recipe, whatever the device or the release is now.
     if stored and not _names_another_base(overrides, stored):
         preset = min(
-            (pair[kind] for kind in (device, 1 - device) for pair in ((GPT2,) if routed else (CHAT, GPT2))),
+            (pair[kind] for kind in (device, 1 - device) for pair in ((GPT2,) if routed else (CHAT, PHRASES, GPT2))),
             key=lambda preset: len(flatten(load_config(preset, overrides).model_dump()).items() - stored.items()),
         )
-        phrases = stored["data.phrase_pairs"]
+    elif routed or typed.model.form != "joint" or not _starts_from_a_chat_base(typed, overrides):
+        preset = GPT2[device]
     else:
-        chats = not routed and typed.model.form == "joint" and _starts_from_a_chat_base(typed, overrides)
-        preset = (CHAT if chats else GPT2)[device]
-        phrases = chats and _has_set_phrases(typed)
-    if overrides.get("data.phrase_pairs", phrases):
-        overrides = PHRASES | (PHRASES_ON_A_CPU if preset == CHAT[0] else {}) | overrides
+        phrases = typed.data.makes_pairs if "data.phrase_pairs" in overrides else _has_set_phrases(typed)
+        preset = (PHRASES if phrases else CHAT)[device]
     _announce(load_config(preset, overrides))
     return preset, overrides
 
@@ -71,7 +59,7 @@ def before_the_recipe(overrides: Flat) -> Config:
 
 def other_recipes(preset: str) -> list[str]:
     """Those that the same options may take on another device, or with a routed variant."""
-    possible = CHAT + GPT2 if preset in CHAT else GPT2 if preset in GPT2 else ()
+    possible = next((dict.fromkeys(pair + GPT2) for pair in (CHAT, PHRASES, GPT2) if preset in pair), ())
     return [other for other in possible if other != preset]
 
 
@@ -86,10 +74,9 @@ def _has_set_phrases(typed: Config) -> bool:
         return False
     try:
         with silenced():
-            set_phrases(locate_in(typed.data, "text", data_folder(typed)))
+            return rich_in_set_phrases(locate_in(typed.data, "text", data_folder(typed)))
     except UserError:  # Too few. Training reports whatever else is wrong with the text.
         return False
-    return True
 
 
 def _starts_from_a_chat_base(typed: Config, overrides: Flat) -> bool:

@@ -40,8 +40,8 @@ def methods_table(run: RunFolder) -> Table:
         + f", with weight {method.transfer_weight:g}" * (method.transfer != "none")
         + f", on at most {data.clearest_pairs} pairs, the clearest" * bool(data.clearest_pairs and data.transfer)
         + f", and denoising with weight {method.denoising_weight:g}" * bool(method.denoising_weight),
-        "Made pairs": "the dialogue's replies with the style text's set phrases put in, as transfer pairs and, "
-        "where no speaker's real ones are given, as styled replies" * data.makes_pairs,
+        "Made pairs": "the dialogue's replies with the style text's set phrases put in, as the pairs of "
+        "paired style transfer and, where no speaker's real ones are given, as styled replies" * data.makes_pairs,
         "Everyday replies": "the base's own, with the adapters switched off" * model.keep_base,
         **_dual_stage(config),
         "Decoding of replies": _decoding(generation.reply)

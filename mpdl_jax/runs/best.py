@@ -18,7 +18,7 @@ def validation_loss(row: Mapping[str, Any]) -> float | None:
 
 
 def rank(config: Config, step: int, loss: float) -> tuple[bool, float]:
-    """Lower is better. Any step of the dual stage beats those before it, which never trained a styled reply,
+    """Lower is better. Any step of the dual stage beats those before it, which never trained on pseudo pairs,
     however well they do on the supervised pairs that validation has."""
     return config.method.dual == "none" or step <= config.method.freeze_steps, loss
 

@@ -66,7 +66,8 @@ def _preset(source: str | Path) -> Path | None:
 def _read_source(source: str | Path) -> Flat:
     path = Path(source)
     if preset := _preset(source):
-        return {"name": source} | read_settings(preset)
+        own = read_settings(preset)
+        return (_read_source(own.pop("extends")) if "extends" in own else {}) | {"name": source} | own
     if not path.suffix and not path.is_file():
         raise UserError(
             f"There is no preset {source!r}.{_suggest(str(source), preset_names())} Presets: "

@@ -18,16 +18,17 @@ WITHOUT_ADDITIONS: dict[str, dict[str, Any]] = {
 
 def variant_settings(name: str, config: Config) -> dict[str, Any]:
     unweighted = {"method.use_dx": False, "method.use_dy": False}
+    unpaired = {"method.transfer": "unpaired"} | ({"data.phrase_pairs": False} if config.data.phrase_pairs else {})
     known: dict[str, dict[str, Any]] = {
         "no-dx": {"method.use_dx": False},
         "no-dy": {"method.use_dy": False},
         "pred": {"method.discriminator_pretrain_steps": config.training.steps},  # The paper: 8,000 and 8,000.
         "transformer2": {"method.discriminator": "transformer2"},
         "transformer8": {"method.discriminator": "transformer8"},
-        "unpaired": {"method.transfer": "unpaired"},
+        "unpaired": unpaired,
         "routed": {"model.form": "routed"},
         "pipeline": {"method.dual": "none"},
-        "s2s-bt": {"method.dual": "none", "method.transfer": "unpaired"},
+        "s2s-bt": {"method.dual": "none"} | unpaired,
         "srjt": {"model.form": "routed", "method.transfer": "none", "method.dual": "inverse", "method.dual_weight": 0.5}
         | unweighted,
         **WITHOUT_ADDITIONS,

@@ -41,14 +41,25 @@ def test_a_set_phrase_recurs_beside_different_words_is_rare_elsewhere_and_calls_
     }
 
 
+def test_a_usual_name_is_known_even_if_it_only_opens_lines():
+    lines = [f"{opener}, {verb} it." for opener in ("Tom", "Arr", "Mark") for verb in ("haul", "stow", "mark")]
+    assert {use.phrase for use in find_uses(lines, EVERYDAY * 10, ["tom", "mark"]) if use.opens} == {"Arr", "Mark"}
+
+
+@pytest.mark.parametrize("reply", ['He said "go."', "At 5 p.m.", "Well…", "So, ", "Good 🙂"])
+def test_no_phrase_follows_an_ending_that_it_would_break(reply):
+    assert list(with_phrases([reply], [Use("mate", False, False, 1)], np.random.default_rng(0))) == [reply.strip()]
+
+
 def test_each_sentence_gets_a_phrase_of_its_kind_and_no_reply_gets_one_twice():
     uses = [Use("Aye", True, False, 1), Use("cap'n", False, True, 1)]
-    replies = ["It is late. Go home!", "I saw Anna.", "Anna left. Did she ring?", "TV is dull."]
+    replies = ["It is late. Go home!", "I saw Anna.", "Anna left. Did she ring?", "TV is dull.", "Dr. Lee is in."]
     assert list(with_phrases(replies, uses, np.random.default_rng(0))) == [
         "Aye, it is late. Go home!",
         "Aye, I saw Anna.",
         "Aye, Anna left. Did she ring, cap'n?",
         "Aye, TV is dull.",
+        "Aye, Dr. Lee is in.",
     ]
 
 
@@ -77,10 +88,36 @@ def test_the_run_trains_on_made_pairs_and_neither_the_judges_nor_validation_see_
     write_lines(tmp_path / "salt.txt", OATHS, "RAT: How is it?\nMOLE: {}, {}.\n")
     spoken = prepare(spec.model_copy(update={"speaker": "Mole"}), tokenizer, tmp_path, 0)
     assert set(spoken.train.styled_pairs[0].texts()) == {"How is it?"} and len(spoken.train.transfer_s1)
+    assert not any("may just repeat" in warning for warning in spoken.warnings)
+
+    (tmp_path / "two.txt").write_text("RAT: How is it?\nMOLE: Wet.\nRAT: And now?\nMOLE: Dry.\n")
+    few = prepare(
+        DataSpec(dialogue="sample", style_text=str(tmp_path / "two.txt"), speaker="Mole"), tokenizer, tmp_path, 0
+    )
+    assert "Mole has only 2 replies" in few.warnings[-1]
 
     write_lines(tmp_path / "salt.txt", OATHS[:2])
     with pytest.raises(UserError, match=r"has 2 set phrases.*data.phrase_pairs=false"):
         prepare(spec, tokenizer, tmp_path, 0)
+
+
+def own(tmp_path, text, **typed):
+    (path := tmp_path / "own.txt").write_text(text)
+    return own_recipe({"data.style_text": [str(path)]} | typed, lambda _: tmp_path / "run", lambda: True, False)
+
+
+def test_text_with_sparse_phrases_or_without_capitals_gets_no_made_pairs(tmp_path):
+    rich = "".join(f"{thing}, {oath}.\n" for thing, oath in product(THINGS[:4], OATHS))
+    texts = rich, rich + "".join(f"No {number}.\n" for number in range(600)), rich.lower()
+    assert [load_config(*own(tmp_path, text)).data.phrase_pairs for text in texts] == [True, False, False]
+
+
+def test_the_schedule_of_made_pairs_follows_the_steps_and_unpaired_variants_make_none(tmp_path):
+    preset, typed = own(tmp_path, "".join(f"{thing}, {oath}.\n" for thing, oath in product(THINGS, OATHS)))
+    usual, twice = load_config(preset, typed), load_config(preset, typed | {"training.steps": 112})
+    assert twice.method.freeze_steps == 2 * usual.method.freeze_steps
+    made = {name: load_config(preset, typed, [name]).data.makes_pairs for name in ("no-dx", "unpaired", "s2s-bt")}
+    assert made == {"no-dx": True, "unpaired": False, "s2s-bt": False}
 
 
 def test_ones_own_text_gets_made_pairs_only_if_it_has_enough_set_phrases_and_no_real_pairs(tmp_path):
