@@ -11,9 +11,11 @@ NOTICE, ATTACHMENT = "system notice", "attachment"
 _DATE = r"\d{1,4}\u200f?[./-] ?\d{1,2}\u200f?[./-] ?\d{1,4}\.?|\d{1,2}[ -][^\W\d]{3,9}\.?[ -]\d{2,4}"
 _HALF = r"(?:[AaPp]\.?\s?[Mm]\.?|[上下]午|午[前後]|오[전후]|[صم]|vorm\.|nachm\.)"
 _TIME = rf"(?:{_HALF}\s?)?\d{{1,2}}[:.]\d\d(?:[:.]\d\d)?(?:\s?{_HALF})?"
-_WHEN = rf"(?:{_DATE})[,،]?(?: à| um| at| klo)?[\sT]{_TIME}|{_TIME},? (?:{_DATE})"
-_STAMP = re.compile(rf"[\u200e\u200f]?(?:\[(?:{_WHEN}|{_TIME})\]:?(?: -)?|(?:{_WHEN})(?: [-–]|:)?|{_TIME}(?= <)) (.*)")
-_SAID = re.compile(r"<([^<>]{1,40})> (.*)|([^:]{1,60}):(?: (.*)|$)")
+_WHEN = rf"(?:{_DATE})[,،]?(?: à| um| at| klo)?(?:\s+|T){_TIME}|{_TIME},?\s(?:{_DATE})"
+_STAMP = re.compile(
+    rf"[\u200e\u200f]?(?:\[(?:{_WHEN}|{_TIME})\]:?(?:\s-)?|(?:{_WHEN})(?:\s[-–]|:)?|{_TIME}(?= <))\s(.*)"
+)
+_SAID = re.compile(r"<([^<>]{1,40})> (.*)|([^:]{1,60}):(?:\s(.*)|$)")
 _EVENT = re.compile(r" (?:changed|created|added|removed|pinned) |Messages and calls are end-to-end")
 _MEDIA = re.compile(
     r"<[^<>]*(?:[ :][^<>]*|省略)>|(?:image|video|audio|sticker|GIF|document|Contact card) omitted|null|"

@@ -48,6 +48,10 @@ FILES = {
         f"[1/2/24, 9:00:03\u202fAM] ~\u202fVole: {B}\n[1/2/24, 9:00:04\u202fAM] Mole: {C}\n",
         {"system notice": 1, "attachment": 1},
     ),
+    "pasted.txt": (
+        f"1/2/24, 09:00 - Mole: {A}\n1/2/24,\xa0 09:01\xa0-\xa0Vole:\xa0{B}\n1/2/24, 09:02 - Mole: {C}\n",
+        {},
+    ),
     "irc.log": (f"09:00 <m> {A}\n[09:01] * v nods\n09:01 <v> {B}\n09:02 <m> {C}\n", {"system notice": 1}),
     "finnish.txt": ("".join(f"2.1.2024 klo 21.00 - {n}: {t}\n" for n, t in zip("MVM", (A, B, C), strict=True)), {}),
     "shaw.txt": (f"McMOLE. {A}\n\nVOLE [rising] Not _yet_. It is late.\n\nMcMOLE. {C}\n", {}),
