@@ -2,7 +2,7 @@
 
 SCORES = {
     "relevance": "How sure a trained judge is that a reply answers its message. Higher is better.",
-    "bleu1": "The share of a reply's tokens that a person's reply has too. Higher is better, but an echo scores well.",
+    "bleu1": "The share of a reply's tokens that the reference has too. Higher is better, but an echo scores well.",
     "bleu2": "The same for pairs of tokens. Higher is better.",
     "distinct": "How varied the replies are: their different pairs of tokens, for each token. Higher is better.",
     "bert": "The share of replies that a fine-tuned BERT puts in the style that was asked for. Higher is better.",

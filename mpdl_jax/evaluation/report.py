@@ -156,6 +156,7 @@ def _corpus_table(statistics: list[CorpusStatistics]) -> Table:
         [
             corpus.role.replace("_", " "),
             Path(corpus.source).name,
+            corpus.layout,
             f"{corpus.train_rows:,}",
             f"{corpus.validation_rows:,}",
             f"{corpus.mean_words:.1f}",
@@ -163,4 +164,5 @@ def _corpus_table(statistics: list[CorpusStatistics]) -> Table:
         ]
         for corpus in statistics
     ]
-    return Table("As in the paper's Table 5", ["role", "source", "rows", "held out", "mean words", "left out"], rows)
+    header = ["role", "source", "read as", "rows", "held out", "mean words", "left out"]
+    return Table("As in the paper's Table 5", header, rows)

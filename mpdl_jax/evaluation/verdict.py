@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from mpdl_jax.evaluation.figures import Log
 from mpdl_jax.evaluation.predictions import Row
 from mpdl_jax.evaluation.scoring import COLUMNS, Scores
-from mpdl_jax.evaluation.tables import number, style_name
+from mpdl_jax.evaluation.tables import number
 from mpdl_jax.runs.best import rank, validation_loss
 from mpdl_jax.settings.config import Config, samples
 
@@ -17,6 +17,7 @@ MOST_COPIES, COLLAPSED_SHARE, LEAST_REPLIES = 25, 0.5, 5
 LOSS_CHANGE = 0.02  # Of the held-out loss. Less is noise.
 EARLIER = 0.8  # The last loss is compared with one from at most this share of the steps.
 TRAINING = "Did training go well?"
+EVALUATE = "Run mpdl evaluate on this folder with"
 LONGER = "Train longer: repeat the training command with a larger --steps."
 
 
@@ -61,10 +62,9 @@ def _sense(scores: Scores, collapse: str | None, config: Config) -> Finding:
         reason = "The relevance judge was left out, so read the replies below."
         if "bleu1_lift" in own:
             more = scores["intervals"]["s1"]["bleu1_lift"][0] > floors.get("random_line", {}).get("bleu1_lift", 0)
-            reason += (
-                f" By their words, they fit their messages {'better' if more else 'no better'} than a random line."
-            )
-        advice = scores.get("left_out", "Evaluate with --set evaluation.relevance=true.")
+            fit = "fit" if more else "cannot be shown to fit"
+            reason += f" By a rough measure, the lift in BLEU-1, they {fit} their messages better than a random line."
+        advice = scores.get("left_out", f"{EVALUATE} --set evaluation.relevance=true.")
         return Finding(question, "Not measured", "unknown", reason, advice)
     named = {"random_line": "a random line in the style", "echo": "an echo", "human": "the references"}
     beside = ", ".join(f"{floors[key]['relevance']:.0f} for {name}" for key, name in named.items() if key in floors)
@@ -80,15 +80,15 @@ def _more_candidates(config: Config) -> str:
     generation = config.generation
     if generation.rerank >= 8 or not samples(generation.reply):
         return LONGER
-    return "Choose among more replies: evaluate with --set generation.rerank=8."
+    return f"Choose among more replies. {EVALUATE} --set generation.rerank=8."
 
 
 def _style(scores: Scores, config: Config) -> Finding:
     own, real = scores["s1"], scores["floors"]["s1"].get("random_line", {})
     question, judges = "Do they have the style?", [name for name in ("svm", "bert") if name in own]
     found = [
-        f"the {COLUMNS[name]} judge takes {own[name]:.0f}% of them for {style_name(scores, 1)}"
-        + (f", and {real[name]:.0f}% of real lines in that style" if name in real else "")
+        f"the {COLUMNS[name]} judge finds the style in {own[name]:.0f}% of them"
+        + (f", and in {real[name]:.0f}% of real lines" if name in real else "")
         for name in judges
     ]
     reason = f"T{'; '.join(found)[1:]}."
@@ -105,7 +105,10 @@ def _style(scores: Scores, config: Config) -> Finding:
 def _against_the_prompt(scores: Scores, prompted: Scores | None) -> Finding:
     question = "Is it better than prompting the base?"
     if prompted is None:
-        advice = "On a chat base, run experiments/ablate.py --prompted with this run's options, and then mpdl report."
+        advice = (
+            "If the base is a chat model, give the training command's options to experiments/ablate.py --prompted. "
+            "Then run mpdl report on this folder."
+        )
         return Finding(question, "Not measured", "unknown", "The run holds no scores of a prompted base.", advice)
     sides = dict(_sides(scores, prompted))
     reason = " ".join(
@@ -146,7 +149,7 @@ def _training(step: int, log: Log, collapse: str | None, config: Config) -> Find
         return Finding(TRAINING, "It has not begun on the style", "bad", reason, LONGER)
     found = _held_out_loss(step, log, config)
     if config.model.keep_base and not config.data.transfer and found.mood != "unknown":
-        limit = "Without transfer pairs, that loss shows only how well the model guesses a message from its reply."
+        limit = "With no --transfer file, that loss shows only how well the model guesses a message from its reply."
         return found._replace(reason=f"{found.reason} {limit}")
     return found
 
@@ -165,7 +168,7 @@ def _held_out_loss(step: int, log: Log, config: Config) -> Finding:
 
     best = min(losses, key=lambda at: rank(config, at, losses[at]))
     if losses[last] > (1 + LOSS_CHANGE) * losses[best]:
-        advice = "These replies are from the best step." if step == best else "Evaluate with --step best."
+        advice = "These replies are from the best step." if step == best else f"{EVALUATE} --step best."
         return Finding(TRAINING, "It overfitted", "mixed", change(best), f"{advice} More training text would help.")
     if losses[last] > (1 + LOSS_CHANGE) * losses[before]:
         reason = f"{change(before)} The dual stage began in between, and it can raise that loss without harm."

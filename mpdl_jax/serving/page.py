@@ -102,14 +102,14 @@ def _chat_tab(character: Character) -> None:
     with gradio.Row():
         columns = [
             gradio.Chatbot(
-                label=name, render_markdown=False, latex_delimiters=[], buttons=[], height=300, min_width=280
+                label=name, render_markdown=False, latex_delimiters=[], buttons=[], height="32vh", min_width=280
             )
             for name in character.run.config.data.styles
         ]
     text = gradio.Textbox(label="Your message", max_lines=1, max_length=MAX_CHARACTERS, autofocus=True)
     with gradio.Row():
-        buttons = [gradio.Button(name, min_width=80) for name in ("Retry", "Start over")]
-        sending = [text.submit, gradio.Button("Send", variant="primary", min_width=80).click]
+        buttons = [gradio.Button(name, size="md", min_width=80) for name in ("Retry", "Start over")]
+        sending = [text.submit, gradio.Button("Send", variant="primary", size="md", min_width=80).click]
     with gradio.Row():
         dials = [_strength(character), _best_of(character)]
     if not character.run.tokenizer.template.between_turns:
@@ -137,15 +137,16 @@ async def _grow(
         async for (reply,) in character.replies(question):
             exchange.replies[question.style] = reply.text if reply.ending else f"{reply.text} {WAITING}"
 
-    both = asyncio.gather(*map(follow, questions))
+    pending = {asyncio.create_task(follow(question)) for question in questions}
     try:
-        while not both.done() and exchange in chat.exchanges:
-            await asyncio.wait([both], timeout=REFRESH_SECONDS)
+        while pending and exchange in chat.exchanges:
+            done, pending = await asyncio.wait(pending, timeout=REFRESH_SECONDS)
+            for task in done:
+                task.result()
             yield
-        if both.done():
-            both.result()
     finally:
-        both.cancel()
+        for task in pending:
+            task.cancel()
 
 
 def _rewrite_tab(character: Character, has_route: bool) -> None:
@@ -158,7 +159,8 @@ def _rewrite_tab(character: Character, has_route: bool) -> None:
         jobs = (partial(character.generator.rewrite, [text], style, settings, config.seed) for style in (0, 1))
         return [(await character.in_turn(job))[0] for job in jobs]
 
-    text = gradio.Textbox(label="Your text", max_lines=1, max_length=MAX_CHARACTERS)
+    text = gradio.Textbox(label="Your text", max_lines=5, max_length=MAX_CHARACTERS)
+    gradio.Markdown("Give a sentence or two, and check the result: a small model can leave something out.")
     strength, button = _strength(character), gradio.Button("Rewrite", variant="primary")
     with gradio.Row():
         outputs = [
@@ -213,5 +215,5 @@ def _strength(character: Character) -> Any:
 def _best_of(character: Character) -> Any:
     value = min(character.run.config.generation.rerank, MAX_RERANK)
     return gradio.Slider(
-        1, MAX_RERANK, value, step=1, label="Best of", info="The first shows until the best is chosen."
+        1, MAX_RERANK, value, step=1, label="Best of", info="Above 1, a draft shows until the best reply replaces it."
     )

@@ -29,7 +29,7 @@ def stored(name):
 
 def test_a_good_an_untrained_and_a_collapsed_run_are_told_apart(toy, toy_run, tmp_path):
     assert answers(toy_run)[STYLE] == "Yes" and answers(toy_run)[SENSE] == "Not measured"
-    assert "better than a random line" in (text := (toy_run / "report.html").read_text()) and "no better" not in text
+    assert "they fit their messages better than a random line" in (toy_run / "report.html").read_text()
 
     def trained(name, changes):
         run = mpdl_jax.train(with_overrides(toy, changes | {"machine.out": str(tmp_path / name)}))

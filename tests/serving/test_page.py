@@ -1,5 +1,6 @@
 """The chat page, in a browser."""
 
+import gc
 import re
 
 import pytest
@@ -98,3 +99,16 @@ def test_gradios_routes_answer_programs(address):
     assert plain.endswith("red dog") and fancy.endswith("red moon")
     assert client.predict(text="I see the red dog", api_name="/rewrite")[1] == styled("I see the red dog")
     client.close()
+
+
+def test_starting_over_during_a_reply_logs_no_error(address, held, page, caplog):
+    open_chat_run(page, address)
+    send(page, "what red cat")
+    expect(bubbles(page, "bot")).to_have_text(["…"] * 2)
+    page.get_by_role("button", name="Start over").locator("visible=true").click()
+    expect(bubbles(page, "user")).to_have_count(0)
+    held.allow.set()
+    send(page, "what red cat")
+    expect(bubbles(page, "bot")).to_have_text([re.compile(r"^[^…]+$")] * 2)
+    gc.collect()  # asyncio reports an exception that nobody read when its future is freed.
+    assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []
