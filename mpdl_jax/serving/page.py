@@ -108,7 +108,10 @@ def _chat_tab(character: Character) -> None:
         ]
     text = gradio.Textbox(label="Your message", max_lines=1, max_length=MAX_CHARACTERS, autofocus=True)
     with gradio.Row():
-        buttons = [gradio.Button(name, size="md", min_width=80) for name in ("Retry", "Start over")]
+        buttons = [
+            gradio.Button("Retry", size="md", min_width=80),
+            gradio.Button("Start over", size="md", min_width=110),
+        ]
         sending = [text.submit, gradio.Button("Send", variant="primary", size="md", min_width=80).click]
     with gradio.Row():
         dials = [_strength(character), _best_of(character)]
