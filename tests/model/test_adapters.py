@@ -1,5 +1,7 @@
 """Adapters on a chat base, against transformers with the merged weights written out by hand."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -60,7 +62,7 @@ def oracle(folder, torch):
     return AutoModelForCausalLM.from_pretrained(folder).eval()
 
 
-@jax.jit(static_argnums=3)
+@partial(jax.jit, static_argnums=3)
 def _gradient(tower, backbone, batch, options):
     return jax.value_and_grad(lambda tower: token_losses(tower.on(backbone), batch, options, 0.0).sum())(tower)
 
