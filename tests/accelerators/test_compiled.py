@@ -81,6 +81,13 @@ def test_the_programs_for_adapters_on_a_chat_base(card, size, tmp_path):
     assert compiled.figures["resident_gib"] < 0.02 + 2.3 * sum(map(math.prod, tensor_shapes(sizes).values())) / 2**30
 
 
+def test_the_papers_width_and_batch_compile_for_eight_a100s(tmp_path):
+    """XLA tiles a product by its shape and by the card, and it has failed to on this one."""
+    sizes = GPT2Architecture(n_layer=1, n_embd=768, n_head=12, n_positions=128)
+    write_random_model(tmp_path / "base", sizes, ["Any text."])
+    assert compiled_for("a100", 8, tmp_path, [f"model.base={tmp_path}/base"]).figures["fits"]
+
+
 def assert_sound(compiled, card, model):
     figures, programs = compiled
     assert figures["fits"] and 0 < figures["memory_gib"] < figures["memory_limit_gib"]

@@ -87,8 +87,9 @@ class GPT2Block(nnx.Module):
         self.mlp_in, self.mlp_out = Linear.zeros(width, inner), Linear.zeros(inner, width)
 
     def queries_keys_values(self, states: States, encoding: None, weights_first: bool) -> tuple[Heads, Heads, Heads]:
-        packed = self.attention_in(self.attention_norm(states), weights_first)
-        queries, keys, values = (split_heads(part, self.head_size) for part in jnp.split(packed, 3, -1))
+        # Heads first: XLA would fuse the other order's gradient into a product that it cannot tile on an A100.
+        packed = split_heads(self.attention_in(self.attention_norm(states), weights_first), self.head_size)
+        queries, keys, values = jnp.split(packed, 3, 1)
         return queries, keys, values
 
     def finish(self, states: States, attended: States, dropout: Dropout, weights_first: bool) -> States:
