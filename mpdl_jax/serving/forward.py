@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mpdl_jax.models.backbone import Attention, Backbone, KeysValues, Options
+from mpdl_jax.models.backbone import Attention, KeysValues, Options
 from mpdl_jax.models.layers import project
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import Devices
@@ -44,7 +44,8 @@ class Forward:
         vectors = None if tower.tags is None else tower.tags[...]
         head = backbone.padded_head(devices.platform)
         self._weights = flatten_modules((backbone, head, self._steering.per_block, vectors))
-        self._cache = self._blank_cache(backbone)
+        self._cache_layout = jax.eval_shape(lambda: backbone.init_cache(1, slots))
+        self._cache: KeysValues | None = None
         for size in SIZES:
             self._run(self._batch([], [], size))
 
@@ -53,14 +54,18 @@ class Forward:
         size = next(size for size in SIZES if size >= len(tokens))
         return self._run(self._batch(tokens, wanted, size))[: len(wanted), : self._vocabulary]
 
-    def _blank_cache(self, backbone: Backbone) -> KeysValues:
+    def _blank_cache(self) -> KeysValues:
         """Each array is its own, since all are updated in place."""
-        blank = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), backbone.init_cache(1, self.slots))
+        blank = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), self._cache_layout)
         return jax.tree.map(jnp.copy, self._devices.put(blank, self._devices.replicated))
 
     def _run(self, batch: Batch) -> Float[np.ndarray, "rows padded_vocabulary"]:
-        logits, self._cache = self._program(self._weights, self._cache, batch)
-        return np.asarray(logits)
+        """A pass that fails has used up the cache, so the next starts with a blank one."""
+        cache, self._cache = self._cache or self._blank_cache(), None
+        logits, cache = self._program(self._weights, cache, batch)
+        on_host = np.asarray(logits)  # A device's error shows only here.
+        self._cache = cache
+        return on_host
 
     def _batch(self, tokens: Sequence[Token], wanted: Sequence[int], size: int) -> Batch:
         batch = Batch(

@@ -221,6 +221,18 @@ def test_a_reply_that_fails_is_an_error_also_in_a_stream_and_spares_the_others(c
         assert other.result().usage.completion_tokens == 100
 
 
+def test_the_server_recovers_from_a_device_error_that_took_its_cache(client, characters, monkeypatch):
+    def fail(self, weights, cache, batch):
+        jax.tree.map(lambda array: array.delete(), cache)  # It was donated.
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    before = said(client, FANCY, CONTEXTS[0], temperature=0)
+    with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
+        patch.setattr(type(characters[1].engine.forward), "_program", fail)
+        ask(client, FANCY, "a")
+    assert said(client, FANCY, CONTEXTS[0], temperature=0) == before
+
+
 def test_a_conversations_history_is_read_once(client, held):
     held.allow.set()
     first = said(client, FANCY, "do you know the gold sun", temperature=0)
