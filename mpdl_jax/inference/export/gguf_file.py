@@ -34,10 +34,10 @@ def export_gguf(run: RunFolder, path: Path, mapping: Mapping, step: int | str | 
     """Returns the three files. A second export into one folder gets a Modelfile with its own name."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a new file, such as {path / 'character.gguf'}.")
+    if path.suffix.lower() != ".gguf":
+        raise UserError(f"A GGUF file's name ends with .gguf. Name one such as {path / 'character.gguf'}.")
     card, plain = path.with_name(f"{path.stem}.md"), path.with_name("Modelfile")
     recipe = path.with_name(f"{path.stem}.Modelfile") if plain.exists() else plain
-    if len({path, card, recipe}) < 3:
-        raise UserError(f"{path.name} is the name of a file that goes beside the model. End the name with .gguf.")
     for taken in filter(Path.exists, (path, card, recipe)):
         raise UserError(f"{taken} exists, so it is left alone. Name a new file, such as character.gguf.")
     vocabulary, model = Vocabulary.of(run), merge(run, mapping, step)
