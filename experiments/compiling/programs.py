@@ -24,6 +24,8 @@ from mpdl_jax.training.memory import Planner
 from mpdl_jax.training.programs import Programs
 from mpdl_jax.training.state import frozen_layout, state_layout
 
+SENTENCE_ENDS = (1, 2, 3)  # In place of a tokenizer's, since any three ids compile alike.
+
 
 class Lowering:
     def __init__(
@@ -42,7 +44,7 @@ class Lowering:
         self.programs = Programs.of(config, self.algorithm, devices)
         self.state = state_layout(config, architecture, template, devices)
         self.frozen = frozen_layout(config, architecture, devices)
-        self.planner = Planner(config, self.programs, template, self.state, self.frozen, limit)
+        self.planner = Planner(config, self.programs, template, self.state, self.frozen, limit, SENTENCE_ENDS)
         self.packer, self.decoder = self.planner.packer, self.planner.decoder()
         self.rows = devices.round_up(config.training.batch_size)
 
@@ -93,9 +95,8 @@ class Lowering:
         weights = layout(
             jax.eval_shape(lambda tree: tree.cast(device.platform.compute_type), stored), device.replicated
         )
-        return self._decoding(
-            Decoder(device, self.template, most), weights, batch_rows(most, most, settings.beams), (settings,)
-        )
+        decoder = Decoder(device, self.template, most, sentence_ends=SENTENCE_ENDS)
+        return self._decoding(decoder, weights, batch_rows(most, most, settings.beams), (settings,))
 
     def _decoding(self, decoder: Decoder, weights: Decodable, rows: int, settings: Sequence[Decoding]) -> Lowered:
         count, devices = len(settings), decoder.devices

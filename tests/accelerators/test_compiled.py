@@ -25,7 +25,11 @@ from tests.toy import ROOT, finish, start
 pytestmark = pytest.mark.skipif(not has_compiler(), reason="needs MPDL_EXTRAS=compiler")
 FULL_SIZE = bool(os.environ.get("MPDL_FULL_SIZE"))
 MODEL = SIZES["small"] if FULL_SIZE else GPT2Architecture(n_layer=1, n_embd=128, n_head=2, n_positions=128)
-DECODERS = ("decode_reply_rewrite", "generate_reply", "generate_rewrite")
+# The token loops of a dual step, each with its number of towers.
+LOOPS = {
+    "tcfc_formal": [("decode_reply_rewrite", 2), ("decode_reply_rewrite", 2)],
+    "shakespeare_chat": [("decode_rewrite_rewrite", 2), ("decode_reply", 1)],
+}
 
 
 class Compiled(NamedTuple):
@@ -48,8 +52,8 @@ def compile_for(*arguments, code=0):
     )
 
 
-def compiled_for(card, devices, folder, settings):
-    options = [part for setting in settings for part in ("--set", setting)]
+def compiled_for(card, devices, folder, settings, preset="tcfc_formal"):
+    options = ["--preset", preset, *(part for setting in settings for part in ("--set", setting))]
     output, _ = compile_for(card, "--devices", devices, "--hlo", folder / "hlo", "--json", *options)
     return Compiled(json.loads(output), {path.stem: Program(path.read_text()) for path in (folder / "hlo").iterdir()})
 
@@ -68,15 +72,18 @@ def test_the_programs_that_a_card_gets(card, devices, tmp_path):
         assert towers < summed(programs["reduce"]) < 1.05 * towers
 
 
-@pytest.mark.parametrize(("card", "size"), [("t4", "360M"), ("h100", "1.7B")][not FULL_SIZE :])
-def test_the_programs_for_adapters_on_a_chat_base(card, size, tmp_path):
+@pytest.mark.parametrize(
+    ("card", "size", "preset"), [("t4", "360M", "shakespeare_chat"), *[("h100", "1.7B", "tcfc_formal")] * FULL_SIZE]
+)
+def test_the_programs_for_adapters_on_a_chat_base(card, size, preset, tmp_path):
+    """The first case has the chains and the decoding that a user's own text gets, on Colab's card."""
     base = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     if not FULL_SIZE:
         base = write_chat_model(tmp_path / "base", num_hidden_layers=1, hidden_size=128, vocab_size=49152)
     settings = [f"model.base={base}", "model.adapter_rank=8", *["training.batch_size=24"] * (not FULL_SIZE)]
-    compiled = compiled_for(card, 1, tmp_path, settings)
+    compiled = compiled_for(card, 1, tmp_path, settings, preset)
     print(json.dumps(compiled.figures))
-    assert_sound(compiled, card, sizes := load_architecture(str(base)))
+    assert_sound(compiled, card, sizes := load_architecture(str(base)), preset)
     # The base is there once, in 16 bits. The rest is the adapters' and the discriminators' state.
     assert compiled.figures["resident_gib"] < 0.02 + 2.3 * sum(map(math.prod, tensor_shapes(sizes).values())) / 2**30
 
@@ -88,19 +95,19 @@ def test_the_papers_width_and_batch_compile_for_eight_a100s(tmp_path):
     assert compiled_for("a100", 8, tmp_path, [f"model.base={tmp_path}/base"]).figures["fits"]
 
 
-def assert_sound(compiled, card, model):
+def assert_sound(compiled, card, model, preset="tcfc_formal"):
     figures, programs = compiled
     assert figures["fits"] and 0 < figures["memory_gib"] < figures["memory_limit_gib"]
     assert figures["compute_type"] == {"t4": "float16", "h100": "bfloat16"}[card]
-    assert [loop["towers"] for loop in figures["token_loops"]] == [2, 2]
+    assert [(loop["program"], loop["towers"]) for loop in figures["token_loops"]] == LOOPS[preset]
     uses_cudnn = any("__cudnn$fmha" in one.rest for one in programs["gradient"].within())
     assert uses_cudnn == (FULL_SIZE and HAS_CUDNN and card == "h100")
 
-    for name in DECODERS:
+    for name in (*dict(LOOPS[preset]), "generate_reply", "generate_rewrite"):
         program = programs[name]
         in_loop = list(program.within(program.token_loop()))
         sorted_sizes = [max(one.shapes[0]) for one in program.within() if one.operation == "sort"]
-        assert max(sorted_sizes, default=0) < 1000 and (sorted_sizes or name == "generate_rewrite")
+        assert max(sorted_sizes, default=0) < 1000 and (sorted_sizes or "reply" not in name)
         assert not any(one.is_collective or one.calls_the_host for one in in_loop)
         assert any(is_head(one, model) for one in in_loop)
         assert not any(
