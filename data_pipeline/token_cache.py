@@ -169,7 +169,7 @@ def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:
     for name, count in zip(*np.unique(groups, return_counts=True), strict=True):
         if count <= room:
             chosen.append(name)
-            room -= count
+            room -= int(count)
         if not room:
             break
     return np.isin(groups, np.array(chosen, np.uint64))

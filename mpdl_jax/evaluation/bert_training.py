@@ -122,12 +122,13 @@ def fine_tune(
     moments = OPTIMIZER.init(trained)
     for epoch in range(recipe.epochs):
         order = rng.permutation(len(texts))
-        batches = list(encoder.batches([texts[row] for row in order], weights[order].tolist(), epoch * len(texts)))
+        in_order = [texts[row] for row in order.tolist()]
+        batches = list(encoder.batches(in_order, weights[order].tolist(), epoch * len(texts)))
         shuffled = rng.permutation(len(batches))
         for done, number in enumerate(track(shuffled, f"epoch {epoch + 1}", console=err, disable=not err.is_terminal)):
             progress = (epoch + (done + 0.5) / len(batches)) / recipe.epochs
             rate = recipe.learning_rate * min(progress / 0.1, (1 - progress) / 0.9)
-            wanted = labels[order[batches[number].targets.groups]]
+            wanted = labels[order[np.asarray(batches[number].targets.groups)]]
             trained, moments = jax.block_until_ready(
                 _update(trained, moments, rest, batches[number], wanted, rate, recipe.dropout)
             )

@@ -65,7 +65,7 @@ def cached(key: Sequence[Any], train: Callable[[], dict[str, np.ndarray]]) -> di
 
 def at_most(texts: Sequence[str], count: int) -> list[str]:
     """Two sides of equal length keep the same rows, so pairs stay whole."""
-    return [texts[row] for row in np.sort(np.random.default_rng(0).permutation(len(texts))[:count])]
+    return [texts[row] for row in np.sort(np.random.default_rng(0).permutation(len(texts))[:count]).tolist()]
 
 
 def svm_judge(corpus: JudgeCorpus, tokenizer: Tokenizer, embeddings: Float[np.ndarray, "vocabulary width"]) -> Judge:

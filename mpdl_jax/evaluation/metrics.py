@@ -43,7 +43,8 @@ class References:
     def lift(self, replies: Sequence[Ids]) -> Metric:
         """BLEU-1, less that of the same replies shuffled among the contexts."""
         rng, own = np.random.default_rng(0), self.bleu(replies, 1)
-        shuffled = [self.bleu([replies[row] for row in rng.permutation(len(replies))], 1) for _ in range(SHUFFLES)]
+        orders = [rng.permutation(len(replies)).tolist() for _ in range(SHUFFLES)]
+        shuffled = [self.bleu([replies[row] for row in order], 1) for order in orders]
         return lambda counts: np.mean([own(counts) - other(counts) for other in shuffled], 0)
 
     def _statistics(self, replies: Sequence[Ids], order: int) -> Float[np.ndarray, "contexts 5"]:

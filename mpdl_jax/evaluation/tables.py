@@ -80,7 +80,7 @@ def cautions(scores: Scores) -> list[str]:
 
 
 def random_rows(rows: Sequence[Row], count: int) -> list[Row]:
-    return [rows[row] for row in np.random.default_rng(0).permutation(len(rows))[:count]]
+    return [rows[row] for row in np.random.default_rng(0).permutation(len(rows))[:count].tolist()]
 
 
 def print_table(table: Table) -> None:

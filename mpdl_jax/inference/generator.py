@@ -125,7 +125,7 @@ class Generator:
             most = batch_rows(decoder.max_tokens, width, settings.beams)
             for chosen in np.split(waiting, range(most, len(waiting), most)):
                 rows = next(size for size in BATCH_ROWS if size >= len(chosen))
-                batch = decoder.put([sources[row] for row in chosen], rows, width)
+                batch = decoder.put([sources[row] for row in chosen.tolist()], rows, width)
                 asked = Pass(tower, mapping.tag, batch, np.resize(keys[chosen], (rows, 2)), settings)
                 (text,) = jax.device_get(decoder(partial(Decodable, base=base), asked))
                 decoded.finished[chosen] = text.finished[: len(chosen)]

@@ -19,7 +19,7 @@ class Rates(NamedTuple):
 
 def _mix(seed: UInt32[ArrayLike, "..."], number: Int[ArrayLike, "..."]) -> UInt32[Array, "..."]:
     """MurmurHash3's finaliser, over a Weyl sequence."""
-    bits = seed + (jnp.asarray(number, jnp.uint32) + 1) * jnp.uint32(0x9E3779B9)
+    bits = jnp.asarray(seed) + (jnp.asarray(number, jnp.uint32) + 1) * jnp.uint32(0x9E3779B9)
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
