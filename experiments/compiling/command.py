@@ -1,7 +1,6 @@
 """The options of compile_for.py, and its table."""
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +11,7 @@ from data_pipeline.storage import write_text
 from data_pipeline.template import Template
 from experiments.compiling.analysis import analyse
 from experiments.compiling.cards import CARDS
+from experiments.compiling.cudnn import cudnn_obstacle
 from experiments.compiling.programs import Lowering
 from experiments.speed.workload import SIZES
 from mpdl_jax.cli.app import run_script
@@ -56,11 +56,8 @@ def compile_for(
     if hlo:
         hlo.mkdir(parents=True, exist_ok=True)
     mesh = without_unusable_kernels(Devices.of(CARDS[card].devices(devices), config.machine.compute_type), config)
-    if mesh.platform.fused_attention and not (find_spec("nvidia") and find_spec("nvidia.cudnn")):
-        warn(
-            "On the card this run would use cuDNN's attention, but cuDNN is not installed, so these figures are for "
-            "plain attention. Install it with MPDL_ACCELERATOR=cuda12 ./run.sh setup"
-        )
+    if mesh.platform.fused_attention and (obstacle := cudnn_obstacle(mesh)):
+        warn(f"On the card this run would use cuDNN's attention, but these figures are for plain attention: {obstacle}")
         mesh = mesh.with_plain_attention()
     run = Lowering(config, architecture, template, mesh, CARDS[card].memory_limit)
     figures, texts = analyse(

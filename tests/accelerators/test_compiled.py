@@ -1,7 +1,7 @@
 """What XLA makes of our programs for real cards.
 
-MPDL_FULL_SIZE=1 makes the same demands of DialoGPT-small, and of SmolLM2 with adapters. With JAX's CUDA install, the
-H100s must then use cuDNN's attention.
+MPDL_FULL_SIZE=1 makes the same demands of DialoGPT-small, and of SmolLM2 with adapters. With the CUDA install of
+JAX 0.10, the H100s must then use cuDNN's attention. JAX 0.12 compiles that only on a card.
 """
 
 import json
@@ -10,6 +10,7 @@ import os
 from importlib.util import find_spec
 from typing import NamedTuple
 
+import jax
 import pytest
 
 from experiments.compiling.hlo import Program
@@ -101,7 +102,9 @@ def assert_sound(compiled, card, model, preset="tcfc_formal"):
     assert figures["compute_type"] == {"t4": "float16", "h100": "bfloat16"}[card]
     assert [(loop["program"], loop["towers"]) for loop in figures["token_loops"]] == LOOPS[preset]
     uses_cudnn = any("__cudnn$fmha" in one.rest for one in programs["gradient"].within())
-    assert uses_cudnn == (FULL_SIZE and HAS_CUDNN and card == "h100")
+    assert uses_cudnn == (figures["attention"] == "cuDNN")
+    if jax.__version_info__ < (0, 11):
+        assert uses_cudnn == (FULL_SIZE and HAS_CUDNN and card == "h100")
 
     for name in (*dict(LOOPS[preset]), "generate_reply", "generate_rewrite"):
         program = programs[name]
