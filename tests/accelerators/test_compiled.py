@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 import pytest
 
-from experiments.compiling.hlo import Program
+from experiments.compiling.hlo import COLLECTIVES, Program
 from experiments.environment import has_compiler
 from experiments.speed.workload import SIZES
 from mpdl_jax.models.families.gpt2 import GPT2Architecture
@@ -121,7 +121,8 @@ def assert_sound(compiled, card, model, preset="tcfc_formal"):
 
 
 def summed(program):
-    return sum(one.size for one in program.kernels() if one.is_collective)
+    """Counted where a collective ends, since the result of its start also holds its operands in newer XLA."""
+    return sum(one.size for one in program.within() if one.operation.removesuffix("-done") in COLLECTIVES)
 
 
 def is_head(instruction, model):
