@@ -15,4 +15,4 @@ trap 'rm -rf "$environment"' EXIT
 "$environment/bin/uv" pip install --quiet --python "$environment" -r requirements.txt "${versions[@]}" pytest hypothesis nltk
 "$environment/bin/uv" pip list --quiet --python "$environment" | grep -E '^(jax|flax|orbax-checkpoint|optax|numpy|transformers) '
 "$environment/bin/python" -m pytest --quiet tests/model tests/training/test_step.py tests/use/test_generation.py \
-  tests/evaluation/test_scores.py tests/faults/test_stored_format.py "${@:3}"
+  tests/training/test_devices.py tests/evaluation/test_scores.py tests/faults/test_stored_format.py "${@:3}"

@@ -46,10 +46,7 @@ def join(cluster: Cluster) -> None:
         ) from error
     # JAX has just taken SIGTERM for a notice that nothing here reads, so one sent before the first step would be lost.
     signal.signal(signal.SIGTERM, on_termination or signal.SIG_DFL)
-    if jax.process_count() > 1 and _kind() == "gpu" and _autotuning_is_shared():
-        # Each process tunes a share of a program's kernels and waits for the other shares, which never come from a
-        # process that found the program in its cache. The cache goes, not the sharing: processes that tune alone can
-        # order their collectives differently, and that hangs too.
+    if jax.process_count() > 1 and _cache_would_hang():
         jax.config.update("jax_enable_compilation_cache", False)
 
 
@@ -76,6 +73,17 @@ def _bind_address(coordinator: str) -> str | None:
         # Debian and Ubuntu resolve a host's own name to 127.0.1.1, where no other host could reach it.
         return coordinator if _LOOPBACK_NAME.fullmatch(host) else None
     return coordinator
+
+
+def _cache_would_hang() -> bool:
+    if _kind() == "cpu":
+        # With JAX 0.12.1, the first sum of gradients never ends once process 0 has loaded a cached program. The other
+        # processes compile anyway, so the cache saved no waiting.
+        return True
+    # Each process tunes a share of a program's kernels and waits for the other shares, which never come from a
+    # process that found the program in its cache. The cache goes, not the sharing: processes that tune alone can
+    # order their collectives differently, and that hangs too.
+    return _kind() == "gpu" and _autotuning_is_shared()
 
 
 def _autotuning_is_shared() -> bool:

@@ -65,11 +65,12 @@ def test_a_coordinator_needs_a_host_and_a_port(pretend, typed):
         ("gpu", 2, "--xla_gpu_shard_autotuning=false --xla_gpu_shard_autotuning", False),
         ("gpu", 2, "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=2", True),
         ("gpu", 1, "", True),
-        ("cpu", 2, "", True),
+        ("cpu", 2, "", False),
+        ("cpu", 1, "", True),
         ("tpu", 2, "", True),
     ],
 )
-def test_processes_that_share_autotuning_use_no_cache(pretend, monkeypatch, kind, processes, flags, cached):
+def test_processes_use_no_cache_where_it_would_hang_them(pretend, monkeypatch, kind, processes, flags, cached):
     pretend(kind, processes)
     monkeypatch.setenv("XLA_FLAGS", flags)
     join(Cluster())
