@@ -62,8 +62,12 @@ class Forward:
     def _run(self, batch: Batch) -> Float[np.ndarray, "rows padded_vocabulary"]:
         """A pass that fails has used up the cache, so the next starts with a blank one."""
         cache, self._cache = self._cache or self._blank_cache(), None
-        logits, cache = self._program(self._weights, cache, batch)
-        on_host = np.asarray(logits)  # A device's error shows only here.
+        try:
+            logits, cache = self._program(self._weights, cache, batch)
+            on_host = np.asarray(logits)  # A device's error shows only here.
+        except Exception:
+            jax.tree.map(lambda array: array.delete(), cache)  # Or the traceback would keep it on the device.
+            raise
         self._cache = cache
         return on_host
 

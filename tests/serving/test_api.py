@@ -221,15 +221,29 @@ def test_a_reply_that_fails_is_an_error_also_in_a_stream_and_spares_the_others(c
         assert other.result().usage.completion_tokens == 100
 
 
-def test_the_server_recovers_from_a_device_error_that_took_its_cache(client, characters, monkeypatch):
+@pytest.mark.parametrize("moment", ["before the pass", "in the pass", "when the logits are read"])
+def test_after_a_device_error_the_server_frees_its_cache_and_recovers(client, characters, monkeypatch, moment):
+    forward, error = type(characters[1].engine.forward), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+    program, caches = forward._program, []
+
+    class Unreadable:
+        def __array__(self, *args, **kwargs):
+            raise error
+
     def fail(self, weights, cache, batch):
-        jax.tree.map(lambda array: array.delete(), cache)  # It was donated.
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+        caches.append(cache)
+        if moment != "before the pass":
+            caches.append(program(self, weights, cache, batch)[1])
+        if moment == "when the logits are read":
+            return Unreadable(), caches[-1]
+        del caches[1:]
+        raise error
 
     before = said(client, FANCY, CONTEXTS[0], temperature=0)
     with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
-        patch.setattr(type(characters[1].engine.forward), "_program", fail)
+        patch.setattr(forward, "_program", fail)
         ask(client, FANCY, "a")
+    assert {array.is_deleted() for array in jax.tree.leaves(caches)} == {True}
     assert said(client, FANCY, CONTEXTS[0], temperature=0) == before
 
 
