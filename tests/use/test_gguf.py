@@ -199,4 +199,5 @@ def test_the_card_gives_the_strength_the_base_and_its_licence(mpdl, toy, run_cop
     assert "--format gguf" in mpdl("export", run_copy, "third", "--bits", 8, code=2).err
     assert "is a folder" in mpdl("export", run_copy, ".", "--format", "gguf", code=2).err
     assert "ship/character.gguf" in mpdl("export", run_copy, "ship/", "--format", "gguf", code=2).err
+    assert "as model.gguf" in mpdl("export", run_copy, "model.bin", "--format", "gguf", code=2).err
     assert not (tmp_path / "ship").exists()

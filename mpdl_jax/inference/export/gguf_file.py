@@ -35,7 +35,8 @@ def export_gguf(run: RunFolder, path: Path, mapping: Mapping, step: int | str | 
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a new file, such as {path / 'character.gguf'}.")
     if path.suffix.lower() != ".gguf":
-        raise UserError(f"A GGUF file's name ends with .gguf. Name one such as {path / 'character.gguf'}.")
+        example = path.with_suffix(".gguf") if path.suffix or path.exists() else path / "character.gguf"
+        raise UserError(f"A GGUF file's name ends with .gguf. Name one such as {example}.")
     card, plain = path.with_name(f"{path.stem}.md"), path.with_name("Modelfile")
     recipe = path.with_name(f"{path.stem}.Modelfile") if plain.exists() else plain
     for taken in filter(Path.exists, (path, card, recipe)):
