@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import pytest
 
+from experiments.compiling.cudnn import cudnn_obstacle
 from experiments.compiling.hlo import COLLECTIVES, Program
 from experiments.environment import has_compiler
 from experiments.speed.workload import SIZES
@@ -20,6 +21,7 @@ from mpdl_jax.models.families.gpt2 import GPT2Architecture
 from mpdl_jax.models.pretrained import load_architecture
 from mpdl_jax.models.pretrained.random_weights import write_random_model
 from mpdl_jax.models.tensors import tensor_shapes
+from mpdl_jax.runtime.devices import Devices
 from tests.chat_models import write_chat_model
 from tests.toy import ROOT, finish, start
 
@@ -122,6 +124,8 @@ def assert_sound(compiled, card, model, preset="tcfc_formal"):
 
 def summed(program):
     """Counted where a collective ends, since the result of its start also holds its operands in newer XLA."""
+    loops = [one for one in program.within() if one.operation == "while"]
+    assert not any(one.is_collective for loop in loops for one in program.within(loop))  # So each runs once.
     return sum(one.size for one in program.within() if one.operation.removesuffix("-done") in COLLECTIVES)
 
 
@@ -133,6 +137,22 @@ def is_head(instruction, model):
         and max(sizes) < 2**16
         and min(sizes[-2:]) == model.width
     )
+
+
+def test_a_jax_that_compiles_cudnn_only_on_a_card_is_told_from_other_errors(monkeypatch):
+    def obstacle(message):
+        def refuse(*arrays):
+            raise jax.errors.JaxRuntimeError(message)
+
+        monkeypatch.setattr("experiments.compiling.cudnn.attend_fused", refuse)
+        return cudnn_obstacle(Devices.of(jax.devices()[:1]))
+
+    monkeypatch.setattr("experiments.compiling.cudnn.find_spec", lambda name: None)
+    assert "not installed" in obstacle("Not reached.")
+    monkeypatch.setattr("experiments.compiling.cudnn.find_spec", lambda name: name)
+    assert "only on the card" in obstacle("Deviceless cuDNN compilation is not supported.")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="No plan"):
+        obstacle("No plan.")
 
 
 def test_an_unknown_card_is_refused_with_the_known_ones():
