@@ -105,6 +105,7 @@ def compare(
 ) -> None:
     """Put systems side by side under the same judges, each tested against the first."""
     from mpdl_jax.evaluation.compare import compare as compare_systems
+    from mpdl_jax.evaluation.compare import system_notices
     from mpdl_jax.evaluation.table_files import save, table_paths
 
     paths, changes = name_systems(systems or (), with_seeds or ()), _judge_changes(assignments, data_dir)
@@ -121,7 +122,7 @@ def compare(
         out.print(json.dumps(dict(sorted(comparison.figures.items())), indent=1))
     else:
         comparison.print()
-    for notice in dict.fromkeys(notice for result in results for notice in result.scores.get("notices", ())):
+    for notice in system_notices(found.systems):
         err.print(printable(notice), style="yellow")
     if prefix:
         save(comparison, prefix)

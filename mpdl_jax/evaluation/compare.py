@@ -37,10 +37,22 @@ def compare(scorer: Scorer, systems: Systems, styles: Sequence[str], notes: Sequ
     comparison.notes.append(describe_test([len(seeds) for seeds in systems.values()]))
     comparison.notes.extend(remarks(scorer.scores([]) | {"styles": styles}))
     comparison.origins.update({name: [replies.origin for replies in seeds] for name, seeds in systems.items()})
-    results = [replies.result for seeds in systems.values() for replies in seeds if replies.result]
-    comparison.notes.extend(dict.fromkeys(notice for result in results for notice in result.scores.get("notices", ())))
+    comparison.notes.extend(system_notices(systems))
     comparison.notes.extend(notes)
     return comparison
+
+
+def system_notices(systems: Systems) -> list[str]:
+    """One that does not hold for every system names those for which it does."""
+    of_system = {
+        name: [notice for replies in seeds if replies.result for notice in replies.result.scores.get("notices", ())]
+        for name, seeds in systems.items()
+    }
+    notices = []
+    for notice in dict.fromkeys(notice for own in of_system.values() for notice in own):
+        names = [name for name, own in of_system.items() if notice in own]
+        notices.append(notice if len(names) == len(systems) else f"{', '.join(names)}: {notice}")
+    return notices
 
 
 def _answers(systems: Systems, style: int) -> dict[str, list[list[Row]]]:

@@ -285,6 +285,8 @@ def test_a_sweep_sets_the_prompted_base_beside_the_model_with_and_without_rerank
         assert called == ["toy"] * calls and "were made with" not in result.out + result.err
     table = json.loads((tmp_path / "runs/tables/toy-prompted.json").read_text())["s1"]
     assert list(table) == ["mpdl", "prompted", "no-rerank", "prompted-no-rerank"]
+    notes = (tmp_path / "runs/tables/toy-prompted.md").read_text().splitlines()
+    assert [note.partition(":")[0] for note in notes if "untrained base" in note] == ["- prompted, prompted-no-rerank"]
     kept = [json.loads(path.read_text()) for path in (tmp_path / "runs/toy").rglob("scores.json")]
     by_system = {(scores["generation"]["prompted"], scores["generation"]["rerank"]): scores for scores in kept}
     for name, system in zip(table, [(False, 2), (True, 2), (False, 1), (True, 1)], strict=True):
