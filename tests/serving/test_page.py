@@ -7,6 +7,7 @@ import pytest
 from gradio_client import Client
 from playwright.sync_api import expect
 
+from mpdl_jax.serving.sample import Sample
 from tests.serving.conftest import listening
 from tests.toy import styled
 
@@ -77,14 +78,15 @@ def test_a_message_sent_while_a_reply_is_pending_is_answered_next_with_its_histo
 
 
 def test_the_reply_shows_as_it_grows(address, held, page, monkeypatch):
-    whole = held.forward
+    accept = Sample.accept
 
-    def a_few_steps(tokens, wanted):
-        if len(held.passes) == 3:
+    def pause_at_thou(sample, logits):
+        """Counting passes would not do: the other style's reply can take the first ones alone."""
+        accept(sample, logits)
+        if sample.text == "thou":
             held.allow.clear()
-        return whole(tokens, wanted)
 
-    monkeypatch.setattr(held, "forward", a_few_steps)
+    monkeypatch.setattr(Sample, "accept", pause_at_thou)
     held.allow.set()
     open_chat_run(page, address)
     send(page, "what red cat")
