@@ -54,6 +54,7 @@ class Source:
     read_validation: Callable[[], Corpus] | None = None  # Where the makers hold some out.
     read_rewrite_test: Callable[[], RewriteCases] = lambda: ([], [])
     options: str = ""  # All else that shapes its records.
+    own: bool = False  # A user's files, and no corpus that is known by name.
 
 
 def sources_of(spec: DataSpec) -> dict[Kind, tuple[str, ...]]:
@@ -92,13 +93,23 @@ def locate_in(spec: DataSpec, kind: Kind, data_dir: Path) -> Source:
     names, speaker = sources_of(spec)[kind], None
     if spec.speaker and kind in ("text", "dialogue") and names == speaker_files(spec):
         speaker = Speaker(spec.speaker, others=kind == "dialogue")
-    return locate(names, kind, data_dir, spec.styles, _reading(spec, kind), speaker)
+    return locate(names, kind, data_dir, spec.styles, _reading(spec, kind), speaker, spec.private == "drop")
 
 
 def locate_replies(spec: DataSpec, data_dir: Path) -> Source:
     """The pairs whose reply is `spec.speaker`'s."""
-    speaker = Speaker(spec.speaker or "")
-    return locate(speaker_files(spec), "dialogue", data_dir, spec.styles, _reading(spec, "text"), speaker)
+    speaker, reading = Speaker(spec.speaker or ""), _reading(spec, "text")
+    return locate(speaker_files(spec), "dialogue", data_dir, spec.styles, reading, speaker, spec.private == "drop")
+
+
+def is_from_a_chat(spec: DataSpec, data_dir: Path) -> bool:
+    """Whether the target style comes from a chat. It is taken to, if its files cannot be read."""
+    kinds = [kind for kind, names in sources_of(spec).items() if kind in ("text", "transfer") and is_path(names[-1])]
+    whole = spec.model_copy(update={"private": "keep"})
+    try:
+        return any(locate_in(whole, kind, data_dir).read().chats for kind in kinds)
+    except UserError:
+        return True
 
 
 def speaker_files(spec: DataSpec) -> tuple[str, ...]:
@@ -117,14 +128,17 @@ def locate(
     style_names: tuple[str, ...] = (),
     reading: Reading | None = None,
     speaker: Speaker | None = None,
+    drops_private: bool = False,
 ) -> Source:
+    """Records are dropped as private only from a user's own files, and never from a test, which nothing learns."""
     name = names[0]
     if len(names) > 1 or name not in FILES:
         files = [] if name.startswith(TFDS_PREFIX) else files_of(names, kind)[0]
         if len(names) == 1 and Path(name).name in [Path(file).name for file in FILES["tcfc"].get(kind, [])]:
             return Source(name, files, partial(_read_labelled, files[0], kind))
-        read = partial(read_files, names, kind, style_names, reading, speaker)
-        return Source(" and ".join(names), files, read, options=repr((len(names), reading, speaker)))
+        how = reading, speaker, drops_private and is_path(name) and kind != "test"
+        read = partial(read_files, names, kind, style_names, *how)
+        return Source(" and ".join(names), files, read, options=repr((len(names), *how)), own=is_path(name))
     if speaker:
         raise UserError(f"The corpus `{name}` names no speakers. Give --speaker a script or a chat as --style-text.")
     if kind not in FILES[name]:

@@ -4,20 +4,18 @@ import gzip
 import hashlib
 import io
 import logging
-import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
-
-import charset_normalizer
+from typing import Any, BinaryIO
 
 from data_pipeline import limits
+from data_pipeline.encoding import decoded, encoding_of, is_wide
 from data_pipeline.errors import UserError
+from data_pipeline.storage import local_path
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # Among all that it knows, the library misreads short texts.
-_UNMARKED = ["utf_16_le", "utf_16_be"]  # It takes `café` for Chinese in these, so they need a zero byte.
+_SAMPLE_BYTES = 2**16
 _OTHER_FORMATS = {
     b"PK\3\4": "a zip, Excel or Word file",
     b"%PDF-": "a PDF",
@@ -39,12 +37,13 @@ def read_text(path: Path, long_lines: bool = False) -> str:
 
 def read_decoded(path: Path) -> tuple[str, str | None]:
     """With `\\n` line ends and no byte-order mark, and the name of its encoding unless that is UTF-8."""
-    text, encoding = _decode(_read_bytes(path), path)
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    content = _read_bytes(path)
+    encoding = encoding_of(content, path)
+    text = decoded(content, encoding, path).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(f"{path}, line {line}: a zero byte, so this is not text. Save it as UTF-8 text.")
-    return text, encoding
+    return text, None if encoding == "UTF-8" else encoding
 
 
 def check_line_lengths(text: str, path: Path | str) -> None:
@@ -58,26 +57,32 @@ def split_lines(text: str) -> list[str]:
 
 
 def stream_lines(stream: BinaryIO, name: str) -> Iterator[str]:
-    """One line at a time, in constant memory. A line that is not UTF-8 is read as Windows-1252."""
-    buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
+    """One line at a time, in constant memory. The first text that is not ASCII settles the encoding."""
+    buffered: Any = io.BufferedReader(stream, _SAMPLE_BYTES)  # type: ignore[type-var]
     try:
         if buffered.peek(2)[:2] == b"\x1f\x8b":
-            buffered = io.BufferedReader(gzip.GzipFile(fileobj=buffered))  # type: ignore[type-var,arg-type]
-        # Only wide encodings have zero bytes, and only they cannot be cut into lines first.
-        wide = (
-            _decode(start[: len(start) // 4 * 4], name)[1] if b"\0" in (start := buffered.peek(4096)[:4096]) else None
-        )
-        lines = io.TextIOWrapper(buffered, wide or "utf-8-sig", errors="surrogateescape")
+            buffered = io.BufferedReader(gzip.GzipFile(fileobj=buffered), _SAMPLE_BYTES)  # type: ignore[type-var]
+        start = buffered.peek(_SAMPLE_BYTES)
+        whole = start[: len(start) // 4 * 4] if b"\0" in start else start[: start.rfind(b"\n") + 1]
+        encoding = None if whole.isascii() and b"\0" not in whole else _named_encoding(whole, name, 1)
+        wide = encoding if encoding and is_wide(encoding) else None  # Only these cannot be cut into lines first.
+        lines = io.TextIOWrapper(buffered, wide or "latin-1")
         for number, line in enumerate(iter(lambda: lines.readline(limits.MAX_LINE_CHARACTERS + 2), ""), 1):
             line = line.removesuffix("\n")
             if len(line) > limits.MAX_LINE_CHARACTERS:
                 raise _too_long(name, number)
-            text, encoding = (line, None) if line.isascii() else _decode(line.encode(errors="surrogateescape"), name)
-            if encoding:
-                _log.warning("%s, line %d is not UTF-8, and was read as %s.", name, number, encoding)
-            yield text
+            if not (wide or line.isascii()):
+                encoding = encoding or _named_encoding(line.encode("latin-1"), name, number)
+                line = decoded(line.encode("latin-1"), encoding, name, number)
+            yield line.removeprefix("\ufeff")
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"Cannot read {name} ({error}). Give it UTF-8 text, one text a line.") from error
+
+
+def _named_encoding(content: bytes, name: str, line: int) -> str:
+    if (encoding := encoding_of(content, name, line)) != "UTF-8":
+        _log.warning("%s is not UTF-8, and is read as %s.", name, encoding)
+    return encoding
 
 
 def checksum(paths: Iterable[Path]) -> str:
@@ -90,6 +95,7 @@ def checksum(paths: Iterable[Path]) -> str:
 
 
 def open_file(path: Path) -> BinaryIO:
+    local_path(path, "a file")
     try:
         if path.exists() and not path.is_file():
             raise UserError(f"{path} is {'a folder' if path.is_dir() else 'not a plain file'}. Name a file.")
@@ -115,17 +121,6 @@ def _read_bytes(path: Path) -> bytes:
         if content.startswith(start):
             raise UserError(f"{path} is {what}. Save it as CSV, JSON or plain text.")
     return content
-
-
-def _decode(content: bytes, name: Path | str) -> tuple[str, str | None]:
-    possible = _ENCODINGS + _UNMARKED * (b"\0" in content)
-    matches = charset_normalizer.from_bytes(content, threshold=math.inf, cp_isolation=possible)
-    # The library ranks by how usual a text looks, so one odd character would turn valid UTF-8 into Windows-1252.
-    best = next((match for match in matches if match.encoding == "utf_8" and b"\0" not in content), matches.best())
-    if best is None:
-        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save the whole file as UTF-8.")
-    names = {"utf_8": None, "cp1252": "Windows-1252"}
-    return str(best), names.get(best.encoding, best.encoding.upper().replace("_", "-"))
 
 
 def _too_long(name: Path | str, line: int) -> UserError:

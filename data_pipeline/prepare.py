@@ -13,7 +13,7 @@ from data_pipeline.corpora import RewriteCases, Source, describe_missing, locate
 from data_pipeline.errors import UserError
 from data_pipeline.files import open_file
 from data_pipeline.phrases import set_phrases, with_phrases
-from data_pipeline.prepared import Corpora, CorpusStatistics, History, PreparedData, Sentences, TestRow
+from data_pipeline.prepared import Corpora, CorpusStatistics, History, Overlap, PreparedData, Sentences, TestRow
 from data_pipeline.records import Corpus, Kind
 from data_pipeline.selection import clarity
 from data_pipeline.spec import DataSpec
@@ -106,6 +106,7 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
             left_out[kind],
             part.about["layout"],
             part.about["samples"],
+            part.about["contacts"],
         )
         for kind, part in parts.items()
     ]
@@ -124,9 +125,11 @@ def _prepare(sources: dict[Kind, Source], spec: DataSpec, tokenizer: Tokenizer, 
     # A smaller transfer corpus leaves the style text whole, as in the paper's Table 9.
     train = replace(_corpora(parts, training), style_text=whole.style_text)
     rewrite_test = sources["transfer"].read_rewrite_test() if "transfer" in sources else ([], [])
-    warnings = _leaks(test, parts, read)
     validation = _corpora(parts, held_out)
-    return PreparedData(train, validation, whole, test, rewrite_test, statistics, checksums, warnings, validation_rows)
+    data = PreparedData(train, validation, whole, test, rewrite_test, statistics, checksums, [], validation_rows)
+    for kind, part in parts.items():
+        data = _with_overlaps(data, ROLES[kind], part.fingerprints[read[kind]])
+    return data
 
 
 def _with_replies(data: PreparedData, source: Source, spec: DataSpec, tokenizer: Tokenizer) -> PreparedData:
@@ -135,9 +138,22 @@ def _with_replies(data: PreparedData, source: Source, spec: DataSpec, tokenizer:
         data, pairs = _training_pairs(data, "speaker_replies", source, spec, tokenizer)
     except UserError as error:
         return replace(data, warnings=[*data.warnings, f"No reply of {spec.speaker} is trained on. {error}"])
+    if spec.version > 1 and 0 < len(held_out := _holding(pairs[1], data.validation.style_text)) < len(pairs[1]):
+        rest = np.setdiff1d(np.arange(len(pairs[1])), held_out)
+        apart, pairs = ((pairs[0].subset(rows), pairs[1].subset(rows)) for rows in (held_out, rest))
+        counted = data.statistics[-1]._replace(train_rows=len(rest), validation_rows=len(held_out))
+        validation = replace(data.validation, styled_pairs=apart)
+        data = replace(data, validation=validation, statistics=[*data.statistics[:-1], counted])
     if (count := len(pairs[0])) < FEW_REPLIES:
         data.warnings.append(f"{spec.speaker} has only {count} replies to train on, so the model may just repeat them.")
     return replace(data, train=replace(data.train, styled_pairs=pairs))
+
+
+def _holding(replies: Sentences, lines: Sentences) -> RowNumbers:
+    """The replies that are one of the lines, or that have a long one in them."""
+    wanted = set(lines.texts())
+    long = [line for line in wanted if len(line.split()) >= TELLING_WORDS]
+    return np.flatnonzero([reply in wanted or any(line in reply for line in long) for reply in replies.texts()])
 
 
 def _with_made_pairs(data: PreparedData, text: Source, spec: DataSpec, tokenizer: Tokenizer, seed: int) -> PreparedData:
@@ -163,9 +179,11 @@ def _training_pairs(
 ) -> tuple[PreparedData, tuple[Sentences, Sentences]]:
     """The two sides of a corpus of which nothing is held out, and `data` with its statistics and checksum."""
     part = tokenized(source, "dialogue", tokenizer, spec.model_copy(update={"validation_size": 0}))
-    about = [part.about[key] for key in ("mean_words", "left_out", "layout", "samples")]
+    about = [part.about[key] for key in ("mean_words", "left_out", "layout", "samples", "contacts")]
     statistics = [*data.statistics, CorpusStatistics(role, source.name, len(part.lengths), 0, *about)]
     checksums = data.checksums | {role: part.about["checksum"]}
+    if source.own:  # Made pairs have the dialogue's texts, which are counted already.
+        data = _with_overlaps(data, role, part.fingerprints)
     return replace(data, statistics=statistics, checksums=checksums), (part.side(0), part.side(1))
 
 
@@ -195,17 +213,20 @@ def _subset(rows: RowNumbers, size: int, seed: int, kind: Kind) -> RowNumbers:
     return np.sort(randomness(seed, f"{kind} subset").permutation(rows)[:size])
 
 
-def _leaks(test: list[TestRow], parts: dict[Kind, Tokenized], training: dict[Kind, RowNumbers]) -> list[str]:
-    texts = sorted({text for row in test for text in row[1:] if len(text.split()) >= TELLING_WORDS})
-    prints = np.array([fingerprint(text) for text in texts], np.uint64)
-    warnings = []
-    for kind, part in parts.items():
-        if texts and (found := _are_among(prints, part.fingerprints[training[kind]])).any():
-            warnings.append(
-                f"{found.sum()} of {len(texts)} test texts are also in the {ROLES[kind]} training data, "
-                f"which flatters the scores. One is: {texts[found.argmax()]}"
-            )
-    return warnings
+def _with_overlaps(data: PreparedData, role: str, trained: UInt64[np.ndarray, "rows sides"]) -> PreparedData:
+    tests = {
+        "test": {text for row in data.test for text in row[1:]},
+        "rewriting test": {
+            text for side in data.rewrite_test for case in side for text in (case.source, *case.references)
+        },
+    }
+    for name, every in tests.items():
+        texts = sorted(text for text in every if len(text.split()) >= TELLING_WORDS)
+        if texts and (found := _are_among(np.array(list(map(fingerprint, texts)), np.uint64), trained)).any():
+            overlap = Overlap(role, name, int(found.sum()), len(texts))
+            warning = f"{overlap} One is: {texts[found.argmax()]}"
+            data = replace(data, overlaps=[*data.overlaps, overlap], warnings=[*data.warnings, warning])
+    return data
 
 
 def _are_among(few: UInt64[np.ndarray, " few"], many: UInt64[np.ndarray, "rows sides"]) -> Bool[np.ndarray, " few"]:

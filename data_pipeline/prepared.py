@@ -99,6 +99,7 @@ class CorpusStatistics(NamedTuple):
     left_out: dict[str, int]  # reason -> rows
     layout: str = ""
     samples: Sequence[Sequence[str]] = ()
+    contacts: Sequence[str] | None = None  # Who speaks in it, if it is a chat.
 
     def __str__(self) -> str:
         held_out = f", {self.validation_rows:,} held out" if self.validation_rows else ""
@@ -108,6 +109,21 @@ class CorpusStatistics(NamedTuple):
     def lines(self) -> list[str]:
         """With how it was understood."""
         return [str(self), f"  read as: {self.layout}", *(f"  {'  |  '.join(record)}" for record in self.samples)]
+
+
+class Overlap(NamedTuple):
+    """Test texts that a training corpus has too."""
+
+    role: str
+    test: str  # test, or rewriting test
+    found: int
+    of: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.found:,} of {self.of:,} {self.test} texts are also in the {self.role} training data, "
+            "which flatters the scores."
+        )
 
 
 @dataclass(frozen=True)
@@ -121,3 +137,4 @@ class PreparedData:
     checksums: dict[str, str]  # role -> SHA-256 of the source's content
     warnings: list[str]
     validation_rows: Sequence[TestRow] = ()  # Like `test`, where the test corpus has a validation part.
+    overlaps: Sequence[Overlap] = ()

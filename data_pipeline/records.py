@@ -7,8 +7,9 @@ from itertools import groupby, pairwise
 from typing import Literal, NamedTuple
 
 from data_pipeline.errors import UserError
+from data_pipeline.private import secret_in
 from data_pipeline.spec import Reading
-from data_pipeline.text import restore
+from data_pipeline.text import restore, restore_lines
 
 Kind = Literal["dialogue", "transfer", "text", "test"]
 FIELDS: dict[Kind, tuple[str, ...]] = {
@@ -51,11 +52,15 @@ class Corpus:
     style_names: tuple[str, ...] = ()
     reading: Reading = field(default_factory=Reading)
     speaker: Speaker | None = None
+    drops_private: bool = False
     layout: str = ""  # How it was understood.
     records: list[tuple[str, ...]] = field(default_factory=list)
     conversations: list[int] = field(default_factory=list)  # For each record; -1 if it stands alone.
     places: dict[int, tuple[list[Turn], int]] = field(default_factory=dict)  # A record's reply, among its turns.
     speakers: Counter[str] = field(default_factory=Counter)  # Their messages, kept or not.
+    chats: set[str] = field(default_factory=set)  # The files that hold real people's messages, for all we know.
+    with_breaks: dict[str, str] = field(default_factory=dict)  # A record's text -> the same with its line breaks.
+    style_labels: dict[str, str] = field(default_factory=dict)  # 0 or 1 -> the word that a test file has for it.
     left_out: Counter[str] = field(default_factory=Counter)
     first_left_out: dict[str, str] = field(default_factory=dict)  # reason -> where
 
@@ -63,8 +68,10 @@ class Corpus:
     def takes_conversations(self) -> bool:
         return self.kind in ("dialogue", "text")
 
-    def add(self, cells: Sequence[str], where: str, conversation: int = -1, speaker: str | None = None) -> None:
-        """`speaker` said the last cell."""
+    def add(
+        self, cells: Sequence[str], where: str, conversation: int = -1, speaker: str | None = None, before: str = ""
+    ) -> None:
+        """`speaker` said the last cell, and the message `before` came before the first."""
         if self.speaker and (_same_name(speaker) == _same_name(self.speaker.name)) == self.speaker.others:
             self.skip("said by the chosen speaker" if self.speaker.others else "said by another speaker", where)
             return
@@ -72,13 +79,19 @@ class Corpus:
         if not all(record):
             self.skip(f"empty {FIELDS[self.kind][record.index('')]}", where)
             return
+        if self.drops_private and (secret := next(filter(None, map(secret_in, record, (before, *record))), None)):
+            self.skip(f"holds {secret}, which --private keep would train on", where)
+            return
+        self.with_breaks |= {
+            text: restore_lines(cell) for text, cell in zip(record, cells, strict=True) if "\n" in cell
+        }
         if self.kind == "test":
             record = (self._style(record[0], where), *record[1:])
         self.records.append(record)
         self.conversations.append(conversation)
 
-    def add_conversation(self, messages: Iterable[Turn]) -> None:
-        """As dialogue, each turn with the next. As style text, each message."""
+    def add_conversation(self, messages: Iterable[Turn], scripted: bool = False) -> None:
+        """As dialogue, each turn with the next. As style text, each message. One that is not `scripted` is a chat."""
         spoken, messages = [], list(messages)
         silent = _not_speakers(messages)
         for message in messages:
@@ -93,17 +106,19 @@ class Corpus:
             else:
                 spoken.append(message)
         self.speakers.update(message.speaker for message in spoken if message.speaker)
+        if not scripted and (self.kind == "dialogue" or any(message.speaker for message in spoken)):
+            self.chats.add(self.source)
         if self.kind == "text":
-            for message in spoken:
-                self.add([message.text], message.where, speaker=message.speaker)
+            for earlier, message in pairwise([Turn("", ""), *spoken]):
+                self.add([message.text], message.where, speaker=message.speaker, before=earlier.text)
             return
         turns = _merged(spoken)
         if len(turns) == 1:
             self.skip("conversation without a reply", turns[0].where)
         number = len(self.records) if len(turns) > 2 else -1
         for place, (context, reply) in enumerate(pairwise(turns), 1):
-            row = len(self.records)
-            self.add((context.text, reply.text), reply.where, number, reply.speaker)
+            row, before = len(self.records), turns[place - 2].text if place > 1 else ""
+            self.add((context.text, reply.text), reply.where, number, reply.speaker, before)
             if self.speaker and len(self.records) > row:
                 self.places[row] = turns, place
 
@@ -111,10 +126,12 @@ class Corpus:
         """A record's context, after at most so many earlier turns."""
         if row in self.places:  # The records between one speaker's replies are not kept.
             turns, place = self.places[row]
-            return [
-                *(restore(turn.text) for turn in turns[max(place - 1 - earlier, 0) : place - 1]),
-                self.records[row][0],
-            ]
+            first = place - 1
+            while first > max(place - 1 - earlier, 0) and not (
+                self.drops_private and secret_in(turns[first - 1].text, turns[first - 2].text if first > 1 else "")
+            ):
+                first -= 1
+            return [*(restore(turn.text) for turn in turns[first : place - 1]), self.records[row][0]]
         first = row
         while row - first < earlier and self.follows(first):
             first -= 1
@@ -141,10 +158,17 @@ class Corpus:
     def error(self, where: str, problem: str) -> UserError:
         return UserError(f"{self.source}, {where}: {problem}")
 
-    def _style(self, label: str, where: str) -> str:
+    def style_number(self, label: str) -> str | None:
         styles = _STYLES | {name.lower(): str(number) for number, name in enumerate(self.style_names)}
-        if (style := styles.get(label.lower().removesuffix(".0"))) is None:
-            raise self.error(where, f"the style is {label[:40]!r}. Use 0 for the everyday style and 1 for the other.")
+        return styles.get(label.lower().removesuffix(".0"))
+
+    def _style(self, label: str, where: str) -> str:
+        advice = "Use 0 for the everyday style and 1 for the other"
+        if (style := self.style_number(label)) is None:
+            raise self.error(where, f"the style is {label[:40]!r}. {advice}.")
+        is_word = label.lower().removeprefix("s").removesuffix(".0") != style
+        if is_word and (first := self.style_labels.setdefault(style, label.lower())) != label.lower():
+            raise self.error(where, f"{first!r} and {label!r} would be one style. {advice}, and leave out a third.")
         return style
 
 

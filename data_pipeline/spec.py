@@ -1,8 +1,12 @@
 """Which corpora a run uses: the `data` section of its config."""
 
+import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+MOST_TOKENS = 500
 
 
 class Settings(BaseModel):
@@ -49,13 +53,23 @@ class DataSpec(Settings):
     speaker: str | None = None  # Their lines are the style text, and their replies are training pairs.
     reading: Readings = Readings()
     styles: tuple[str, str] = ("everyday", "styled")
-    max_tokens: Annotated[int, Field(ge=2, le=500)] = 44  # For each side of a training row.
+    max_tokens: Annotated[int, Field(ge=2, le=MOST_TOKENS)] = 44  # Of each side of a training row: see sizing.py.
+    private: Literal["drop", "keep"] = "drop"  # What happens to own files' records that hold a secret.
+    # How records become rows. 1 splits no long text, keeps no line break, and holds out no reply of a speaker.
+    version: Literal[1, 2] = 2
     history: Annotated[int, Field(ge=0, multiple_of=2)] = 0  # The most earlier turns before a training context.
     validation_size: NonNegativeInt = 500  # Rows held out of each corpus; at most a tenth of it.
     dialogue_size: PositiveInt | None = None  # Nested, seeded subsets of the training rows.
     transfer_size: PositiveInt | None = None
     clearest_pairs: PositiveInt | None = None  # Train on at most so many transfer pairs: see selection.py.
     phrase_pairs: bool = False  # Without transfer pairs, make some, and styled replies: see phrases.py.
+
+    @property
+    def own_name(self) -> str:
+        """For the run and its style: the speaker's, or the last file's."""
+        files = self.style_text or self.transfer or ("",)
+        name = self.speaker or Path(files[-1]).name.split(".")[0]
+        return re.sub(r"[^\w+-]+", "_", name).strip("_+-")[:50] or "mine"
 
     @property
     def makes_pairs(self) -> bool:

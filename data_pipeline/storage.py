@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,37 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from data_pipeline.errors import UserError
 
 MAX_JSON_BYTES = 16 * 2**20
+
+
+def local_path(given: str | Path, option: str) -> Path:
+    """Or `gs://bucket` would quietly be a folder named `gs:` on this disk."""
+    if scheme := re.match(r"([A-Za-z][A-Za-z\d+.-]+):(?:/|$)", str(given)):
+        advice = "Leave that part out" if scheme[1] == "file" else "Mount it, or use a folder on this machine"
+        raise UserError(f"{scheme[1]}:// starts an address, and {option} must be a path on this machine. {advice}.")
+    return Path(given).expanduser()
+
+
+def is_stray(name: str) -> bool:
+    """Whether a file manager or a cloud drive leaves files of this name."""
+    return name.startswith("._") or name.lower() in (".ds_store", "desktop.ini", "thumbs.db", "icon\r", ".directory")
+
+
+@contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    """Libraries that write large files each report a full disk in their own way."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        free = shutil.disk_usage(next(folder for folder in path.absolute().parents if folder.is_dir())).free
+        raise UserError(
+            f"Cannot write {path} ({getattr(error, 'strerror', None) or error}), where {free / 1e6:,.0f} MB are free. "
+            "Nothing was kept of it. Free some disk space, or name another place."
+        ) from error
 
 
 def cache_folder(topic: str) -> Path:

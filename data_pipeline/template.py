@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt
 from data_pipeline.spec import Settings
 
 Ids = tuple[NonNegativeInt, ...]
+LEAST_ROOM = 32  # Positions that a prompt must leave for a message and its reply.
 
 
 class Template(Settings):

@@ -38,6 +38,12 @@ def restore(text: str) -> str:
     return text
 
 
+def restore_lines(text: str) -> str:
+    """As `restore`, but with the line breaks, and the indents after them."""
+    lines = (line[: len(line) - len(line.lstrip(" "))] + restore(line) for line in text.split("\n"))
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(map(str.rstrip, lines)).strip())
+
+
 def _unescape(entity: re.Match[str]) -> str:
     known = entity[1][0] == "#" or entity[1] in html5
     return html.unescape(f"&{entity[1]}") if known else f"&{entity[1]}"

@@ -5,6 +5,7 @@ import json
 import zlib
 from collections import Counter
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.files import checksum
 from data_pipeline.prepared import Sentences
 from data_pipeline.records import Corpus
+from data_pipeline.sentences import split_to_fit
 from data_pipeline.spec import DataSpec
 from data_pipeline.storage import cache_folder, replacing, write_text
 from data_pipeline.tokenizer import Tokenizer
@@ -33,7 +35,7 @@ class Tokenized(NamedTuple):
     held_out: Bool[np.ndarray, " rows"]
     follows: Bool[np.ndarray, " rows"]  # Whether its context is the reply of the row before, in one conversation.
     fingerprints: UInt64[np.ndarray, "rows sides"]
-    about: dict[str, Any]  # checksum, mean_words, left_out, layout, samples
+    about: dict[str, Any]  # checksum, mean_words, left_out, layout, samples, contacts
 
     def side(self, side: int) -> Sentences:
         def spans(lengths: Int[np.ndarray, "rows sides"]) -> tuple[np.ndarray, np.ndarray]:
@@ -65,7 +67,9 @@ def tokenized(source: Source, kind: str, tokenizer: Tokenizer, spec: DataSpec) -
         source.options,
         kind,
         tokenizer.checksum,
+        bool(tokenizer.template.jinja),
         spec.max_tokens,
+        spec.version,
         spec.validation_size,
         spec.styles,
     )
@@ -110,7 +114,18 @@ def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized
         held_out = np.arange(len(corpus.records) + len(extra)) >= len(corpus.records)
     else:
         extra, held_out = [], _hold_out(corpus, spec.validation_size)
-    records, sides = corpus.records + extra, len(corpus.records[0])
+    records, sides, follows = corpus.records + extra, len(corpus.records[0]), np.zeros(len(held_out), bool)
+    follows[: len(corpus.records)] = list(map(corpus.follows, range(len(corpus.records))))
+    fingerprints = np.fromiter((fingerprint(text) for record in records for text in record), np.uint64).reshape(
+        -1, sides
+    )
+    if source.own and spec.version > 1 and tokenizer.template.jinja and corpus.with_breaks:
+        records = [tuple(corpus.with_breaks.get(text, text) for text in record) for record in records]
+    if source.own and spec.version > 1 and corpus.kind == "text":
+        records, origins = _split_long([text for (text,) in records], tokenizer, spec.max_tokens)
+        held_out, follows, fingerprints = held_out[origins], follows[origins], fingerprints[origins]
+        if split := int((np.bincount(origins) > 1).sum()):
+            corpus.layout += f"; {split:,} texts of over {spec.max_tokens} tokens are split into parts"
 
     token_parts, length_parts, kept_parts = [], [], []
     for start in range(0, len(records), CHUNK_ROWS):
@@ -134,22 +149,31 @@ def _tokenize(source: Source, tokenizer: Tokenizer, spec: DataSpec) -> Tokenized
     mean_words = sum(text.count(" ") + 1 for text in texts) / len(texts)
     about = {"checksum": records_checksum(corpus), "mean_words": mean_words, "left_out": dict(left_out)}
     about |= {"layout": corpus.layout, "samples": corpus.samples(SHOWN_RECORDS)}
-    fingerprints = np.fromiter(map(fingerprint, texts), np.uint64, len(texts)).reshape(-1, sides)
+    about["contacts"] = sorted(corpus.speakers) if source.own and corpus.chats else None
     utf8 = np.frombuffer("".join(texts).encode(), np.uint8)
     sizes = np.fromiter((len(text.encode()) for text in texts), np.int32, len(texts)).reshape(-1, sides)
     tokens, lengths = np.concatenate(token_parts), np.concatenate(length_parts)
-    return Tokenized(
-        tokens, lengths, utf8, sizes, held_out[kept], _follows(corpus, held_out, kept)[kept], fingerprints, about
-    )
+    # A turn that was left out breaks a conversation, and so does the border of the held-out rows.
+    follows &= np.roll(kept, 1) & (np.roll(held_out, 1) == held_out)
+    return Tokenized(tokens, lengths, utf8, sizes, held_out[kept], follows[kept], fingerprints[kept], about)
 
 
-def _follows(
-    corpus: Corpus, held_out: Bool[np.ndarray, " rows"], kept: Bool[np.ndarray, " rows"]
-) -> Bool[np.ndarray, " rows"]:
-    """A turn that was left out breaks the chain, and so does the border of the held-out rows."""
-    follows = np.zeros(len(kept), bool)
-    follows[: len(corpus.records)] = list(map(corpus.follows, range(len(corpus.records))))
-    return follows & np.roll(kept, 1) & (np.roll(held_out, 1) == held_out)
+def _split_long(
+    texts: list[str], tokenizer: Tokenizer, most: int
+) -> tuple[list[tuple[str, ...]], Int[np.ndarray, " parts"]]:
+    """Records that fit, and the number of the text that each is from."""
+
+    def fits(text: str) -> bool:
+        return len(tokenizer.encode([text])[0]) <= most
+
+    chunks = (tokenizer.encode(texts[start : start + CHUNK_ROWS]) for start in range(0, len(texts), CHUNK_ROWS))
+    parts = [
+        (number, part.strip())
+        for number, (text, tokens) in enumerate(zip(texts, chain.from_iterable(chunks), strict=True))
+        for part in (split_to_fit(text, fits) if len(tokens) > most else [text])
+        if part.strip()
+    ]
+    return [(part,) for _, part in parts], np.array([number for number, _ in parts])
 
 
 def _hold_out(corpus: Corpus, size: int) -> Bool[np.ndarray, " rows"]:

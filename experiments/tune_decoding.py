@@ -20,7 +20,7 @@ from data_pipeline.files import read_text, split_lines
 from mpdl_jax.cli.app import run_script
 from mpdl_jax.cli.scoring import Assignments, DataDir, allowed_changes
 from mpdl_jax.cli.use import Run, open_generator
-from mpdl_jax.evaluation.evaluate import rewrite_scores
+from mpdl_jax.evaluation.evaluate import as_scored, rewrite_scores
 from mpdl_jax.evaluation.predictions import Row
 from mpdl_jax.evaluation.scorers import scorer_for_run
 from mpdl_jax.evaluation.tables import print_summary
@@ -55,7 +55,8 @@ def tune_decoding(
         scores = scorer.scores([]) | {"rewrite": rewrite_scores(generator, scorer, data, [SHAKESPEARE])}
     else:
         rows = everyday_rows() if everyday else validation_rows(data_folder(config))
-        replies = generator.reply([row.context for row in rows], SHAKESPEARE, config.generation, config.seed)
+        generator, settings = as_scored(generator)
+        replies = generator.reply([row.context for row in rows], SHAKESPEARE, settings, config.seed).reported(settings)
         for row, reply in zip(rows, replies, strict=True):
             row.predictions[SHAKESPEARE].append(reply)
         scores = scorer.scores(rows)

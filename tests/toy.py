@@ -131,7 +131,7 @@ def losses(run):
 
 
 def stored_arrays(path, discriminators=None):
-    run, checkpoints = RunFolder.open(path), Checkpoints(path / "checkpoints")
+    run, checkpoints = RunFolder.open(path), Checkpoints.of(path)
     layout = checkpoint_items(
         state_layout(
             run.config, run.architecture, run.tokenizer.template, Devices.of(jax.devices()[:1]), discriminators

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text, split_lines
+from data_pipeline.private import secret_in
 from data_pipeline.readers import dialogue_corpora, tfds
 from data_pipeline.readers.layouts import SUFFIXES, Layout, layout_of, suffix_of
 from data_pipeline.readers.markup import settle_markup
@@ -17,6 +18,7 @@ SPEAKERS_LISTED = 30
 _NOT_DATA = re.compile(
     r"(?:readme|licen[cs]e|dataset_infos?|dataset_dict|state|dialogues_(?:act|emotion|topic)\w*)\.", re.IGNORECASE
 )
+_CHAT_NAME = re.compile(r"(?<![a-z])(?:chats?|whatsapp|telegram|discord|messages|sms)(?![a-z])", re.IGNORECASE)
 _SPLIT = re.compile(r"(?:^|[/_.-])(train|test|valid|validation|dev)(?=[/_.\d-])")
 
 
@@ -26,14 +28,16 @@ def read_files(
     style_names: tuple[str, ...] = (),
     reading: Reading | None = None,
     speaker: Speaker | None = None,
+    drops_private: bool = False,
 ) -> Corpus:
-    corpus = Corpus(kind, " and ".join(names), style_names, reading or Reading(), speaker)
+    corpus = Corpus(kind, " and ".join(names), style_names, reading or Reading(), speaker, drops_private)
     if len(names) == 1 and names[0].startswith(tfds.PREFIX):
         tfds.read_tfds(names[0], corpus)
     else:
         paths, others = files_of(names, kind)
         for reason, path in others:
             corpus.skip(reason, str(path))
+        corpus.chats.update(str(path) for path in paths if _CHAT_NAME.search(path.stem) or secret_in(path.stem))
         _read_paths(paths, corpus, may_align=len(paths) == len(names) == 2 == len(FIELDS[kind]))
     if speaker and not corpus.has_speaker(speaker.name):
         listed = describe_speakers(corpus)

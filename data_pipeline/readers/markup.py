@@ -4,7 +4,7 @@ import re
 
 from data_pipeline.errors import UserError
 from data_pipeline.records import Corpus
-from data_pipeline.text import restore
+from data_pipeline.text import restore, restore_lines
 
 REFUSED_SHARE = 0.1  # Of the records. In fewer, it is more likely something that people wrote.
 _TAGS = "a|b|i|u|p|br|em|strong|div|span|font|img|li|ul|ol|h[1-6]|td|tr|table|blockquote|html|body|s|think"
@@ -50,6 +50,10 @@ def _strip(corpus: Corpus) -> None:
             "," if found[0] == "_comma_" else "" if re.match(r"</?(?:[abiu]|em|strong|span|font)\b", found[0]) else " "
         )
 
+    corpus.with_breaks = {
+        restore(_MARKUP.sub(space, text)): restore_lines(_MARKUP.sub(space, lines))
+        for text, lines in corpus.with_breaks.items()
+    }
     records, numbers = corpus.records, corpus.conversations
     corpus.records, corpus.conversations, corpus.places = [], [], {}
     for place, (record, number) in enumerate(zip(records, numbers, strict=True), 1):

@@ -55,7 +55,7 @@ def read_messages(rows: Rows, keys: Keys, corpus: Corpus) -> None:
                 corpus.skip("reply to a message that is not here", where)
         return
     for conversation in _conversations(rows, keys) if corpus.kind == "dialogue" else [rows]:
-        corpus.add_conversation(filter(None, (turn(*row) for row in conversation)))
+        corpus.add_conversation(filter(None, (turn(*row) for row in conversation)), scripted=is_script)
 
 
 def _first(row: Mapping[str, Any], keys: Sequence[str]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from data_pipeline.readers.fields import columns_advice, describe_columns, find, find_columns
 from data_pipeline.readers.messages import Keys, read_messages, without_numbers
 from data_pipeline.readers.scripts import transcript
+from data_pipeline.readers.styles import in_one_style, is_style_column
 from data_pipeline.readers.values import name_of, text_of
 from data_pipeline.records import FIELDS, Corpus, Turn, unnamed
 
@@ -41,6 +42,7 @@ def items_of(document: Any, corpus: Corpus) -> Items:
 
 def read_items(items: Items, corpus: Corpus) -> None:
     items, reader = [(where, _lowered(item)) for where, item in items], _Reader(corpus)
+    items = in_one_style(items, _style_label, corpus)
     if all(isinstance(item, dict) and reader.turns_of(item) is None for _, item in items):
         keys = reader.keys_of([item for _, item in items[:SAMPLE_ITEMS]])
         labelled = "text" in keys and "speaker" not in keys and reader.transcript_of(items[0][1], "")
@@ -50,6 +52,11 @@ def read_items(items: Items, corpus: Corpus) -> None:
     for where, item in items:
         reader.add(item, where)
     return None
+
+
+def _style_label(item: Any) -> object:
+    values = (value for key, value in item.items() if is_style_column(key)) if isinstance(item, dict) else ()
+    return next((value for value in values if isinstance(value, str | int | float)), None)
 
 
 class _Reader:

@@ -78,8 +78,8 @@ def read_script(lines: list[str], corpus: Corpus) -> None:
         for number, line in enumerate(block, first):
             text, own_indent = line.strip(), len(line) - len(line.lstrip())
             if number in labels.by_line:
-                name, said = labels.by_line[number]
-                speech, indent = [said], 0
+                name, words = labels.by_line[number]
+                speech, indent = [words], 0
                 scenes[-1].append((number, name, speech))
             elif _SCENE.match(text):
                 corpus.skip("scene heading", f"line {number}")
@@ -93,7 +93,8 @@ def read_script(lines: list[str], corpus: Corpus) -> None:
     is_chat = labels.names.keys() <= _ROLES
     for scene in scenes:
         turns = [Turn(without_italics(" ".join(speech)), f"line {number}", name) for number, name, speech in scene]
-        corpus.add_conversation(turns if is_chat else filter(None, (spoken(turn, corpus) for turn in turns)))
+        said = turns if is_chat else filter(None, (spoken(turn, corpus) for turn in turns))
+        corpus.add_conversation(said, scripted=not is_chat)
 
 
 def starts_a_scene(text: str) -> bool:

@@ -48,7 +48,8 @@ def read_subtitles(lines: list[str], corpus: Corpus) -> None:
             else:
                 turns.append([part])
     for turns in conversations:
-        corpus.add_conversation(parts[0]._replace(text=" ".join(part.text for part in parts)) for parts in turns)
+        said = (parts[0]._replace(text=" ".join(part.text for part in parts)) for parts in turns)
+        corpus.add_conversation(said, scripted=True)
 
 
 def _cues(lines: list[str], corpus: Corpus) -> Iterator[Cue]:

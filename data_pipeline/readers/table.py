@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from data_pipeline.readers.delimited import Row
 from data_pipeline.readers.fields import Columns, columns_advice, describe_columns, find, find_columns, find_fields
 from data_pipeline.readers.messages import read_messages, without_numbers
 from data_pipeline.readers.scripts import transcript
+from data_pipeline.readers.styles import in_one_style, is_style_column
 from data_pipeline.records import FIELDS, Corpus
 
 SAMPLE_ROWS = 1000
@@ -60,6 +62,9 @@ def read_table(rows: list[Row], corpus: Corpus) -> None:
             corpus.skip("title or header", f"line {line}")
         else:
             data.append((f"line {line}", cells + [""] * (len(names) - len(cells))))
+    for place in [place for place, name in enumerate(header) if is_style_column(name)][:1]:
+        if not any(place in places for places in columns.values()):
+            data = list(in_one_style(data, itemgetter(place), corpus))
     _add_rows(data, header, columns, corpus)
 
 

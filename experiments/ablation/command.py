@@ -9,6 +9,7 @@ from typer import Exit, Option
 from data_pipeline.errors import UserError
 from data_pipeline.prepare import find_sources, prepare
 from data_pipeline.prepared import PreparedData
+from data_pipeline.storage import local_path
 from experiments.ablation import results, studies
 from experiments.ablation.cost import cost_table
 from experiments.ablation.prompts import missing_prompts
@@ -17,18 +18,19 @@ from experiments.ablation.runs import Run, execute, plan, rescorings
 from experiments.ablation.studies import Study, System
 from mpdl_jax.cli.app import run_script
 from mpdl_jax.cli.train_options import TrainOptions, with_train_options
-from mpdl_jax.evaluation.compare import compare
+from mpdl_jax.evaluation.compare import compare, system_notices
 from mpdl_jax.evaluation.published import published_scores
 from mpdl_jax.evaluation.scorers import scorer_for_run
 from mpdl_jax.evaluation.systems import Replies, read_replies, warnings_about
 from mpdl_jax.evaluation.tables import print_table
 from mpdl_jax.inference.prompted import require_chat_base
-from mpdl_jax.models.pretrained import load_tokenizer
+from mpdl_jax.models.pretrained import load_architecture, load_tokenizer
+from mpdl_jax.runs.begun import as_begun
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import load_config
-from mpdl_jax.terminal import err, printable, warn
-from mpdl_jax.training.start import resolve
+from mpdl_jax.terminal import err, printable, silenced, warn
+from mpdl_jax.training.start import fitted, resolve
 
 SWITCHES, BASELINES = "Switches, which combine into one variant", "Baselines, a row each"
 
@@ -107,8 +109,13 @@ def ablate(
     if prompted and typed.keys() & {"data.style_text", "data.transfer", "data.speaker"} and source == CHAT:
         typed = {"generation.prompt_s1": ()} | typed  # The preset's prompt asks for Shakespeare.
     config = resolve(load_config(source, typed))
+    root, scored = local_path(config.machine.out or "runs", "--out"), not options.no_eval
+    with silenced():
+        (first,) = plan(source, typed, [System()], 1, root)
+    config = as_begun(config, first.folder)
     find_sources(config.data, data_folder(config))
     tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
+    config = fitted(config, load_architecture(config.model.base), tokenizer)
     if prompted:
         require_chat_base(tokenizer.template, config)
         asked += studies.against_the_prompted_base(config.generation.rerank > 1)
@@ -127,9 +134,8 @@ def ablate(
             )
         )
 
-    root, scored = Path(config.machine.out or "runs"), not options.no_eval
     systems = list(dict.fromkeys(system for study in chosen for system in study.systems))
-    runs = plan(source, typed, systems, seeds, root)
+    runs = plan(source, typed, systems, seeds, root, config)
     if dry_run:
         return print_table(cost_table(runs, data, scored))
     failed = [run for run in _share(runs, task) if not _complete(run, runs, scored)]
@@ -195,6 +201,9 @@ def _show(
     for warning in warnings:
         warn(warning)
     notes = [f"The recipe is {config.name}, {config.training.steps} steps of {config.training.batch_size}.", *warnings]
+    said = system_notices(systems)  # Scores from before format 3 have no word of an overlap.
+    overlaps = map(str, data.overlaps if config.evaluation.split == "test" else ())
+    notes += [overlap for overlap in overlaps if not any(overlap in notice for notice in said)]
     scorer = scorer_for_run(RunFolder.open(runs[0].folder), data, config.evaluation)
     comparison = compare(scorer, systems, config.data.styles, notes)
     comparison = results.for_study(study, comparison, bool(published_scores(config, data)))

@@ -10,21 +10,20 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-
-from filelock import FileLock
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import write_text
 from experiments.ablation.studies import NO_RERANK, PROMPTED, System
 from experiments.environment import child_environment
+from mpdl_jax.runs.begun import keeping
+from mpdl_jax.runs.best import keep_newest_and_best
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import format_1_config
-from mpdl_jax.runs.lock import LOCK
+from mpdl_jax.runs.folder import RunFolder, format_1_config
+from mpdl_jax.runs.lock import in_turn, without_locks
 from mpdl_jax.runs.results import Result
-from mpdl_jax.runs.sameness import READING
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import (
     CONFIG,
@@ -44,24 +43,6 @@ NOT_THE_EXPERIMENT = ("name", "machine.", "generation.", "evaluation.")
 ONLY_AFTER_THE_FREEZE = (
     "training.steps",
     *(f"method.{start}" for start in ("use_d", "dual", "pseudo_", "re", "discriminator_pretrain")),
-)
-# Left out of a folder's name while they are at their defaults, so that a sweep of format 1 finds its folders.
-SINCE_FORMAT_1 = (
-    "model.init_from",
-    "model.adapter_rank",
-    "model.system_prompt",
-    "training.adapter_rate_factor",
-    "data.history",
-    "data.speaker",
-    *READING,
-    "data.clearest_pairs",
-    "data.phrase_pairs",
-    "model.keep_base",
-    "method.pseudo_context_weight",
-    "method.dy_on_pairs",
-    "method.real_replies",
-    "method.reply_pass.soft_max_tokens",
-    "method.rewrite_pass.soft_max_tokens",
 )
 SFUSION = "sfusion"
 
@@ -86,7 +67,7 @@ class Run:
 
     @property
     def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.folder / "checkpoints")
+        return Checkpoints.of(self.folder)
 
     @property
     def done_steps(self) -> int:
@@ -102,7 +83,10 @@ class Run:
         return next((result for result in Result.every(self.folder) if not result.differences(self.config)), None)
 
 
-def plan(source: str | Path, typed: Flat, systems: Sequence[System], seeds: int, root: Path) -> list[Run]:
+def plan(
+    source: str | Path, typed: Flat, systems: Sequence[System], seeds: int, root: Path, full: Config | None = None
+) -> list[Run]:
+    """`full` is the full model's config as it begins or began, so that all runs train on the same rows."""
     base, runs = load_config(source, typed), []
     for seed in range(base.seed, base.seed + seeds):
         for system in dict.fromkeys(system.trained for system in systems):
@@ -112,6 +96,7 @@ def plan(source: str | Path, typed: Flat, systems: Sequence[System], seeds: int,
             variants = [variant for variant in system.variants if variant != SFUSION]
             with silenced():  # The sweep has said all that once.
                 config = with_overrides(resolve(load_config(source, typed, variants)), own)
+                config = keeping(config, full) if full else config
             wanted = {key: value for variant in variants for key, value in variant_settings(variant, base).items()}
             if beaten := [key for key, value in wanted.items() if typed.get(key, value) != value]:
                 earlier = with_overrides(config, wanted)
@@ -159,8 +144,9 @@ def execute(run: Run, everything: Sequence[Run], scored: bool) -> bool:
     module = ["experiments.sfusion"] if run.is_sfusion else ["mpdl_jax", "train", *["--no-eval"] * (not scored)]
     succeeded = _call(module, run.config, run.folder)
     if succeeded and trains and not run.is_sfusion:  # A run that someone else finished stays as it is.
-        run.checkpoints.keep_only_weights()
-        err.print(printable(f"{run.folder} keeps only its last weights, without the optimizer's state."))
+        keep_newest_and_best(RunFolder.open(run.folder))
+        run.checkpoints.drop_optimizer()
+        err.print(printable(f"{run.folder} keeps only its last and its best weights, without the optimizer's state."))
     return succeeded
 
 
@@ -170,7 +156,7 @@ def _share_freeze(run: Run, everything: Sequence[Run]) -> bool:
         return True
     trunk = run.folder.with_name(f"freeze-{_identity(run.config, ONLY_AFTER_THE_FREEZE)}")
     trunk.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(trunk.with_name(f".{trunk.name}.lock")):  # Another task of a job array may be doing this.
+    with in_turn(trunk.with_name(f".{trunk.name}.lock")):  # Another task of a job array may be doing this.
         if run.folder.exists():
             return True
         err.print(
@@ -181,7 +167,7 @@ def _share_freeze(run: Run, everything: Sequence[Run]) -> bool:
             config = with_overrides(config, read_settings(trunk / CONFIG))
         if not _call(["mpdl_jax", "train", "--no-eval"], config, trunk):
             return False
-        Checkpoints(trunk / "checkpoints").prune(keep=1)
+        keep_newest_and_best(RunFolder.open(trunk))
         for member in (member for member in group if not member.folder.exists()):
             _fork(trunk, member)
         shutil.rmtree(trunk)
@@ -197,7 +183,7 @@ def _fork(trunk: Path, run: Run) -> None:
 
     scratch = run.folder.with_name(f".{run.folder.name}.partial")
     shutil.rmtree(scratch, ignore_errors=True)
-    shutil.copytree(trunk, scratch, copy_function=link_or_copy, ignore=shutil.ignore_patterns(LOCK))
+    shutil.copytree(trunk, scratch, copy_function=link_or_copy, ignore=without_locks)
     write_text(scratch / CONFIG, to_yaml(run.config))
     scratch.rename(run.folder)
 
@@ -225,22 +211,20 @@ def _call(module: list[str], config: Config, folder: Path) -> bool:
 
 
 def _folder_for(config: Config, root: Path) -> Path:
-    """The plain name, unless that holds another experiment."""
-    plain, identity = root / config.name, _identity(config)
-    other = root / f"{config.name}-{identity}"
-    try:
-        untested = partial(_identity, ignored=("data.test",))  # The test file shapes no weight.
-        same = not plain.exists() or untested(read_config(plain / CONFIG)) == untested(config)
-    except UserError:
-        same = False
-    return plain if same and not other.exists() else other
+    """The folder that holds this experiment. A new one gets the plain name, unless that is taken."""
+    plain = root / config.name
+    for folder in (*sorted(root.glob(f"{config.name}-{'[0-9a-f]' * 8}")), plain):
+        with suppress(UserError):
+            stored, untested = read_config(folder / CONFIG), ("data.test",)  # The test file shapes no weight.
+            if _identity(stored, untested) == _identity(keeping(config, stored), untested):
+                return folder
+    return root / f"{config.name}-{_identity(config)}" if plain.exists() else plain
 
 
 def _identity(config: Config, ignored: tuple[str, ...] = ()) -> str:
-    defaults = flatten(Config().model_dump())
     settings = {
         key: value
         for key, value in flatten(config.model_dump()).items()
-        if not key.startswith(NOT_THE_EXPERIMENT + ignored) and not (key in SINCE_FORMAT_1 and value == defaults[key])
+        if not key.startswith(NOT_THE_EXPERIMENT + ignored)
     }
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]

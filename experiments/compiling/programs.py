@@ -10,7 +10,7 @@ from data_pipeline.packing import TAGS
 from data_pipeline.template import Template
 from mpdl_jax.decoding.decoder import Decoder
 from mpdl_jax.decoding.text import Text, as_text
-from mpdl_jax.inference.generator import batch_rows
+from mpdl_jax.inference.batches import batch_rows
 from mpdl_jax.method.mappings import REPLY, Towers
 from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.models.architecture import Architecture
@@ -95,8 +95,8 @@ class Lowering:
         weights = layout(
             jax.eval_shape(lambda tree: tree.cast(device.platform.compute_type), stored), device.replicated
         )
-        decoder = Decoder(device, self.template, most, sentence_ends=SENTENCE_ENDS)
-        return self._decoding(decoder, weights, batch_rows(most, most, settings.beams), (settings,))
+        decoder = Decoder(device, self.template, most)
+        return self._decoding(decoder, weights, batch_rows(most, 2 * most, settings.beams), (settings,))
 
     def _decoding(self, decoder: Decoder, weights: Decodable, rows: int, settings: Sequence[Decoding]) -> Lowered:
         count, devices = len(settings), decoder.devices

@@ -65,7 +65,9 @@ class SFusion(nnx.Module):
             fusion_loss(x, y, s),
         )
 
-    def propose(self, contexts: Text, radius: Float[Array, ""], key: Array) -> tuple[Text, Float[Array, " rows"]]:
+    def propose(
+        self, contexts: Text, radius: Float[Array, ""], key: Array, max_tokens: int
+    ) -> tuple[Text, Float[Array, " rows"]]:
         """Decodes a random point around each context's own, and gives the text's NLL from that context."""
         centres = self.encode(self.context_encoder, contexts)
         points = centres + radius * jax.random.normal(key, centres.shape)
@@ -75,7 +77,7 @@ class SFusion(nnx.Module):
             return self.head(output), state
 
         keys, greedy = jnp.zeros((len(points), 2), jnp.uint32), Decoding(min_tokens=1, no_repeat_ngram=2)
-        texts = sample(advance, points, keys, contexts.lengths > 0, [greedy], TokenLoop(END, contexts.tokens.shape[1]))
+        texts = sample(advance, points, keys, contexts.lengths > 0, [greedy], TokenLoop(END, max_tokens))
         return texts, self.nll(centres, texts)
 
 

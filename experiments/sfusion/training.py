@@ -31,6 +31,7 @@ OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))
 CANDIDATES, CONTEXTS_AT_ONCE = 16, 8
 RADIUS = (0.1, 0.5)  # By style: styled text lies further from the context's point.
 CLASSIFIER_LINES = 20_000
+LONGEST_REPLY = 64  # Every candidate is scored at this length, whatever its own.
 
 
 class Baseline:
@@ -45,7 +46,7 @@ class Baseline:
         self.steps = STEPS_FACTOR * config.training.steps
 
     def train(self, folder: Path) -> None:
-        config, corpora, checkpoints = self.config, self.corpora, Checkpoints(folder / "checkpoints")
+        config, corpora, checkpoints = self.config, self.corpora, Checkpoints.of(folder)
         state, done = (self.model, OPTIMIZER.init(self.model)), checkpoints.newest_whole(["state"]) or 0
         checkpoints.set_aside_after(done)
         log = (folder / METRICS).read_text().splitlines(keepends=True)[:done] if done else []
@@ -73,26 +74,31 @@ class Baseline:
         words = TfidfVectorizer(ngram_range=(1, 2), lowercase=False, token_pattern=r"\w+|\S")
         classifier = make_pipeline(words, LogisticRegression(class_weight="balanced"))
         classifier.fit(sides[0] + sides[1], [0] * len(sides[0]) + [1] * len(sides[1]))
-        encoded, limit = self.tokenizer.encode(contexts), self.config.data.max_tokens
-        if long := sum(len(context) > limit for context in encoded):
-            warn(f"SFusion reads only the last {limit} tokens of {long} contexts.")
-        replies = []
+        encoded, limit = self.tokenizer.encode(contexts), self.config.evaluation.max_tokens or LONGEST_REPLY
+        width, replies, cut = max(map(len, encoded)), [], 0
         for start in range(0, len(encoded), CONTEXTS_AT_ONCE):
-            rows = [
-                context[-limit:] for context in encoded[start : start + CONTEXTS_AT_ONCE] for _ in range(CANDIDATES)
-            ]
+            rows = [context for context in encoded[start : start + CONTEXTS_AT_ONCE] for _ in range(CANDIDATES)]
             key = jax.random.fold_in(jax.random.key(self.config.seed), start)
-            made, nll = _propose(self.model, self._text(rows, CONTEXTS_AT_ONCE * CANDIDATES), RADIUS[style], key)
+            made, nll = _propose(
+                self.model, self._text(rows, CONTEXTS_AT_ONCE * CANDIDATES, width), RADIUS[style], key, limit
+            )
             texts = self.tokenizer.decode([self.vocabulary[numbers] for numbers in as_sentences(made)[: len(rows)]])
             scores = np.exp(-np.asarray(nll)[: len(rows)]) + classifier.predict_proba(texts)[:, style]
-            replies += [
-                texts[group * CANDIDATES + best] for group, best in enumerate(scores.reshape(-1, CANDIDATES).argmax(1))
-            ]
+            best = scores.reshape(-1, CANDIDATES).argmax(1) + np.arange(0, len(rows), CANDIDATES)
+            replies += [texts[row] for row in best]
+            cut += int((~np.asarray(made.finished)[best]).sum())
+        if cut:
+            warn(
+                f"{cut} of SFusion's replies stop short at {limit} tokens. --set evaluation.max_tokens sets that limit."
+            )
         return replies
 
-    def _text(self, sentences: Sequence[Tokens], rows: int | None = None) -> Text:
+    def _text(self, sentences: Sequence[Tokens], rows: int | None = None, width: int | None = None) -> Text:
         return as_text(
-            [self.numbers[sentence] for sentence in sentences], rows or len(sentences), self.config.data.max_tokens, END
+            [self.numbers[sentence] for sentence in sentences],
+            rows or len(sentences),
+            width or self.config.data.max_tokens,
+            END,
         )
 
 
@@ -109,4 +115,4 @@ def _update(
     return (optax.apply_updates(model, changes), moments), losses
 
 
-_propose = jax.jit(SFusion.propose)
+_propose = jax.jit(SFusion.propose, static_argnums=4)

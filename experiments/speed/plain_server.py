@@ -9,6 +9,8 @@ import uvicorn
 from fastapi import FastAPI
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+PLAIN = {"min_new_tokens": 0, "no_repeat_ngram_size": 0, "num_beams": 1}  # As our server at temperature 0.
+
 
 def main(folder: str, port: str) -> None:
     app, busy = FastAPI(), threading.Lock()
@@ -23,7 +25,7 @@ def main(folder: str, port: str) -> None:
     def complete(request: dict[str, Any]) -> dict[str, Any]:
         with busy, torch.inference_mode():
             inputs = tokenizer.apply_chat_template(request["messages"], add_generation_prompt=True, return_tensors="pt")
-            made = model.generate(**inputs, do_sample=False, max_new_tokens=request["max_tokens"])
+            made = model.generate(**inputs, do_sample=False, **PLAIN, max_new_tokens=request["max_tokens"])
             text = tokenizer.decode(made[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         return {"choices": [{"message": {"role": "assistant", "content": text}}]}
 

@@ -36,9 +36,9 @@ def run(app: typer.Typer, name: str) -> None:
         app(join_files(sys.argv[1:]), prog_name=name)
     except (UserError, OSError) as error:
         message = str(error)
-        if isinstance(error, OSError) and error.strerror:
+        if isinstance(error, OSError):
             where = f": {error.filename}" if error.filename else ""
-            message = f"{error.strerror}{where}. Fix that, and run the command again."
+            message = f"{error.strerror or error}{where}. Fix that, and run the command again."
         err.print(f"Error: {printable_lines(message)}", style="red")
         if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
             os._exit(2)  # A normal exit would wait for the other hosts, which may be waiting for this one.

@@ -14,7 +14,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.readers import describe_speakers
 from data_pipeline.records import FIELDS, Corpus, Speaker
 from data_pipeline.spec import Reading
-from mpdl_jax.cli.reading_options import Columns, Header, Layout, Markup, Prose, SpeakerName
+from mpdl_jax.cli.reading_options import Columns, Header, Layout, Markup, Private, Prose, SpeakerName
 from mpdl_jax.cli.train_options import StyleNames
 from mpdl_jax.terminal import err, out, printable, warn
 
@@ -43,13 +43,15 @@ def data(
     layout: Layout = None,
     prose: Prose = None,
     markup: Markup = None,
+    private: Private = None,
 ) -> None:
     """Show what is understood of a corpus."""
     if history and kind != Kind.dialogue:
         raise UserError("Only dialogue has earlier turns. Leave out --history.")
     given = {"columns": columns or (), "header": header, "layout": layout, "prose": prose, "markup": markup}
     whose = None if speaker is None else Speaker(speaker)
-    corpus = locate(files, kind.value, data_dir, styles or (), Reading.model_validate(given), whose).read()  # type: ignore[arg-type]
+    reading = Reading.model_validate(given)
+    corpus = locate(files, kind.value, data_dir, styles or (), reading, whose, private != "keep").read()  # type: ignore[arg-type]
     left_out = [
         f"{count:,} ({reason}; first at {corpus.first_left_out[reason]})" for reason, count in corpus.left_out.items()
     ]

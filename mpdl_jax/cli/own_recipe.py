@@ -1,12 +1,12 @@
 """The hidden preset that one's own files start from. It depends on the base and on the device."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 
-from data_pipeline.corpora import locate_in
+from data_pipeline.corpora import is_from_a_chat, locate_in
 from data_pipeline.errors import UserError
 from data_pipeline.phrases import rich_in_set_phrases
+from mpdl_jax.runs.begun import is_same_base
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Config, samples
 from mpdl_jax.settings.loading import CONFIG, Flat, flatten, load_config, preset_names, with_overrides
@@ -21,24 +21,21 @@ def own_recipe(
 ) -> tuple[str, Flat]:
     """The preset, and the settings that go over it. `routed` says that a variant will need that form."""
     typed = before_the_recipe(overrides)
-    if not (files := typed.data.style_text or typed.data.transfer or typed.data.speaker):
+    if not (typed.data.style_text or typed.data.transfer or typed.data.speaker):
         raise UserError(
             f"Name a preset ({', '.join(preset_names())}), a config file, or your own text with --style-text FILE."
         )
-    name = (
-        re.sub(r"[^\w+-]+", "_", typed.data.speaker or Path(files[-1]).name.split(".")[0]).strip("_+-")[:50] or "mine"
-    )
-    style = "styled" if name in ("s0", "everyday") else name
-    overrides = {"name": name, "data.styles": ["everyday", style]} | overrides
+    overrides = {"name": typed.data.own_name} | overrides
     if not samples(typed.generation.reply):  # Then there is nothing to rerank.
         overrides = {"generation.rerank": 1} | overrides
-    if typed.generation.reply.beams > 1:
-        overrides = {"generation.reply.soft_max_tokens": 0} | overrides
     device = 0 if on_a_cpu() else 1
     folder = folder_of(before_the_recipe(overrides))
     stored = flatten(RunFolder.open(folder).config.model_dump()) if (folder / CONFIG).is_file() else {}
+    if "data.styles" not in overrides:
+        overrides = overrides | {"data.styles": stored.get("data.styles") or _style_names(typed)}
+        typed = before_the_recipe(overrides)
     # A run keeps its recipe, whatever the device or the release is now.
-    if stored and not _names_another_base(overrides, stored):
+    if stored and is_same_base((stored | overrides)["model.base"], stored["model.base"]):
         preset = min(
             (pair[kind] for kind in (device, 1 - device) for pair in ((GPT2,) if routed else (CHAT, PHRASES, GPT2))),
             key=lambda preset: len(flatten(load_config(preset, overrides).model_dump()).items() - stored.items()),
@@ -63,10 +60,11 @@ def other_recipes(preset: str) -> list[str]:
     return [other for other in possible if other != preset]
 
 
-def _names_another_base(overrides: Flat, stored: Flat) -> bool:
-    """A run stores a local base by its absolute path."""
-    base = (stored | overrides)["model.base"]
-    return Path(base).resolve() != Path(stored["model.base"]).resolve()
+def _style_names(typed: Config) -> tuple[str, str]:
+    """The name goes into all that is shared, so a chat's file or speaker does not give it."""
+    name = typed.data.own_name
+    named = typed.data.model_copy(update={"styles": ("everyday", name)})
+    return "everyday", "styled" if name in ("s0", "everyday") or is_from_a_chat(named, data_folder(typed)) else name
 
 
 def _has_set_phrases(typed: Config) -> bool:

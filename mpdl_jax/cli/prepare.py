@@ -60,10 +60,12 @@ def _fetch(config: Config, scored: bool) -> "PreparedData":
     from data_pipeline.prepare import find_sources
     from data_pipeline.prepare import prepare as prepare_data
     from mpdl_jax.models.pretrained import load_architecture, load_tokenizer, locate_model
+    from mpdl_jax.training.start import fitted
 
     find_sources(config.data, data_folder(config))
     architecture = load_architecture(config.model.base)
     tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
+    config = fitted(config, architecture, tokenizer)
     locate_model(config.model.base)
     if scored:
         fetch_judges(config, architecture)

@@ -1,7 +1,7 @@
 """The options that say how a file is read, which `data` and the train options share."""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -26,6 +26,10 @@ Header = Annotated[bool | None, _option("Whether the first row names the columns
 Layout = Annotated[LayoutName | None, _option("What kind of text a file is.")]
 Prose = Annotated[ProseName | None, _option("Which sentences of a book to take.")]
 Markup = Annotated[MarkupName | None, _option("What to do with tags in the text.")]
+Private = Annotated[
+    Literal["drop", "keep"] | None,
+    _option("What to do with records that hold a password, a phone number or the like; by default drop."),
+]
 
 
 def reading_settings(given: dict[str, Any], typed: Flat) -> Flat:

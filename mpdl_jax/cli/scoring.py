@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from data_pipeline.errors import UserError
+from data_pipeline.storage import local_path
 from mpdl_jax.cli.systems import LineStyle, Prefix, Test, name_systems, read_systems
-from mpdl_jax.cli.train_options import PAIR, Files, StyleNames
+from mpdl_jax.cli.train_options import PAIR, Files, StyleNames, with_options
 from mpdl_jax.cli.use import StepOption
 from mpdl_jax.inference.settings import scoring_changes
 from mpdl_jax.runs.folder import MANIFEST, RunFolder, data_folder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import Flat, parse_assignments, with_overrides
+from mpdl_jax.settings.loading import Flat, merged, parse_assignments, with_overrides
 from mpdl_jax.terminal import err, out, printable, warn
 
 if TYPE_CHECKING:
@@ -51,12 +52,11 @@ def evaluate(
 ) -> None:
     """Score a run on its test set, or score anyone's predictions. With both, the run lends its judges and test file."""
     if run is not None and not (predictions or transfer or base_model or style or styles):
-        changes = allowed_changes(assignments, data_dir) | ({"data.test": test.split(PAIR)} if test else {})
-        from mpdl_jax.runs.backup import backed_up_after, restore
+        changes = merged(allowed_changes(assignments, data_dir), {"data.test": test.split(PAIR)} if test else {})
+        from mpdl_jax.runs.backup import backed_up_after, claimed_backup
 
-        if backup:
-            restore(backup, run, RunFolder.open(run).config)
-        with backed_up_after(run, backup):
+        opened, backup = RunFolder.open(run), backup and local_path(backup, "--backup")
+        with claimed_backup(backup, opened.path, opened.config), backed_up_after(opened.path, backup):
             return score_run(run, changes, as_json, step)
     if step or backup or predictions is None:
         raise UserError(
@@ -151,7 +151,7 @@ def _warn_of_differences(evaluated: Evaluated) -> None:
 
 
 def allowed_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
-    return scoring_changes(parse_assignments(assignments or ()) | ({"machine.data_dir": data_dir} if data_dir else {}))
+    return scoring_changes(with_options(assignments, {"machine.data_dir": data_dir} if data_dir else {}))
 
 
 def _judge_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:

@@ -8,15 +8,17 @@ from typing import Annotated
 from typer import Exit, Option
 
 from data_pipeline.errors import UserError
+from data_pipeline.storage import local_path
 from mpdl_jax.cli.cluster_options import Automatic, Coordinator, Processes, ProcessId, require_all_or_none
 from mpdl_jax.cli.extension import load_extension
 from mpdl_jax.cli.prepare import fetch_judges
 from mpdl_jax.cli.scoring import score_run
 from mpdl_jax.cli.train_options import Source, TrainOptions, choose_config, with_train_options
-from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runs.begun import as_begun
+from mpdl_jax.runs.folder import RunFolder, out_folder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import Flat, flatten
-from mpdl_jax.terminal import err, printable, warn
+from mpdl_jax.settings.loading import Flat, flatten, given_keys
+from mpdl_jax.terminal import err, printable, silenced, warn
 
 
 @with_train_options
@@ -42,12 +44,13 @@ def train(
     require_all_or_none(coordinator, processes, process_id)
     if backup and (cluster or coordinator):
         raise UserError("--backup is for one process. On a cluster, point --out at the shared file system.")
+    backup = backup and local_path(backup, "--backup")
     # Before the slow imports, so that mistakes show at once.
     config = choose_config(source, options, variant or (), backup) if source else None
 
     import jax
 
-    from mpdl_jax.runs.backup import backed_up_after
+    from mpdl_jax.runs.backup import backed_up_after, claimed_backup
     from mpdl_jax.runtime import process
     from mpdl_jax.runtime.cluster import Cluster, leave_and_score
     from mpdl_jax.training import loop
@@ -55,7 +58,9 @@ def train(
 
     process.start(Cluster(coordinator, processes, process_id) if cluster or coordinator else None)
     config = config or choose_config(None, options, variant or (), backup)
-    algorithm, callbacks = load_extension(extend, config) if extend else (None, [])
+    algorithm, callbacks = (
+        load_extension(extend, as_begun(config, out_folder(config), backup)) if extend else (None, [])
+    )
     spare_steps = config.training.steps - config.method.freeze_steps
     # Stopping unscored exactly at the freeze is how that stage is trained by itself.
     if (
@@ -67,32 +72,29 @@ def train(
             f"The dual stage starts after step {config.method.freeze_steps}, so this run has none. "
             "Lower --freeze-steps."
         )
-    try:
-        folder = loop.train(
-            config,
-            algorithm,
-            callbacks,
-            profile=profile,
-            check=None if options.no_eval else fetch_judges,
-            backup=backup,
-        )
-    except loop.Stopped as stopped:
-        raise Exit(128 + stopped.signal_number) from None
-    if jax.process_index() > 0:
-        return
-    changes = {} if options.no_eval else _scoring_changes(folder, resolve(config))
-    if jax.process_count() > 1 and not options.no_eval:
-        settings = [f"--set={key}={json.dumps(value)}" for key, value in changes.items()]
-        leave_and_score(folder, settings + [f"--backup={backup}"] * bool(backup))
-    with backed_up_after(folder, backup):
-        if not options.no_eval:
-            _score(folder, changes)
+    with silenced():  # Training says it.
+        resolved = resolve(config)
+    with claimed_backup(backup, out_folder(config), resolved):
+        try:
+            check = None if options.no_eval else fetch_judges
+            folder = loop.train(config, algorithm, callbacks, profile=profile, check=check, backup=backup)
+        except loop.Stopped as stopped:
+            raise Exit(128 + stopped.signal_number) from None
+        if jax.process_index() > 0:
+            return
+        changes = {} if options.no_eval else _scoring_changes(folder, resolved)
+        if jax.process_count() > 1 and not options.no_eval:
+            leave_and_score(folder, [f"--set={key}={json.dumps(value)}" for key, value in changes.items()])
+        with backed_up_after(folder, backup):
+            if not options.no_eval:
+                _score(folder, changes)
 
 
 def _scoring_changes(folder: Path, config: Config) -> Flat:
     """Where the command differs from a run that was already finished."""
-    stored, given = flatten(RunFolder.open(folder).config.model_dump()), flatten(config.model_dump())
+    stored, given = flatten(RunFolder.open(folder).config.model_dump()), flatten(as_begun(config, folder).model_dump())
     keys = [key for key in given if key.startswith(("generation.", "evaluation.", "data.test", "data.reading.test."))]
+    keys += {"machine.compute_type"}.intersection(given_keys(config))
     if changes := {key: given[key] for key in keys if given[key] != stored[key]}:
         err.print(
             printable(

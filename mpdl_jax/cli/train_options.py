@@ -1,6 +1,7 @@
 """The train options, which `train`, `prepare` and the experiments share, and the config that they make."""
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
@@ -12,7 +13,7 @@ from typer import Argument, Option
 from data_pipeline.corpora import describe_missing, sources_of, wanted_files
 from data_pipeline.spec import Reading
 from mpdl_jax.cli.own_recipe import before_the_recipe, own_recipe
-from mpdl_jax.cli.reading_options import Columns, Header, Layout, Markup, Prose, SpeakerName, reading_settings
+from mpdl_jax.cli.reading_options import Columns, Header, Layout, Markup, Private, Prose, SpeakerName, reading_settings
 from mpdl_jax.runs.folder import RunFolder, data_folder, format_1_config, out_folder, preset_as_begun
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import (
@@ -20,6 +21,7 @@ from mpdl_jax.settings.loading import (
     SOURCES,
     Flat,
     load_config,
+    merged,
     out_path,
     parse_assignments,
     preset_names,
@@ -50,6 +52,7 @@ KEYS = {
     "test": "data.test",
     "styles": "data.styles",
     "speaker": "data.speaker",
+    "private": "data.private",
 }
 
 
@@ -77,6 +80,7 @@ class TrainOptions:
     layout: Layout = None
     prose: Prose = None
     markup: Markup = None
+    private: Private = None
     no_eval: Annotated[bool, Option("--no-eval", help="Leave out the scores and the report.")] = False
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, by dotted key.")
@@ -86,9 +90,17 @@ class TrainOptions:
     def overrides(self) -> Flat:
         given = {key: getattr(self, name) for name, key in KEYS.items() if getattr(self, name) is not None}
         given |= {key: value.split(PAIR) for key, value in given.items() if key in SOURCES}
-        typed = parse_assignments(self.assignments or ()) | given
+        typed = with_options(self.assignments, given)
         reading = {key: getattr(self, key) for key in Reading.model_fields if getattr(self, key) is not None}
-        return typed | reading_settings(reading, typed)
+        return merged(typed, reading_settings(reading, typed))
+
+
+def with_options(assignments: Sequence[str] | None, given: Flat) -> Flat:
+    """What `--set` was given, with the options that stand for a key. Only the environment's value gives way."""
+    assigned = parse_assignments(assignments or ())
+    if "machine.data_dir" in assigned and given.get("machine.data_dir") == os.environ.get("MPDL_DATA_DIR"):
+        given = {key: value for key, value in given.items() if key != "machine.data_dir"}
+    return merged(assigned, given)
 
 
 def with_train_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from data_pipeline.errors import UserError
-from mpdl_jax.cli.streams import print_each, read_chunks, typed_lines
+from data_pipeline.storage import local_path
+from mpdl_jax.cli.streams import print_each, read_lines, typed_lines
 from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Decoding
-from mpdl_jax.terminal import err, out, printable, warn
+from mpdl_jax.terminal import err, out, printable, printable_lines, warn
 
 if TYPE_CHECKING:
     from mpdl_jax.inference.generator import Generator
@@ -27,6 +28,9 @@ Beam = Annotated[int | None, Option(min=1, help="Beam search with N beams.")]
 Temperature = Annotated[float | None, Option(help="Of sampling.")]
 Strength = Annotated[float | None, Option(help="For the target style: 0 is S0, 1 is S1, and more is stronger.")]
 Rerank = Annotated[int | None, Option(min=1, help="Sample N replies and keep the best.")]
+MaxTokens = Annotated[
+    int | None, Option(min=1, metavar="N", help="Stop a text that the model has not ended by then; by default 512.")
+]
 StepOption = Annotated[str | None, Option(metavar="N|best", help="A kept checkpoint; by default the newest.")]
 Persona = Annotated[str | None, Option(metavar="TEXT", help="On a chat base: a line that says who replies.")]
 Seed = Annotated[int, Option(min=0, help="Of sampling.")]
@@ -43,6 +47,7 @@ def generate(
     temperature: Temperature = None,
     strength: Strength = None,
     rerank: Rerank = None,
+    max_tokens: MaxTokens = None,
     seed: Seed = 0,
     step: StepOption = None,
     persona: Persona = None,
@@ -50,13 +55,10 @@ def generate(
     """Reply to each line."""
     folder = RunFolder.open(run).with_persona(persona)
     decoding = _decoding(folder.config.generation.reply, greedy, top_k, top_p, beam, temperature)
-    settings = generation_with(folder.config, reply=decoding, strength=strength, rerank=rerank)
-    index, chunks, generator = (
-        folder.config.style_index(style),
-        read_chunks(input_file),
-        open_generator(folder, step),
-    )
-    print_each(chunks, lambda lines, first: generator.reply(lines, index, settings, seed, first))
+    settings = generation_with(folder.config, reply=decoding, strength=strength, rerank=rerank, max_tokens=max_tokens)
+    index, lines = folder.config.style_index(style), read_lines(input_file)
+    reply = open_generator(folder, step).reply
+    print_each(lines, lambda some, first: reply(some, index, settings, seed, first).reported(settings, first))
 
 
 def rewrite(
@@ -69,19 +71,17 @@ def rewrite(
     beam: Beam = None,
     temperature: Temperature = None,
     strength: Strength = None,
+    max_tokens: MaxTokens = None,
     seed: Seed = 0,
     step: StepOption = None,
 ) -> None:
-    """Say each line in a style."""
+    """Say each line in a style, a sentence at a time."""
     folder = RunFolder.open(run)
     decoding = _decoding(folder.config.generation.rewrite, greedy, top_k, top_p, beam, temperature)
-    settings = generation_with(folder.config, rewrite=decoding, strength=strength)
-    index, chunks, generator = (
-        folder.config.style_index(style),
-        read_chunks(input_file),
-        open_generator(folder, step),
-    )
-    print_each(chunks, lambda lines, first: generator.rewrite(lines, index, settings, seed, first))
+    settings = generation_with(folder.config, rewrite=decoding, strength=strength, max_tokens=max_tokens)
+    index, lines = folder.config.style_index(style), read_lines(input_file)
+    say = open_generator(folder, step).rewrite
+    print_each(lines, lambda some, first: say(some, index, settings, seed, first).reported(settings, first))
 
 
 def chat(
@@ -89,6 +89,7 @@ def chat(
     style: Style = "s1",
     strength: Strength = None,
     rerank: Rerank = None,
+    max_tokens: MaxTokens = None,
     seed: Seed = 0,
     step: StepOption = None,
     persona: Persona = None,
@@ -98,13 +99,14 @@ def chat(
     names, index, settings = (
         folder.config.data.styles,
         folder.config.style_index(style),
-        generation_with(folder.config, strength=strength, rerank=rerank),
+        generation_with(folder.config, strength=strength, rerank=rerank, max_tokens=max_tokens),
     )
     generator, usage = (
         open_generator(folder, step),
         f"Commands: /style {'|'.join(names)}, /strength NUMBER, /new, /quit",
     )
     from mpdl_jax.inference.chat import answer, remembered
+    from mpdl_jax.inference.generator import at_limit
 
     err.print(printable(usage))
     turns: list[str] = []
@@ -116,15 +118,20 @@ def chat(
             if command == "/style":
                 index = folder.config.style_index(argument.strip()) if argument else 1 - index
             elif command == "/strength":
-                settings = generation_with(folder.config, strength=argument.strip(), rerank=rerank)
+                settings = generation_with(
+                    folder.config, strength=argument.strip(), rerank=rerank, max_tokens=max_tokens
+                )
             elif command == "/new":
                 turns = []
             elif command.startswith("/"):
                 err.print(printable(usage))
             elif command:
                 asked = remembered(generator, turns, line)
-                turns = [*asked, answer(generator, asked, index, settings, seed, number)]
-                out.print(printable(f"{names[index]}: {turns[-1]}"))
+                reply, finished = answer(generator, asked, index, settings, seed, number)
+                turns = [*asked, reply]
+                out.print(printable_lines(f"{names[index]}: {reply}"))
+                if not finished:
+                    warn(f"This reply stops short {at_limit(settings)}")
         except UserError as error:
             err.print(printable(str(error)))
 
@@ -157,15 +164,16 @@ def export(
     step: StepOption = None,
     persona: Persona = None,
     kind: Annotated[
-        Literal["transformers", "gguf"], Option("--format", help="GGUF is for llama.cpp and Ollama.")
-    ] = "transformers",
+        Literal["transformers", "gguf"] | None,
+        Option("--format", help="GGUF is for llama.cpp and Ollama, and is the default for a PATH that ends in .gguf."),
+    ] = None,
     bits: Annotated[int | None, Option(metavar="16|8", help="Of a GGUF file's weights; by default 16.")] = None,
 ) -> None:
     """Write one style as a plain model, for transformers, llama.cpp or Ollama."""
+    folder = local_path(folder, "PATH")
+    kind = kind or ("gguf" if folder.suffix.lower() == ".gguf" else "transformers")
     if bits is not None and (kind != "gguf" or bits not in (16, 8)):
         raise UserError("--bits takes 16 or 8, and goes with --format gguf.")
-    if folder.suffix == ".gguf" and kind != "gguf":
-        warn(f"{folder} will be a folder for transformers. For a GGUF file, add --format gguf.")
     from mpdl_jax.inference.export.folder import export_folder
     from mpdl_jax.inference.export.gguf_file import export_gguf
     from mpdl_jax.method.mappings import BACKWARD, FORWARD, REPLY, REWRITE, Mapping

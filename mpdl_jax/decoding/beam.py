@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mpdl_jax.decoding.loop import Advance, Text, TokenLoop, forbid, forbidden
+from mpdl_jax.decoding.loop import BROKEN, Advance, Text, TokenLoop, are_finite, forbid, forbidden
 from mpdl_jax.decoding.sampling import take_rows
 from mpdl_jax.decoding.top_k import top_k
 from mpdl_jax.settings.config import Decoding
@@ -18,6 +18,7 @@ class Search(NamedTuple):
     log_probs: Float[Array, "rows beams"]
     best_tokens: Int[Array, "rows steps"]
     best_scores: Float[Array, " rows"]
+    broken: Bool[Array, " rows"]
     cache: Any
 
 
@@ -27,6 +28,7 @@ def beam_search(
     """The finished text with the highest log-probability / length^length_penalty, the end token counted.
 
     At every step each beam may end there, and the likeliest continuations that do not end go on.
+    If one that goes on still leads at `max_tokens`, it is the text, and unfinished.
     """
     rows, beams = len(wanted), settings.beams
     first_beams, ends = jnp.arange(rows) * beams, jnp.array(loop.ends)
@@ -43,6 +45,7 @@ def beam_search(
         step = search.step
         last = jnp.where(step == 0, loop.end_id, search.tokens[:, step - 1])
         logits, cache = advance(last, search.cache, step)
+        broken = search.broken | (~are_finite(logits).reshape(rows, beams)[:, 0] & (step <= loop.max_tokens))
         log_probs = forbid(jax.nn.log_softmax(logits), forbidden(search.tokens, step, settings, loop.ends))
         totals = search.log_probs[..., None] + log_probs.reshape(rows, beams, -1)
 
@@ -56,11 +59,13 @@ def beam_search(
         kept, choices = top_k(going_on, beams, loop.platform.top_k_blocks)
         parents, chosen = jnp.divmod(choices, logits.shape[1])
         tokens, cache = take_rows((search.tokens, cache), (first_beams[:, None] + parents).ravel())
-        return Search(step + 1, tokens.at[:, step].set(chosen.ravel()), kept, best_tokens, best_scores, cache)
+        return Search(step + 1, tokens.at[:, step].set(chosen.ravel()), kept, best_tokens, best_scores, broken, cache)
 
     empty = jnp.full((rows, loop.steps), loop.end_id)
     tokens, cache = take_rows((empty, cache), jnp.repeat(jnp.arange(rows), beams))
     log_probs = jnp.full((rows, beams), -jnp.inf).at[:, 0].set(0)
-    end = loop.run(going, extend, Search(jnp.int32(0), tokens, log_probs, empty, jnp.full(rows, -jnp.inf), cache))
-    found = jnp.where(jnp.isfinite(end.best_scores)[:, None], end.best_tokens, end.tokens[first_beams])
-    return loop.text(jnp.where(wanted[:, None], found, empty))
+    first = Search(jnp.int32(0), tokens, log_probs, empty, jnp.full(rows, -jnp.inf), jnp.zeros(rows, bool), cache)
+    end = loop.run(going, extend, first)
+    leads = (end.step > loop.max_tokens) & (normalized(end.log_probs[:, 0], end.step) > end.best_scores)
+    found = jnp.where((jnp.isfinite(end.best_scores) & ~leads)[:, None], end.best_tokens, end.tokens[first_beams])
+    return loop.text(jnp.where(wanted[:, None], jnp.where(end.broken[:, None], BROKEN, found), empty))

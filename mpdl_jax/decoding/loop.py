@@ -12,6 +12,7 @@ from mpdl_jax.runtime.platform import CPU, Platform
 from mpdl_jax.settings.config import Decoding
 
 NO_TOKEN = 2**30  # Beyond any vocabulary.
+BROKEN = -1  # Stands where the logits were not finite.
 Carry = TypeVar("Carry")
 Logits = Float[Array, "rows vocabulary"]
 # (last tokens, cache, step) -> (logits, cache). To shed rows or search beams, all its arrays must start with rows.
@@ -43,7 +44,14 @@ class TokenLoop(NamedTuple):
 
     def text(self, tokens: Int[Array, "rows steps"]) -> Text:
         lengths = jnp.cumprod(tokens[:, : self.max_tokens + 1] != self.end_id, 1).sum(1)
-        return Text(tokens[:, : self.max_tokens], jnp.minimum(lengths, self.max_tokens), lengths <= self.max_tokens)
+        whole = (tokens[:, : self.max_tokens + 1] != BROKEN).all(1)
+        kept = jnp.where(whole[:, None], tokens[:, : self.max_tokens], self.end_id)
+        return Text(kept, jnp.minimum(lengths, self.max_tokens) * whole, (lengths <= self.max_tokens) & whole)
+
+
+def are_finite(logits: Logits) -> Bool[Array, " rows"]:
+    """The padding's -inf is allowed. A vectorised maximum can lose a NaN, and a comparison cannot."""
+    return (logits < jnp.inf).all(1)
 
 
 def forbidden(
@@ -63,6 +71,7 @@ def forbidden(
 def has_said_enough(
     last: Int[Array, " rows"], step: Int[Array, ""], soft_max_tokens: Int[Array, " rows"], loop: TokenLoop
 ) -> Bool[Array, " rows"]:
+    """For the chains, which must stay on the device. Replies have the exact rule of inference/soft_limit.py."""
     return (soft_max_tokens > 0) & (step >= soft_max_tokens) & jnp.isin(last, jnp.array(loop.sentence_ends, int))
 
 

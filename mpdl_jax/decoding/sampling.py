@@ -7,7 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from mpdl_jax.decoding.loop import NO_TOKEN, Advance, Logits, Text, TokenLoop, forbid, forbidden, has_said_enough
+from mpdl_jax.decoding.loop import (
+    BROKEN,
+    NO_TOKEN,
+    Advance,
+    Logits,
+    Text,
+    TokenLoop,
+    are_finite,
+    forbid,
+    forbidden,
+    has_said_enough,
+)
 from mpdl_jax.decoding.top_k import top_k
 from mpdl_jax.settings.config import Decoding
 
@@ -41,6 +52,7 @@ def sample(
         step, live = state
         last = jnp.where(step == 0, loop.end_id, live.tokens[:, step - 1])
         logits, cache = advance(last, live.cache, step)
+        broken = ~are_finite(logits) & ~live.done
         own = live.origins // (len(keys) // len(settings))
         logits = forbid(logits, _forbidden_by_group(live.tokens, step, own, settings, loop.ends))
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(live.keys, step)
@@ -50,8 +62,8 @@ def sample(
             limits := [group.soft_max_tokens and max(group.soft_max_tokens, group.min_tokens) for group in settings]
         ):
             ended |= has_said_enough(last, step, jnp.array(limits)[own], loop)
-        chosen = jnp.where(ended, loop.end_id, chosen)
-        done = (chosen == loop.end_id) | (step >= loop.max_tokens)
+        chosen = jnp.where(broken, BROKEN, jnp.where(ended, loop.end_id, chosen))
+        done = broken | (chosen == loop.end_id) | (step >= loop.max_tokens)
         return step + 1, live._replace(tokens=live.tokens.at[:, step].set(chosen), done=done, cache=cache)
 
     tokens = jnp.full((len(keys), loop.steps), loop.end_id)

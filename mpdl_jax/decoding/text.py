@@ -14,6 +14,11 @@ class Text(NamedTuple):
     lengths: Int[Array, " rows"]
     finished: Bool[Array, " rows"]  # False where the model had not stopped by `max_tokens`.
 
+    @property
+    def broken(self) -> Bool[Array, " rows"]:
+        """Where the logits were not finite. No other text is both empty and unfinished."""
+        return (self.lengths == 0) & ~self.finished
+
 
 def as_text(sentences: Sequence[Tokens], rows: int, width: int, end_id: int) -> Text:
     """On the host, with empty rows up to `rows`."""

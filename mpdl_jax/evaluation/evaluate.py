@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,7 +21,7 @@ from mpdl_jax.inference.probe import Probe
 from mpdl_jax.method.mappings import FORWARD, REPLY, Mapping
 from mpdl_jax.runs.folder import notices
 from mpdl_jax.runs.results import PREDICTIONS, REPLIES, origin, store_results
-from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.config import Config, Generation
 from mpdl_jax.terminal import err
 
 PROMPTED_NOTICE = "These replies come from the untrained base under a prompt, not from the trained model."
@@ -38,11 +38,16 @@ class Evaluated:
 def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
     run, config = generator.weights.run, generator.weights.run.config
     scorer = scorer_for_run(run, data)
-    rows = answer(
-        cases(data, config),
-        lambda contexts, style: generator.reply(contexts, style, config.generation, config.seed),
-    )
-    scores = scorer.scores(rows)
+    generator, settings = as_scored(generator)
+    cut = {}
+
+    def reply(contexts: Sequence[str], style: int) -> list[str]:
+        texts, finished = generator.reply(contexts, style, settings, config.seed)
+        cut[f"s{style}"] = int((~finished).sum())
+        return texts
+
+    rows = answer(cases(data, config), reply)
+    scores: Scores = scorer.scores(rows) | {"cut_replies": cut}
     trained = not config.generation.prompted  # The rest scores the towers, which a prompted base does not use.
     for style in STYLES if trained else ():
         if not (style and config.method.dual == "none") and (perplexity := _perplexity(generator, rows, style)):
@@ -51,7 +56,20 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
         scores["rewrite"] = rewrite_scores(generator, scorer, data, STYLES)
     scores |= describe(run.path, config, data, generator.weights.step)
     scores["notices"] += map(str, run.manifest.changes) if trained else [PROMPTED_NOTICE]
+    if any(cut.values()):
+        scores["notices"].append(
+            f"{sum(cut.values()):,} replies stop short at the limit of {settings.max_tokens} tokens."
+        )
     return Evaluated(scores, rows)
+
+
+def as_scored(generator: Generator) -> tuple[Generator, Generation]:
+    """As users get it, unless the run is scored at the protocol's length."""
+    config = generator.weights.run.config
+    if config.evaluation.max_tokens is None:
+        return generator, config.generation
+    settings = config.generation.model_copy(update={"max_tokens": config.evaluation.max_tokens})
+    return replace(generator, by_sentence=False), settings
 
 
 def write_results(run: Path, config: Config, evaluated: Evaluated) -> Evaluated:
@@ -64,12 +82,14 @@ def write_results(run: Path, config: Config, evaluated: Evaluated) -> Evaluated:
 
 def describe(run: Path, config: Config, data: PreparedData, step: int) -> Scores:
     tested = config.evaluation.split == "test" and bool(data.test)
+    overlaps = data.overlaps if config.evaluation.split == "test" else ()
     return {
         "styles": list(config.data.styles),
         "split": "test" if tested else "validation",
         **origin(run, config, data, step),
         "sample": bool(notices(config)),
-        "notices": notices(config),
+        "notices": [*notices(config), *map(str, overlaps)],
+        "overlaps": [overlap._asdict() for overlap in overlaps],
         "published": published_scores(config, data),
     }
 
@@ -110,7 +130,7 @@ def _perplexity(generator: Generator, rows: list[Row], style: int) -> float | No
 
 
 def rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData, styles: Sequence[int]) -> Scores:
-    run, scores = generator.weights.run, {}
+    run, scores, (generator, settings) = generator.weights.run, {}, as_scored(generator)
     held_out = [side.texts() for side in (data.validation.transfer_s0, data.validation.transfer_s1)]
     for style in styles:
         tested = run.config.evaluation.split == "test" and data.rewrite_test[style]
@@ -121,8 +141,9 @@ def rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData, sty
             continue
         err.print(f"Rewriting {len(pairs):,} texts into S{style}.")
         sources, references = zip(*pairs, strict=True)
-        rewritten = generator.rewrite(sources, style, run.config.generation, run.config.seed)
-        found: Scores = {"texts": len(pairs), "split": "test" if tested else "validation"}
+        made = generator.rewrite(sources, style, settings, run.config.seed)
+        rewritten, cut = made.reported(settings), int((~made.finished).sum())
+        found: Scores = {"texts": len(pairs), "cut": cut, "split": "test" if tested else "validation"}
         for name, texts in (("bleu", rewritten), ("bleu_of_copying", sources)):
             bleu, found["signature"] = metrics.sacrebleu(texts, references, lowercase=True)
             found[name] = round(float(bleu(np.ones((1, len(pairs))))[0]), 3)

@@ -54,7 +54,7 @@ def plot(path: Path, x_label: str, y_label: str) -> Iterator[Axes]:
 def plot_losses(path: Path, log: Log) -> None:
     with plot(path, "step", "loss, both directions") as axes:
         own = {name: name for name in logged_names(log, "loss_") if name not in (*LOSSES, "discriminator")}
-        for color, (name, label) in enumerate((LOSSES | own).items()):
+        for color, (name, label) in enumerate((LOSSES | own | {"style": "style text"}).items()):
             _curve(axes, log, f"loss_{name}", label, f"C{color}")
             if points := _points(log, f"validation_{name}"):
                 axes.plot(

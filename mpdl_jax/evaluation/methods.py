@@ -46,9 +46,11 @@ def methods_table(run: RunFolder) -> Table:
         **_dual_stage(config),
         "Decoding of replies": _decoding(generation.reply)
         + f", the best of {generation.rerank} by the reranker" * (generation.rerank > 1)
+        + ", without D_ỹ" * (generation.rerank > 1 and not method.use_dy)
         + ", without its backward tower" * (generation.rerank > 1 and not generation.rerank_backward)
         + f", at style strength {generation.strength:g}" * (generation.strength != 1),
         "Decoding of rewrites": _decoding(generation.rewrite),
+        "Longest text": f"{config.evaluation.max_tokens or generation.max_tokens} tokens",
         "Libraries": ", ".join(f"{name} {version}" for name, version in run.manifest.versions.items()),
     }
     return Table("For a methods section", ["setting", "value"], [[k, str(v)] for k, v in rows.items() if v])

@@ -9,7 +9,7 @@ from pathlib import Path
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
 from data_pipeline.readers.delimited import guess_separator, read_rows
-from data_pipeline.storage import write_text
+from data_pipeline.storage import local_path, write_text
 from mpdl_jax.terminal import printable
 
 # A formula, or what a spreadsheet would turn into a number, a date or a truth value.
@@ -27,7 +27,7 @@ def from_cell(cell: str) -> str:
 
 def require_new(*paths: Path) -> None:
     for path in paths:
-        if path.exists():
+        if local_path(path, "--out").exists():
             raise UserError(f"{path} exists, and may hold someone's work. Name a new file.")
 
 

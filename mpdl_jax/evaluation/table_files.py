@@ -5,14 +5,17 @@ import io
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from data_pipeline.errors import UserError
-from data_pipeline.storage import read_json, set_aside, write_text
+from data_pipeline.storage import local_path, read_json, set_aside, write_text
 from mpdl_jax.evaluation.comparison import Comparison, with_spread
 from mpdl_jax.evaluation.sheets import as_cell
 from mpdl_jax.evaluation.significance import mark
 from mpdl_jax.evaluation.tables import Table, number
+from mpdl_jax.runs.sharing import without_folders
 from mpdl_jax.terminal import err, printable
 
 SUFFIXES = ("md", "tex", "csv", "json")
@@ -33,7 +36,7 @@ _LATEX = {
 
 def table_paths(prefix: Path) -> list[Path]:
     """Refuses to take over files that are no table of ours, such as the paper itself."""
-    if prefix.is_dir():
+    if local_path(prefix, "--out").is_dir():
         raise UserError(f"{prefix} is a folder. --out takes the start of the files' names, such as {prefix / 'table'}.")
     paths = [prefix.with_name(f"{prefix.name}.{suffix}") for suffix in SUFFIXES]
     if (taken := [path for path in paths if path.exists()]) and not _is_table(paths[-1]):
@@ -43,6 +46,9 @@ def table_paths(prefix: Path) -> list[Path]:
 
 def save(comparison: Comparison, prefix: Path, plots: Sequence[Path] = ()) -> None:
     """Other tables of that name are kept, and `plots` with them."""
+    comparison = replace(
+        comparison, origins=_without_folders(comparison.origins), notes=_without_folders(comparison.notes)
+    )
     content = comparison.figures | {
         "floors": comparison.beside,
         "made_from": comparison.origins,
@@ -58,6 +64,15 @@ def save(comparison: Comparison, prefix: Path, plots: Sequence[Path] = ()) -> No
     for path, text in reversed(documents.items()):  # The JSON vouches for the others.
         write_text(path, text)
     err.print(printable(f"Saved as {prefix}.md, .tex, .csv and .json."))
+
+
+def _without_folders(value: Any) -> Any:
+    """A table goes into a paper, where this machine's folders do not belong."""
+    if isinstance(value, dict):
+        return {key: _without_folders(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return without_folders(value) if isinstance(value, str) else value
 
 
 def markdown(comparison: Comparison) -> str:

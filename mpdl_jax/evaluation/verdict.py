@@ -8,7 +8,7 @@ from mpdl_jax.evaluation.figures import Log
 from mpdl_jax.evaluation.predictions import Row
 from mpdl_jax.evaluation.scoring import COLUMNS, Scores
 from mpdl_jax.evaluation.tables import number
-from mpdl_jax.runs.best import rank, validation_loss
+from mpdl_jax.runs.best import STYLE, rank, validation_loss
 from mpdl_jax.settings.config import Config, samples
 
 RELEVANT = 60  # People's replies on SDGC score 63.
@@ -147,10 +147,11 @@ def _training(step: int, log: Log, collapse: str | None, config: Config) -> Find
     if step <= dual_after:
         reason = f"Styled replies are trained only after step {dual_after}, and these are from step {step}."
         return Finding(TRAINING, "It has not begun on the style", "bad", reason, LONGER)
-    found = _held_out_loss(step, log, config)
-    if config.model.keep_base and not config.data.transfer and found.mood != "unknown":
-        limit = "With no --transfer file, that loss shows only how well the model guesses a message from its reply."
-        return found._replace(reason=f"{found.reason} {limit}")
+    with_style = [row for row in log if STYLE in row]
+    found = _held_out_loss(step, with_style or log, config)
+    if not (with_style or config.data.transfer) and found.mood != "unknown":
+        reason = "No style text was held out, so the held-out loss says nothing about the style."
+        return Finding(TRAINING, "Cannot tell", "unknown", reason)
     return found
 
 

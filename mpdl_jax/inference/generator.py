@@ -1,95 +1,105 @@
-"""Texts in, texts out, in batches of a few shapes. A row's text depends on the seed and its number alone."""
+"""Texts in, texts out. A text's result depends on the seed and its number alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
 from data_pipeline.errors import UserError
+from data_pipeline.sentences import split_sentences, split_to_fit, unframed
 from data_pipeline.template import Template
-from data_pipeline.tokenizer import Tokens
-from mpdl_jax.decoding.decoder import Decoder, Pass, row_keys
-from mpdl_jax.decoding.text import as_sentences
+from data_pipeline.tokenizer import Tokenizer, Tokens
+from mpdl_jax.decoding.decoder import row_keys
+from mpdl_jax.inference.batches import BatchDecoder, Decoded
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.prompted import prompted_template
 from mpdl_jax.inference.rerank import best_candidates
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import FORWARD, REPLY, REWRITE, S_TO_X, S_TO_Y, X_TO_Y, Mapping
-from mpdl_jax.models.incremental import Decodable
-from mpdl_jax.runtime.flat import flatten_modules
 from mpdl_jax.settings.config import Decoding, Generation
 from mpdl_jax.terminal import warn
 
-BATCH_ROWS = (4, 16, 64)
-WIDTH_STEP = 4  # Longer sources than training saw fall into widths that grow by this factor.
-MOST_POSITIONS = 2048  # Attention's memory grows with their square.
+LONG_SENTENCE = 64  # Tokens, or twice a training row. A longer one is always rewritten in parts.
+LEAST_KEPT = 0.75  # Of a long sentence's tokens. A shorter rewrite is made again, in parts.
 
 
-class Decoded(NamedTuple):
-    sentences: list[Tokens]
-    finished: Bool[np.ndarray, " rows"]
+class Generated(NamedTuple):
+    texts: list[str]
+    finished: Bool[np.ndarray, " texts"]  # False where the limit came before the model's end.
+
+    def reported(self, settings: Generation, first_row: int = 0) -> list[str]:
+        """The texts, after a warning if any of them is cut."""
+        if cut := int((~self.finished).sum()):
+            first = first_row + self.finished.argmin() + 1
+            which = f"{cut} texts, of which the first is text {first}, stop" if cut > 1 else f"Text {first} stops"
+            warn(f"{which} short {at_limit(settings)}")
+        return self.texts
 
 
-def batch_rows(max_tokens: int, width: int, beams: int) -> int:
-    """The largest batch for sources of this width. It bounds the cache's size."""
-    room = BATCH_ROWS[-1] * max_tokens // (width * beams)
-    return max(size for size in BATCH_ROWS if size <= max(room, BATCH_ROWS[0]))
+def at_limit(settings: Generation) -> str:
+    return (
+        f"at the limit of {settings.max_tokens} tokens, or of the model's positions. "
+        "--max-tokens, or max_tokens in Python, sets that limit."
+    )
 
 
 @dataclass(frozen=True)
 class Generator:
     weights: Weights
     prompted: Template | None = None  # If given, the untrained base decodes, under this template.
+    by_sentence: bool = True  # The paper's protocol rewrites each test text in one piece.
+
+    @cached_property
+    def batches(self) -> BatchDecoder:
+        return BatchDecoder(self.weights, self.prompted)
+
+    @property
+    def window(self) -> int:
+        return self.batches.window
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.weights.run.tokenizer
 
     def reply(
         self, contexts: Sequence[str | Sequence[str]], style: int, settings: Generation, seed: int, first_row: int = 0
-    ) -> list[str]:
+    ) -> Generated:
         if not contexts:
-            return []
+            return Generated([], np.ones(0, bool))
         if settings.prompted and not self.prompted:
             template = prompted_template(self.weights.run, (settings.prompt_s0, settings.prompt_s1)[style])
-            return Generator(self.weights, template).reply(contexts, style, settings, seed, first_row)
-        each = settings.rerank
+            return replace(self, prompted=template).reply(contexts, style, settings, seed, first_row)
+        each, strength, most = settings.rerank, style * settings.strength, settings.max_tokens
         sources = [source for source in self.encode(contexts, first_row) for _ in range(each)]
-        strength, rows = style * settings.strength, first_row * each
-        if style and self.weights.run.config.method.dual == "none" and not self.prompted:
-            everyday = self.decode(X_TO_Y, sources, settings.reply, seed, rows)  # The pipeline: x → y → ỹ.
-            rewriting = Mapping(FORWARD, REWRITE, strength)
-            replies, finished = self.decode(rewriting, everyday.sentences, settings.rewrite, seed, rows)
-            finished &= everyday.finished
-        else:
-            replies, finished = self.decode(Mapping(FORWARD, REPLY, strength), sources, settings.reply, seed, rows)
-        if each > 1:
-            last = self.weights.run.tokenizer.last_turns(sources)  # The backward tower learned to predict one turn.
-            best = best_candidates(Probe(self.weights), last, replies, finished, strength, settings)
-            replies = [replies[row] for row in best]
-        return self.weights.run.tokenizer.decode(replies)
+        rows = first_row * each + np.arange(len(sources))
+        is_pipeline = style and self.weights.run.config.method.dual == "none" and not self.prompted  # x → y → ỹ
+        mapping = X_TO_Y if is_pipeline else Mapping(FORWARD, REPLY, strength)
+        replies, finished = self.decode(mapping, sources, settings.reply, most, seed, rows)
+        texts = self.tokenizer.decode(replies)
+        if is_pipeline:
+            texts, whole = self._rewritten(Mapping(FORWARD, REWRITE, strength), texts, settings, seed, rows)
+            replies, finished = self.tokenizer.encode(texts), finished & whole
+        if each == 1:
+            return Generated(texts, finished)
+        last = self.tokenizer.last_turns(sources)  # The backward tower learned to predict one turn.
+        best = best_candidates(Probe(self.weights), last, replies, finished, strength, settings)
+        return Generated([texts[row] for row in best], finished[best])
 
     def rewrite(
         self, texts: Sequence[str], style: int, settings: Generation, seed: int, first_row: int = 0
-    ) -> list[str]:
+    ) -> Generated:
         if self.weights.run.config.method.transfer == "none":
             raise UserError("This run has method.transfer=none, so it never learned to rewrite. Use `generate`.")
         mapping = Mapping(FORWARD, REWRITE, settings.strength) if style else S_TO_Y
-        sources = self.encode(texts, first_row)
-        rewritten, finished = self.decode(mapping, sources, settings.rewrite, seed, first_row)
-        if settings.rewrite.beams > 1:  # Beam search always finds an end, if need be by leaving the rest unsaid.
-            finished &= np.array([len(source) <= self._decoder.max_tokens for source in sources], bool)
-        if not finished.all():
-            warn(
-                f"{(~finished).sum()} of {len(texts)} rewrites stop short at the run's limit of "
-                f"{self._decoder.max_tokens} tokens; "
-                f"the first is text {first_row + finished.argmin() + 1}."
-            )
-        return self.weights.run.tokenizer.decode(rewritten)
+        return self._rewritten(mapping, texts, settings, seed, first_row + np.arange(len(texts)))
 
     def guess_contexts(self, replies: Sequence[str], settings: Decoding, seed: int) -> list[str]:
-        guessed = self.decode(S_TO_X, self.encode(replies), settings, seed)
-        return self.weights.run.tokenizer.decode(guessed.sentences)
+        generation, rows = self.weights.run.config.generation, np.arange(len(replies))
+        guessed, finished = self.decode(S_TO_X, self.encode(replies), settings, generation.max_tokens, seed, rows)
+        return Generated(self.tokenizer.decode(guessed), finished).reported(generation)
 
     def encode(self, texts: Sequence[str | Sequence[str]], first_row: int = 0) -> list[Tokens]:
         """A text is one turn, or a conversation's."""
@@ -104,54 +114,68 @@ class Generator:
 
     def within_window(self, texts: Sequence[str | Sequence[str]]) -> list[tuple[Tokens, int]]:
         """Each as one source, with the number of its oldest turns that had to go."""
-        tokenizer, conversations = self.weights.run.tokenizer, list(map(_turns, texts))
-        encoded = iter(tokenizer.encode([turn.strip() for turns in conversations for turn in turns]))
-        return [tokenizer.join_latest([next(encoded) for _ in turns], self.window) for turns in conversations]
+        conversations = [[text] if isinstance(text, str) else text for text in texts]
+        encoded = iter(self.tokenizer.encode([turn.strip() for turns in conversations for turn in turns]))
+        return [self.tokenizer.join_latest([next(encoded) for _ in turns], self.window) for turns in conversations]
 
     def decode(
-        self, mapping: Mapping, sources: Sequence[Tokens], settings: Decoding, seed: int, first_row: int = 0
+        self,
+        mapping: Mapping,
+        sources: Sequence[Tokens],
+        settings: Decoding,
+        max_tokens: int,
+        seed: int,
+        rows: Int[np.ndarray, " sources"],
+        parts: Int[np.ndarray, " sources"] | int = 0,
     ) -> Decoded:
-        decoder, weights = self._decoder, self.weights
-        tower, base = flatten_modules(
-            (weights.untrained(self.prompted.prefix), None)
-            if self.prompted
-            else (weights.tower(mapping.tower), weights.base)
+        """A source's random draws depend on its row, and on which part of that row's text it is."""
+        keys = row_keys(seed, f"generate {mapping.tower} {mapping.operation}", 0, len(sources))
+        keys[:, 0] += np.asarray(parts, np.uint32)
+        keys[:, 1] = rows
+        return self.batches(mapping, sources, settings, keys, max_tokens)
+
+    def _rewritten(
+        self,
+        mapping: Mapping,
+        texts: Sequence[str],
+        settings: Generation,
+        seed: int,
+        rows: Int[np.ndarray, " texts"],
+        most: int | None = None,
+    ) -> Generated:
+        """A sentence at a time, as the model learned it. Line breaks, indents and lists' markers stay as they are."""
+        trained = self.weights.run.config.data.max_tokens
+        frames = (self._frames(text, most or max(2 * trained, LONG_SENTENCE)) for text in texts)
+        parts = [(row, place, *frame) for row, own in enumerate(frames) for place, frame in enumerate(own)]
+        results, finished = [""] * len(texts), np.ones(len(texts), bool)
+        if not parts:
+            return Generated(results, finished)
+        owners, places, _, words, _ = map(list, zip(*parts, strict=True))
+        sources = self.encode(words)
+        tokens, whole = self.decode(
+            mapping, sources, settings.rewrite, settings.max_tokens, seed, rows[owners], np.array(places)
         )
-        keys = row_keys(seed, f"generate {mapping.tower} {mapping.operation}", 0, len(sources), first_row)
-        widths = np.array([self._width(len(source)) for source in sources], int)
-        decoded = Decoded(list(sources), np.ones(len(sources), bool))
-        for width in np.unique(widths):
-            waiting = np.flatnonzero(widths == width)
-            most = batch_rows(decoder.max_tokens, width, settings.beams)
-            for chosen in np.split(waiting, range(most, len(waiting), most)):
-                rows = next(size for size in BATCH_ROWS if size >= len(chosen))
-                batch = decoder.put([sources[row] for row in chosen.tolist()], rows, width)
-                asked = Pass(tower, mapping.tag, batch, np.resize(keys[chosen], (rows, 2)), settings)
-                (text,) = jax.device_get(decoder(partial(Decodable, base=base), asked))
-                decoded.finished[chosen] = text.finished[: len(chosen)]
-                for row, sentence in zip(chosen, as_sentences(text), strict=False):
-                    decoded.sentences[row] = sentence
-        return decoded
+        made = self.tokenizer.decode(tokens)
+        # A model that meets a sentence beyond its training rows may leave the end unsaid.
+        lost = [
+            n for n, source in enumerate(sources) if trained < len(source) > len(tokens[n]) / LEAST_KEPT and whole[n]
+        ]
+        if lost and self.by_sentence and most is None:
+            again = self._rewritten(mapping, [words[n] for n in lost], settings, seed, rows[owners][lost], trained)
+            for n, text, ended in zip(lost, *again, strict=True):
+                made[n], whole[n] = text, ended
+        np.logical_and.at(finished, owners, whole)
+        for (row, _, before, old, after), new in zip(parts, made, strict=True):
+            if old and not new.strip() and self.by_sentence:
+                warn(f"The model made nothing of {old[:60]!r}, so that stays as it is.")
+                new = old
+            results[row] += before + new.strip() + after
+        return Generated(results, finished)
 
-    @cached_property
-    def _decoder(self) -> Decoder:
-        run = self.weights.run
-        template, ends = self.prompted or run.tokenizer.template, run.tokenizer.sentence_ends
-        return Decoder(self.weights.devices, template, run.config.data.max_tokens, sentence_ends=ends)
+    def _frames(self, text: str, most: int) -> list[tuple[str, str, str]]:
+        def fits(part: str) -> bool:
+            return len(self.tokenizer.encode([part])[0]) <= min(most, self.batches.room // 2)
 
-    @cached_property
-    def window(self) -> int:
-        """The most tokens of a source."""
-        template, most = self._decoder.template, self._decoder.max_tokens
-        room = self.weights.run.architecture.positions - len(template.prefix)
-        return max(min(room, MOST_POSITIONS) - most - len(template.suffix), most)
-
-    def _width(self, length: int) -> int:
-        width = self._decoder.max_tokens
-        while width < length:
-            width = min(width * WIDTH_STEP, self.window)
-        return width
-
-
-def _turns(text: str | Sequence[str]) -> Sequence[str]:
-    return [text] if isinstance(text, str) else text
+        if not (self.by_sentence and text.strip()):
+            return [("", text.strip(), "")]
+        return [unframed(part) for sentence in split_sentences(text) for part in split_to_fit(sentence, fits)]

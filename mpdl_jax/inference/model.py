@@ -30,10 +30,13 @@ class Model:
         decoding: Decoding | None = None,
         rerank: int | None = None,
         strength: float | None = None,
+        max_tokens: int | None = None,
     ) -> list[str]:
         """One reply for each context. On a chat base, a context may be a list of turns that ends with the user's."""
-        settings = self._settings(seed, reply=decoding and decoding.model_dump(), rerank=rerank, strength=strength)
-        return self._generator.reply(_contexts(contexts), self.config.style_index(style), settings, seed)
+        reply = decoding and decoding.model_dump()
+        settings = self._settings(seed, reply=reply, rerank=rerank, strength=strength, max_tokens=max_tokens)
+        made = self._generator.reply(_contexts(contexts), self.config.style_index(style), settings, seed)
+        return made.reported(settings)
 
     def rewrite(
         self,
@@ -43,10 +46,12 @@ class Model:
         seed: int = 0,
         decoding: Decoding | None = None,
         strength: float | None = None,
+        max_tokens: int | None = None,
     ) -> list[str]:
-        """Each text, said in `style`."""
-        settings = self._settings(seed, rewrite=decoding and decoding.model_dump(), strength=strength)
-        return self._generator.rewrite(_texts(texts), self.config.style_index(style), settings, seed)
+        """Each text, said in `style` a sentence at a time. It keeps its lines and paragraphs."""
+        rewrite = decoding and decoding.model_dump()
+        settings = self._settings(seed, rewrite=rewrite, strength=strength, max_tokens=max_tokens)
+        return self._generator.rewrite(_texts(texts), self.config.style_index(style), settings, seed).reported(settings)
 
     def _settings(self, seed: int, **given: Any) -> Generation:
         return generation_with(with_overrides(self.config, {"seed": seed}), **given)  # This checks the seed too.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from data_pipeline.packing import TAGS, Examples, MicroBatch, Packer, row_length
+from data_pipeline.packing import TAGS, Examples, MicroBatch, Packer
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.decoding.text import as_text
 from mpdl_jax.inference.weights import Weights
@@ -22,6 +22,7 @@ from mpdl_jax.models.tower import Tower
 MICRO_BATCH_ROWS = 4
 PLANNED_AT_ONCE = 1024
 STYLE_ROWS = 64
+SHORTEST_ROW = 128  # Longer texts double it, so few lengths are ever compiled.
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,12 @@ class Probe:
         return sums / np.array([len(text) + 1 for text in texts])[:, None]
 
     def style_logits(self, texts: Sequence[Tokens]) -> Float[np.ndarray, " texts"]:
-        run, parts = self.weights.run, []
+        network, parts = self.weights.discriminators["style"], []
         for start in range(0, len(texts), STYLE_ROWS):
-            text = as_text(
-                texts[start : start + STYLE_ROWS],
-                STYLE_ROWS,
-                run.config.data.max_tokens,
-                run.tokenizer.end_id,
-            )
-            parts.append(
-                _logits(self.weights.discriminators["style"], self.weights.embeddings, text.tokens, text.lengths)
-            )
-        return np.concatenate(parts)[: len(texts)]
+            some = texts[start : start + STYLE_ROWS]
+            text = as_text(some, STYLE_ROWS, _row_for(max(map(len, some))), self.weights.run.tokenizer.end_id)
+            parts.append(_logits(network, self.weights.embeddings, text.tokens, text.lengths))
+        return self._checked(np.concatenate(parts)[: len(texts)])
 
     def _sums(
         self,
@@ -68,11 +63,8 @@ class Probe:
     ) -> Float[np.ndarray, "pairs size"]:
         run = self.weights.run
         template, tower = run.tokenizer.template, self.weights.tower(side).on(self.weights.base)
-        length = row_length(run.config.data.max_tokens, template)
-        while length < len(template.suffix) + max(
-            len(source) + len(target) for source, target in zip(sources, targets, strict=True)
-        ):
-            length *= 2
+        longest = max(len(source) + len(target) for source, target in zip(sources, targets, strict=True))
+        length = _row_for(longest + len(template.suffix))
         packer = Packer(length, (MICRO_BATCH_ROWS,), 1, template)
         sums = np.zeros((len(sources), 1 if program is _nll else run.architecture.width))
         for start in range(0, len(sources), PLANNED_AT_ONCE):
@@ -82,7 +74,16 @@ class Probe:
             ):
                 found = program(tower, batch, Options(platform=self.weights.devices.platform))
                 np.add.at(sums, batch.targets.groups, np.asarray(found))  # type: ignore[arg-type]
-        return sums
+        return self._checked(sums)
+
+    def _checked(self, numbers: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        if not np.isfinite(numbers).all():
+            raise self.weights.not_finite()
+        return numbers
+
+
+def _row_for(tokens: int) -> int:
+    return max(SHORTEST_ROW, 1 << (tokens - 1).bit_length())
 
 
 @partial(jax.jit, static_argnums=2)

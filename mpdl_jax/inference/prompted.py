@@ -6,7 +6,7 @@ import numpy as np
 
 from data_pipeline.chat_template import with_system_prompt
 from data_pipeline.errors import UserError
-from data_pipeline.template import Template
+from data_pipeline.template import LEAST_ROOM, Template
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Config
 
@@ -29,6 +29,6 @@ def prompted_template(run: RunFolder, prompt: Sequence[str]) -> Template:
     template = with_system_prompt(run.path, template, system_line)
     before = run.tokenizer.join_turns([*run.tokenizer.encode(examples), np.empty(0, np.int32)])
     prefix = (*template.prefix, *before.tolist())
-    if len(prefix) + len(template.suffix) + 2 * run.config.data.max_tokens > run.architecture.positions:
+    if len(prefix) + len(template.suffix) + LEAST_ROOM > run.architecture.positions:
         raise UserError("The prompt leaves no room for a message in the model's positions. Give fewer examples.")
     return template.model_copy(update={"prefix": prefix})

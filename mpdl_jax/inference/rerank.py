@@ -11,7 +11,7 @@ from mpdl_jax.inference.probe import Probe
 from mpdl_jax.method.mappings import S_TO_X
 from mpdl_jax.settings.config import Generation
 
-STYLE_WEIGHT = 4  # On validation data, it gave 5 points more style by BERT than a weight of 1.
+STYLE_WEIGHT = 4  # Chosen on validation data. At 1, fewer of the chosen replies have the style.
 ECHO_SHARE = 0.6
 ECHO_PENALTY, UNUSABLE_PENALTY = 1e3, 1e6  # Each outweighs all that comes before it.
 
@@ -34,8 +34,10 @@ def best_candidates(
     texts = tokenizer.decode(replies)
     copied = np.array([copied_share(*pair) for pair in zip(texts, tokenizer.decode(contexts), strict=True)])
     usable = finished & np.array([bool(text.strip()) for text in texts])
-    towards_s1 = np.clip(2 * strength - 1, -1, 1)
-    scores = candidate_scores(relevance, probe.style_logits(replies) * towards_s1, copied, usable)
+    style = np.zeros(len(replies))
+    if probe.weights.run.config.method.use_dy:  # A run that is to lack D_ỹ must lack it here too.
+        style = probe.style_logits(replies) * np.clip(2 * strength - 1, -1, 1)
+    scores = candidate_scores(relevance, style, copied, usable)
     return scores.reshape(-1, each).argmax(1) + np.arange(0, len(scores), each)
 
 

@@ -23,9 +23,18 @@ def generation_with(config: Config, **given: Any) -> Generation:
 def scoring_changes(given: Mapping[str, Any]) -> Flat:
     changes = flatten(given)
     with_overrides(Config(), changes)
-    free = ("evaluation.", "generation.", "data.test", "data.reading.test.", "seed", "machine.data_dir")
+    free = (
+        "evaluation.",
+        "generation.",
+        "data.test",
+        "data.reading.test.",
+        "seed",
+        "machine.data_dir",
+        "machine.compute_type",
+    )
     if fixed := [key for key in changes if not key.startswith(free)]:
         raise UserError(
-            f"{fixed[0]} is fixed by training. Here --set takes evaluation.*, generation.*, data.test and seed."
+            f"{fixed[0]} is fixed by training. "
+            "Here --set takes evaluation.*, generation.*, data.test, seed and machine.compute_type."
         )
     return changes

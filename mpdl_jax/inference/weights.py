@@ -17,21 +17,30 @@ from mpdl_jax.runs.checkpoints import WEIGHTS, Checkpoints
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.process import use_compilation_cache
+from mpdl_jax.settings.loading import CONFIG
 from mpdl_jax.training.state import Frozen, put_frozen, state_layout
+
+
+class NotFiniteError(UserError):
+    pass
 
 
 class Weights:
     def __init__(
-        self, run: RunFolder, compute_type: str = "auto", step: int | str | None = None, beside: "Weights | None" = None
+        self,
+        run: RunFolder,
+        compute_type: str | None = None,
+        step: int | str | None = None,
+        beside: "Weights | None" = None,
     ) -> None:
         """`beside` is a run on the same frozen base, which is then not loaded again."""
         use_compilation_cache()
-        use_amx = run.config.machine.use_amx and run.config.machine.compute_type == "auto"
-        devices = Devices.of(jax.local_devices()[:1], compute_type, use_amx)
+        machine = run.config.machine
+        devices = Devices.of(jax.local_devices()[:1], compute_type or machine.compute_type, machine.use_amx)
         # cuDNN's attention would gain little on scoring's few rows, and would need a trial first.
         self.run = run
         self.devices: Devices = beside.devices if beside else devices.with_plain_attention()
-        self._checkpoints, self.step = Checkpoints(run.path / "checkpoints"), choose_step(run, step)
+        self._checkpoints, self.step = Checkpoints.of(run.path), choose_step(run, step)
         self.base: Backbone | None = None  # The frozen model under the towers' adapters.
         if run.config.model.adapter_rank:
             self.base = beside.base if beside else put_frozen(run.base().backbone(), self.devices).base
@@ -63,6 +72,15 @@ class Weights:
     @cached_property
     def embeddings(self) -> Float[Array, "vocabulary width"]:
         return (Frozen(self.base, None) if self.base else put_frozen(self.run.embeddings(), self.devices)).embeddings
+
+    def not_finite(self) -> NotFiniteError:
+        kind = self.devices.platform.compute_type
+        advice = (
+            "Its weights are broken. Try an earlier checkpoint with --step, or train anew at a lower rate."
+            if kind == "float32"
+            else f"They may overflow {kind}. Set machine.compute_type to float32 in {self.run.path / CONFIG}."
+        )
+        return NotFiniteError(f"At step {self.step}, {self.run.path} gives numbers that are not finite. {advice}")
 
     def _restore(self, item: str, layout: Any) -> Any:
         return self._checkpoints.restore(self.step, item, layout)

@@ -10,10 +10,12 @@ from mpdl_jax.runs.folder import METRICS, RunFolder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err, warn
 
+STYLE = "validation_style"
+
 
 def validation_loss(row: Mapping[str, Any]) -> float | None:
-    """The sum of a logged step's validation losses, if it has any and all are finite."""
-    losses = [loss for key, loss in row.items() if key.startswith("validation_")]
+    """The loss of the held-out style text, or else the sum of all. None if a logged step has none that is finite."""
+    losses = [loss for key, loss in row.items() if key.startswith(STYLE if STYLE in row else "validation_")]
     return sum(losses) if losses and all(isinstance(loss, float) and math.isfinite(loss) for loss in losses) else None
 
 
@@ -30,22 +32,33 @@ class Best:
         """Among `steps` in the run's log, or among all."""
         self._config, self._rank = run.config, (True, math.inf)
         self.step: int | None = None
+        self._by_style = False
         for row in run.log(METRICS):
             if steps is None or row["step"] in steps:
                 self.consider(row)
 
     @classmethod
     def of(cls, run: RunFolder, last_step: int) -> Self:
-        return cls(run, [step for step in Checkpoints(run.path / "checkpoints").steps() if step <= last_step])
+        return cls(run, [step for step in Checkpoints.of(run.path).steps() if step <= last_step])
 
     def consider(self, row: Mapping[str, Any]) -> None:
+        if STYLE in row and not self._by_style:  # A run from before format 3 has earlier steps with another measure.
+            self._by_style, self._rank = True, (True, math.inf)
         if (loss := validation_loss(row)) is not None and (own := rank(self._config, row["step"], loss)) < self._rank:
             self._rank, self.step = own, row["step"]
 
 
+def keep_newest_and_best(run: RunFolder) -> None:
+    checkpoints = Checkpoints.of(run.path)
+    newest, steps = checkpoints.newest_whole(WEIGHTS) or 0, checkpoints.steps()
+    best = Best(run, steps).step if run.config.machine.keep_best else None
+    for step in (step for step in steps if step < newest and step != best):
+        checkpoints.remove(step)
+
+
 def choose_step(run: RunFolder, wanted: int | str | None = None) -> int:
     """A checkpoint with whole weights: the newest, the one of that number, or the `best`."""
-    checkpoints = Checkpoints(run.path / "checkpoints")
+    checkpoints = Checkpoints.of(run.path)
     if not (kept := checkpoints.steps()):
         raise UserError(f"{run.path} has no checkpoint yet. Let `mpdl train` run until it has saved one.")
     if wanted is None:

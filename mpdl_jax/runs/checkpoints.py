@@ -11,16 +11,17 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 
 from data_pipeline.errors import UserError
-from data_pipeline.storage import read_json
+from data_pipeline.storage import is_stray, read_json
 from mpdl_jax.runs.folder import FORMAT
 from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.terminal import warn
@@ -34,9 +35,19 @@ class Damaged(UserError):
     pass
 
 
+class Condition(IntEnum):
+    DAMAGED = 0
+    WEIGHTS_ONLY = 1  # The optimizer's state was deleted.
+    WHOLE = 2
+
+
 @dataclass(frozen=True)
 class Checkpoints:
     folder: Path
+
+    @classmethod
+    def of(cls, run: Path) -> Self:
+        return cls(run / "checkpoints")
 
     def steps(self) -> list[int]:
         names = [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
@@ -59,11 +70,23 @@ class Checkpoints:
     def verify(self, step: int, item: str) -> None:
         folder = self.folder / str(step)
         try:
-            whole = json.loads((folder / CHECKSUMS).read_bytes())[item] == checksums(folder / item)
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            listed = json.loads((folder / CHECKSUMS).read_bytes())[item]
+            wanted = {name: crc for name, crc in listed.items() if not is_stray(Path(name).name)}
+            whole = bool(wanted) and wanted == checksums(folder / item, only=wanted)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             whole = False
         if not whole:
             raise Damaged(f"The checkpoint {folder} is damaged: the files of `{item}` fail their checksums.")
+
+    def condition(self, step: int) -> Condition:
+        present = [item for item in (OPTIMIZER, OWN_DISCRIMINATORS) if (self.folder / str(step) / item).exists()]
+        try:
+            for item in (*WEIGHTS, *present):
+                self.verify(step, item)
+            self.format(step)
+        except Damaged:
+            return Condition.DAMAGED
+        return Condition.WHOLE if OPTIMIZER in present else Condition.WEIGHTS_ONLY
 
     def fingerprint(self, step: int) -> str | None:
         """Of that step's weights, if it is kept. Copies share it, and it outlasts the optimizer's state."""
@@ -93,24 +116,40 @@ class Checkpoints:
             raise Damaged(f"Cannot read the checkpoint {path} ({str(error)[:200]}). Copy the run again.") from error
         return jax.tree.unflatten(jax.tree.structure(layout), [arrays[name] for name in wanted])
 
+    def copy_from(self, other: "Checkpoints", step: int) -> None:
+        """It takes the place of any that is here only once it is known to have arrived whole."""
+        scratch = Checkpoints(self.folder / "partial")
+        shutil.rmtree(scratch.folder, ignore_errors=True)
+        try:
+            shutil.copytree(other.folder / str(step), scratch.folder / str(step))
+            if not scratch.condition(step):
+                raise Damaged(f"The copy of step {step} in {self.folder} fails its checksums. Check that disk.")
+            if step in self.steps():
+                self.remove(step)
+            (scratch.folder / str(step)).rename(self.folder / str(step))
+        finally:
+            shutil.rmtree(scratch.folder, ignore_errors=True)
+
     def set_aside_after(self, step: int) -> None:
         for newer in (newer for newer in self.steps() if newer > step):
-            shutil.rmtree(self.folder / f"damaged-{newer}", ignore_errors=True)
-            (self.folder / str(newer)).rename(self.folder / f"damaged-{newer}")
+            self.set_aside(newer)
+
+    def set_aside(self, step: int) -> None:
+        shutil.rmtree(self.folder / f"damaged-{step}", ignore_errors=True)
+        (self.folder / str(step)).rename(self.folder / f"damaged-{step}")
+
+    def remove(self, step: int) -> None:
+        """It is renamed first, so that a kill leaves no half checkpoint."""
+        shutil.rmtree(self.folder / "old", ignore_errors=True)
+        shutil.rmtree((self.folder / str(step)).rename(self.folder / "old"))
 
     def has_optimizer(self) -> bool:
         return any((self.folder / str(step) / OPTIMIZER).is_dir() for step in self.steps())
 
-    def keep_only_weights(self) -> None:
-        """A third of the size. The run can still generate, but not go on training."""
-        self.prune(keep=1)
+    def drop_optimizer(self) -> None:
+        """A third of the size is left. The run can still generate, but not go on training."""
         for step in self.steps():
             shutil.rmtree(self.folder / str(step) / OPTIMIZER, ignore_errors=True)
-
-    def prune(self, keep: int) -> None:
-        for step in self.steps()[:-keep]:  # Renamed first, so that a kill leaves no half checkpoint.
-            shutil.rmtree(self.folder / "old", ignore_errors=True)
-            shutil.rmtree((self.folder / str(step)).rename(self.folder / "old"))
 
 
 @cache
@@ -122,9 +161,13 @@ def orbax() -> Any:
     return ocp
 
 
-def checksums(folder: Path, sync: bool = False) -> dict[str, int]:
+def checksums(folder: Path, sync: bool = False, only: Collection[str] | None = None) -> dict[str, int]:
+    """With `only`, a file that was put there later does not count."""
     sums = {}
-    for path in sorted(path for path in folder.rglob("*") if not path.is_dir()):
+    for path in sorted(path for path in folder.rglob("*") if not (path.is_dir() or is_stray(path.name))):
+        name = path.relative_to(folder).as_posix()
+        if only is not None and name not in only:
+            continue
         if not path.is_file():
             raise OSError(f"{path} is not a plain file")
         crc = 0
@@ -133,5 +176,5 @@ def checksums(folder: Path, sync: bool = False) -> dict[str, int]:
                 crc = zlib.crc32(block, crc)
             if sync:
                 os.fsync(file.fileno())
-        sums[path.relative_to(folder).as_posix()] = crc
+        sums[name] = crc
     return sums

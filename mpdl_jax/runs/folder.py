@@ -16,10 +16,11 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from data_pipeline.errors import UserError
-from data_pipeline.prepare import prepare
+from data_pipeline.files import checksum
+from data_pipeline.prepare import find_sources, prepare
 from data_pipeline.prepared import PreparedData
-from data_pipeline.storage import read_json
-from data_pipeline.template import Template
+from data_pipeline.storage import local_path, read_json
+from data_pipeline.template import LEAST_ROOM, Template
 from data_pipeline.tokenizer import END_OF_TEXT, Tokenizer, read_backend
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import CONFIG, Flat, out_path, read_config, with_overrides
@@ -28,8 +29,9 @@ if TYPE_CHECKING:  # They import JAX, which `mpdl --help` must not wait for.
     from mpdl_jax.models.architecture import Architecture
     from mpdl_jax.models.pretrained import BaseModel
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST, EMBEDDINGS = "run.json", "embeddings.safetensors"
+FIXED_FILES = ("tokenizer.json", EMBEDDINGS)  # They are written once.
 METRICS, PSEUDO = "metrics.jsonl", "pseudo.jsonl"
 SAMPLE_NOTICE = (
     "This is the built-in sample, whose formality corpus is small and model-written. "
@@ -60,6 +62,8 @@ class Manifest(pydantic.BaseModel):
     init_step: int | None = None  # Of model.init_from.
     algorithm: dict[str, str] | None = None  # A researcher's own, as far as it can be described.
     changes: list[Change] = []
+    chat: bool | None = None  # Whether the style comes from a chat. Formats 1 and 2 do not say.
+    files: dict[str, str] = {}  # The checksums of FIXED_FILES.
     checksums: dict[str, str]  # Of each corpus, and of the base model.
     versions: dict[str, str]
 
@@ -70,7 +74,7 @@ def notices(config: Config) -> list[str]:
 
 
 def data_folder(config: Config) -> Path:
-    return Path(config.machine.data_dir or "data").expanduser()
+    return local_path(config.machine.data_dir or "data", "--data-dir")
 
 
 def out_folder(config: Config) -> Path:
@@ -86,9 +90,26 @@ class RunFolder:
     @classmethod
     def open(cls, path: str | Path, changes: Flat | None = None) -> Self:
         """`changes` to its settings hold only for this value. Nothing is written."""
-        path = Path(path).expanduser()
+        path = local_path(path, "a run")
         manifest = read_manifest(path)
         return cls(path, manifest, with_overrides(read_config(path / CONFIG), changes or {}))
+
+    def at(self, path: Path) -> Self:
+        """A copy of this run."""
+        return replace(self, path=path)
+
+    def is_intact(self, name: str) -> bool:
+        """Of one of FIXED_FILES. Where the manifest has no checksum for it, it is enough that it can be read."""
+        try:
+            if name in self.manifest.files:
+                return checksum([self.path / name]) == self.manifest.files[name]
+            return bool(load_file(self.path / name) if name == EMBEDDINGS else read_backend(self.path))
+        except (UserError, OSError, SafetensorError):
+            return False
+
+    def _require_intact(self, name: str) -> None:
+        if name in self.manifest.files and not self.is_intact(name):
+            raise UserError(f"{self.path / name} is damaged: it fails its checksum. Copy the run again.")
 
     def with_persona(self, persona: str | None) -> Self:
         """With this line added to its system prompt. Nothing is written."""
@@ -104,9 +125,10 @@ class RunFolder:
             )
         prompt = "\n".join(filter(None, (self.config.model.system_prompt, persona)))
         template, most = with_system_prompt(self.path, self.tokenizer.template, prompt), self.architecture.positions
-        if len(template.prefix) + len(template.suffix) + 2 * self.config.data.max_tokens > most:
+        if len(template.prefix) + len(template.suffix) + LEAST_ROOM > most:
             raise UserError(f"The persona leaves no room for a message in the model's {most} positions. Shorten it.")
-        return replace(self, manifest=self.manifest.model_copy(update={"template": template}))
+        config = with_overrides(self.config, {"model.system_prompt": prompt})
+        return replace(self, manifest=self.manifest.model_copy(update={"template": template}), config=config)
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -124,6 +146,7 @@ class RunFolder:
         tokenizer = Tokenizer(backend, template)
         if tokenizer.rows_needed > self.architecture.vocabulary_size:
             raise UserError(f"The tokenizer in {self.path} has more tokens than its model. Copy the run again.")
+        self._require_intact("tokenizer.json")
         return tokenizer
 
     def base(self) -> BaseModel:
@@ -157,26 +180,39 @@ class RunFolder:
                 raise ValueError("its shape is not this model's")
         except (OSError, KeyError, TypeError, ValueError, SafetensorError) as error:
             raise UserError(f"Cannot read {self.path / EMBEDDINGS} ({error}). Copy the run again.") from error
+        self._require_intact(EMBEDDINGS)
         return embeddings
 
     def data(self) -> PreparedData:
         """The corpora are not in the folder. They are read again, and must be the same."""
-        data = prepare(self.config.data, self.tokenizer, data_folder(self.config), self.config.seed)
-        for role, checksum in data.checksums.items():
-            if role != "test" and checksum != self.manifest.checksums.get(role):
+        data = self.prepare(self.config)
+        for role, found in data.checksums.items():
+            if role != "test" and found != self.manifest.checksums.get(role):
                 raise UserError(
-                    f"The {role} corpus is not the one that {self.path} was trained on"
-                    f"{self.reading_note(role)}. Restore it."
+                    f"The {role} corpus is not the one that {self.path} was trained on. "
+                    f"Restore it{self.reading_note(role)}."
                 )
         return data
 
+    def prepare(self, config: Config) -> PreparedData:
+        """The corpora that `config` names, whether or not they are the run's."""
+        tokenizer = self.tokenizer
+        find_sources(config.data, data_folder(config))
+        try:
+            return prepare(config.data, tokenizer, data_folder(config), config.seed)
+        except UserError as error:
+            if note := self.reading_note(""):
+                raise UserError(f"{error}\n{self.path} cannot read its corpora{note}.") from error
+            raise
+
     def reading_note(self, role: str) -> str:
         """For a corpus whose records have changed."""
-        if self.manifest.first_format > 1 or role == "base_model":
+        if self.manifest.first_format == FORMAT or role == "base_model":
             return ""
         return (
-            " (if its file is unchanged, this release reads it differently than the one that began the run: see "
-            "`mpdl data`, and go on from the run's weights with --init-from)"
+            " (if its file is unchanged, this release reads it differently than the one that began the run. The run "
+            "still replies and exports. Check the file with `mpdl data`, and go on from the run's weights with "
+            f"--init-from {self.path} and another --out)"
         )
 
     def last_logged_step(self) -> int:

@@ -3,16 +3,18 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from data_pipeline.errors import UserError
+from data_pipeline.storage import is_stray
 from mpdl_jax.runs.folder import MANIFEST, read_manifest
-from mpdl_jax.terminal import warn
 
-LOCK = ".lock"
+LOCK, RESULTS_LOCK = ".lock", ".lock-results"
+LEASE_SECONDS = 20
+without_locks = shutil.ignore_patterns(f"{LOCK}*")  # For a copy of a run.
 
 
 def check_folder(folder: Path, marker: str = MANIFEST, option: str = "--out") -> None:
@@ -24,6 +26,10 @@ def check_folder(folder: Path, marker: str = MANIFEST, option: str = "--out") ->
         and (not folder.is_dir() or not all(map(_is_leftover, folder.iterdir())))
     ):
         raise UserError(f"{folder} exists and is not a run, so it is left alone. Choose another {option}.")
+    refuse_links(folder)
+
+
+def refuse_links(folder: Path) -> None:
     for parent, folders, files in os.walk(folder):
         if link := next((path for name in folders + files if (path := Path(parent, name)).is_symlink()), None):
             raise UserError(f"{link} is a link, and a run writes only inside its folder. Replace it by a copy.")
@@ -31,24 +37,40 @@ def check_folder(folder: Path, marker: str = MANIFEST, option: str = "--out") ->
 
 @contextmanager
 def claimed(folder: Path, marker: str = MANIFEST) -> Iterator[None]:
-    """The kernel holds the lock, so it ends with the process, however that ends."""
     check_folder(folder, marker)
-    lock = FileLock(folder / LOCK, timeout=0)
+    with exclusive(folder, "--out"):
+        yield
+
+
+@contextmanager
+def exclusive(folder: Path, option: str) -> Iterator[None]:
+    """A second process is refused."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / LOCK).touch()
-    except OSError as error:
-        raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another --out.") from error
-    try:
-        lock.acquire()
+        lock = _acquire(folder / LOCK, waits=False)
     except Timeout:
-        raise UserError(f"Another process is working in {folder}. Wait for it, or choose another --out.") from None
-    except (OSError, NotImplementedError):
-        warn(f"The file system of {folder} has no locks. Make sure that no second process trains there.")
+        raise UserError(f"Another process is working in {folder}. Wait for it, or choose another {option}.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another {option}.") from error
     try:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def in_turn(path: Path) -> Iterator[None]:
+    """A second process waits."""
+    lock = _acquire(path, waits=True)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def results_lock(run: Path) -> AbstractContextManager[None]:
+    """A run may be scored while it trains, and by several commands at once."""
+    return in_turn(run / RESULTS_LOCK)
 
 
 def require_space(folder: Path, needed_bytes: int) -> None:
@@ -59,6 +81,19 @@ def require_space(folder: Path, needed_bytes: int) -> None:
         )
 
 
+def _acquire(path: Path, waits: bool) -> BaseFileLock:
+    """The kernel's lock ends with its process. Where a file system has none, a lease ends when it is not renewed."""
+    try:
+        (lock := FileLock(path, fallback_to_soft=False)).acquire(timeout=-1 if waits else 0)
+    except Timeout:
+        raise
+    except (OSError, NotImplementedError):
+        lease = SoftFileLease(path.with_name(f"{path.name}.lease"), lease_duration=LEASE_SECONDS)
+        lease.acquire(timeout=-1 if waits else 1.2 * LEASE_SECONDS)
+        return lease
+    return lock
+
+
 def _is_leftover(path: Path) -> bool:
-    """Of a run that was killed before it had a manifest."""
-    return path.name == LOCK or (path.name.startswith(".") and path.name.endswith(f".{MANIFEST}"))
+    """Of a file manager, or of a run that was killed before it had a manifest."""
+    return is_stray(path.name) or path.name.startswith(LOCK) or (path.name[0] == "." and path.name.endswith(MANIFEST))

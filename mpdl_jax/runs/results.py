@@ -19,9 +19,10 @@ from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import read_json, replacing, set_aside, write_text
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import MANIFEST, data_folder, read_manifest
+from mpdl_jax.runs.lock import results_lock
 from mpdl_jax.runs.sameness import SCORING, experiment_settings
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, Flat, as_stored, flatten, read_config, with_overrides
+from mpdl_jax.settings.loading import CONFIG, Flat, flatten, read_config, with_overrides, with_relevance
 from mpdl_jax.terminal import err, printable
 
 PREDICTIONS, REPLIES, SCORES = "predictions.jsonl", "replies.jsonl", "scores.json"
@@ -35,7 +36,7 @@ def origin(run: Path, config: Config, data: PreparedData, step: int) -> dict[str
     inputs = read_manifest(run).checksums if (run / MANIFEST).is_file() else data.checksums
     return {
         "step": step,
-        "checkpoint": Checkpoints(run / "checkpoints").fingerprint(step),
+        "checkpoint": Checkpoints.of(run).fingerprint(step),
         "training": experiment_settings(read_config(run / CONFIG)),
         "inputs": {role: value for role, value in inputs.items() if role != "test"},
         "seed": config.seed,
@@ -103,7 +104,10 @@ class Result:
         """As `mpdl evaluate --set` would repeat them. Older scores lack newer keys, which had their defaults."""
         test = {"data.test": self.scores["test"]} if "test" in self.scores else {}
         test |= {f"data.reading.test.{key}": value for key, value in self.scores.get("test_reading", {}).items()}
-        return _scoring_settings(Config().model_dump(mode="json")) | as_stored(_scoring_settings(self.scores)) | test
+        made = with_relevance(_scoring_settings(self.scores))
+        if "evaluation.max_tokens" not in made:
+            made["evaluation.max_tokens"] = read_config(self.run / CONFIG).data.max_tokens
+        return _scoring_settings(Config().model_dump(mode="json")) | made | test
 
     def differences(self, config: Config | None = None, data_dir: str | None = None) -> list[str]:
         """The one rule. Results are current if this finds nothing between them and the finished run as it now is.
@@ -115,7 +119,7 @@ class Result:
         # SFusion has no manifest. It counts steps of its own, and is scored only at its end.
         if (self.run / MANIFEST).is_file() and scores["step"] != config.training.steps:
             found.append(f"step {scores['step']}, where the run has {config.training.steps}")
-        kept = Checkpoints(self.run / "checkpoints").fingerprint(scores["step"])
+        kept = Checkpoints.of(self.run).fingerprint(scores["step"])
         if kept and scores.get("checkpoint", kept) not in (kept, None):
             found.append(f"other weights than those of the run's step {scores['step']}")
         made = scores.get("training", {}) | self.scoring_settings
@@ -125,6 +129,8 @@ class Result:
             for key, value in made.items()
             if wanted.get(key, value) != value
         ]
+        if not config.method.use_dy and made["generation.rerank"] > 1 and "max_tokens" not in scores["evaluation"]:
+            found.append("a reranker that asked D_ỹ, which the run lacks")  # As it did before format 3.
         if scores.get("replies_checksum", now := replies_checksum(self.folder)) != now:
             found.append("replies that were edited after they were scored")
         return found + self._test_differences(config)
@@ -148,8 +154,9 @@ class Result:
 
     def make_latest(self) -> None:
         if self.folder != self.run:
-            keep_results(self.run)
-            copy_results(self.folder, self.run)
+            with results_lock(self.run):
+                keep_results(self.run)
+                copy_results(self.folder, self.run)
 
 
 def caveats(differences: Sequence[str]) -> list[str]:

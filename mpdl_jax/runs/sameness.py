@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from data_pipeline.errors import UserError
 from data_pipeline.spec import Reading, Readings
 from mpdl_jax.models.pretrained import load_base_model
+from mpdl_jax.runs.begun import keeping
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import Change, RunFolder, data_folder
 from mpdl_jax.settings.config import Config
@@ -44,7 +45,8 @@ def differences(was: Flat, now: Flat) -> list[str]:
 
 def as_resumed(stored: RunFolder, config: Config, option: str = "--out") -> RunFolder:
     """The run under `config`, with its stored values where none was given. Refuses another experiment's settings."""
-    done, given = max(Checkpoints(stored.path / "checkpoints").steps(), default=0), given_keys(config)
+    config = keeping(config, stored.config)
+    done, given = max(Checkpoints.of(stored.path).steps(), default=0), given_keys(config)
     was, now = flatten(stored.config.model_dump()), flatten(config.model_dump())
     kept = {
         key: value

@@ -1,5 +1,6 @@
 """How the processes of one run join, and part."""
 
+import ipaddress
 import os
 import re
 import signal
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import jax
+from jax._src.clusters import ClusterEnv
 
 from data_pipeline.errors import UserError
 from mpdl_jax.runtime.platform import choose_platform
-from mpdl_jax.terminal import err
+from mpdl_jax.terminal import err, warn
 
 _LOOPBACK_NAME = re.compile(r"((.+\.)?localhost|localhost[46]?(\.localdomain6?)?|ip6-(localhost|loopback))\.?", re.I)
 
@@ -36,7 +38,7 @@ def join(cluster: Cluster) -> None:
             cluster.processes,
             cluster.process_id,
             cluster_detection_method="deactivate" if cluster.coordinator else None,
-            coordinator_bind_address=_bind_address(cluster.coordinator) if cluster.coordinator else None,
+            coordinator_bind_address=_bind_address(cluster),
             heartbeat_timeout_seconds=patience,
         )
     except (ValueError, RuntimeError) as error:
@@ -62,17 +64,48 @@ def leave_and_score(folder: Path, options: Sequence[str] = ()) -> NoReturn:
     os.execve(sys.executable, [*command, *options], environment)
 
 
-def _bind_address(coordinator: str) -> str | None:
-    """An address or localhost is bound as typed. None leaves it to JAX, which listens on every interface."""
+def _bind_address(cluster: Cluster) -> str | None:
+    """The one address at which the others will look for process 0. None leaves it to JAX."""
+    coordinator, _, number = cluster
+    if coordinator is None:
+        coordinator, _, number, _ = ClusterEnv.auto_detect_unset_distributed_params(None, None, None, None, None, 300)
+        if coordinator is None:
+            return None
     host, _, port = coordinator.rpartition(":")
     if not (host and port.isascii() and port.isdecimal() and 0 < int(port) < 2**16):
         raise UserError(f"--coordinator needs HOST:PORT, such as node1:29500, not {coordinator!r}.")
+    if _LOOPBACK_NAME.fullmatch(host) or _addresses(host, socket.AI_NUMERICHOST):
+        return coordinator
+    if number != 0 or os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
+        return None
+    # Debian and Ubuntu resolve a host's own name to 127.0.1.1, where no other host could reach it.
+    is_alone = cluster.processes == 1 or os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+    for address in _addresses(host):
+        if (is_alone or not ipaddress.ip_address(address).is_loopback) and _is_own(address):
+            return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    warn(
+        f"Here {host} is no address that another host could reach, so the coordinator must listen on every interface. "
+        "Give --coordinator an IP address, or localhost if all processes run here."
+    )
+    return None
+
+
+def _addresses(host: str, flags: int = 0) -> list[str]:
+    """IPv4 comes first, since every client tries it."""
     try:
-        socket.getaddrinfo(host.strip("[]"), None, flags=socket.AI_NUMERICHOST)
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM, flags=flags)
     except (OSError, UnicodeError):
-        # Debian and Ubuntu resolve a host's own name to 127.0.1.1, where no other host could reach it.
-        return coordinator if _LOOPBACK_NAME.fullmatch(host) else None
-    return coordinator
+        return []
+    return sorted((str(entry[4][0]) for entry in found), key=lambda address: ":" in address)
+
+
+def _is_own(address: str) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True
 
 
 def _cache_would_hang() -> bool:

@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from mpdl_jax.inference.weights import NotFiniteError
 from mpdl_jax.serving.character import Character, Question, Reply
 from mpdl_jax.serving.guards import Crowd, refusal
 from mpdl_jax.serving.protocol import ApiError, ChatRequest, parse_request, question_of
@@ -42,7 +43,7 @@ def build_api(characters: Sequence[Character]) -> FastAPI:
     async def in_openais_form(_: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = ApiError("This server has GET /v1/models and POST /v1/chat/completions.", status=error.status_code)
-        return refusal(error if isinstance(error, ApiError) else FAILED)
+        return refusal(_as_api_error(error))
 
     @api.get("/models")
     async def list_models() -> Response:
@@ -120,9 +121,16 @@ async def _or_failure(events: AsyncGenerator[str, None]) -> AsyncIterator[str]:
         async with aclosing(events):
             async for event in events:
                 yield event
-    except Exception:
+    except Exception as error:
         logging.getLogger("uvicorn.error").exception("A streamed reply failed.")
-        yield f"data: {json.dumps(FAILED.body)}\n\n"
+        yield f"data: {json.dumps(_as_api_error(error).body)}\n\n"
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    """Any other message could show this machine's paths."""
+    if isinstance(error, NotFiniteError):
+        return ApiError("The model gives numbers that are not finite. The server's log says what to do.", status=500)
+    return error if isinstance(error, ApiError) else FAILED
 
 
 def _choice(number: int, ending: str | None, **text: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class Prompt(NamedTuple):
     ids: list[int]
     last: Tokens
     notes: list[str]  # What it does not read.
+    room: int  # For the reply's tokens.
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,6 @@ class Question:
     prompt: Prompt
     style: int
     settings: Generation
-    max_tokens: int
     stop: Sequence[str] = ()
     seed: int | None = None
     choices: int = 1
@@ -71,7 +71,7 @@ class Character:
     def warm_up(self) -> None:
         """Loads and compiles all that a request can need."""
         config = self.run.config
-        prompt = self.prompt(["Hello."], None, 1)
+        prompt = self.prompt(["Hello."], None)
         if self.run.tokenizer.template.jinja:
             from transformers import PreTrainedTokenizerFast  # noqa: F401 (a system message would wait seconds for it)
         if self.engine:
@@ -80,10 +80,13 @@ class Character:
             if not self.engine:
                 answer(self.generator, prompt.turns, style, config.generation, 0, 0)
             if config.method.transfer != "none":
-                self.generator.rewrite([""], style, config.generation, 0)
+                self.generator.rewrite(["Hello."], style, config.generation, 0)
 
-    def prompt(self, turns: Sequence[str], system: str | None, max_tokens: int, forget: bool = False) -> Prompt:
-        """`turns` begin and end with the user's. With `forget`, the oldest go if they do not all fit."""
+    def prompt(self, turns: Sequence[str], system: str | None, reserved: int = 1, forget: bool = False) -> Prompt:
+        """`turns` begin and end with the user's, and must leave `reserved` tokens for the reply.
+
+        With `forget`, the oldest go if they leave less than a quarter of the room.
+        """
         tokenizer, template, notes = self.run.tokenizer, self.run.tokenizer.template, []
         takes_system = bool(template.jinja and self.engine)
         if system and not takes_system:
@@ -92,26 +95,23 @@ class Character:
         if len(turns) > 1 and not template.between_turns:
             notes.append("This model reads only the last message.")
             turns = turns[-1:]
-        encoded, limit = tokenizer.encode([turn.strip() for turn in turns]), self.run.config.data.max_tokens
-        if not template.between_turns and len(encoded[0]) > limit:
-            notes.append(f"This model reads only the last {limit} of the message's {len(encoded[0])} tokens.")
-            encoded = [encoded[0][-limit:]]
-            turns = tokenizer.decode(encoded)
-        around = len(prefix) + len(template.suffix) + max_tokens
-        most = self.generator.window + around
+        encoded, around = tokenizer.encode([turn.strip() for turn in turns]), len(prefix) + len(template.suffix)
+        most = self.run.architecture.positions
         if self.engine:
-            most = min(self.engine.forward.slots, self.run.architecture.positions)
-        source, dropped = (
-            tokenizer.join_latest(encoded, most - around) if forget else (tokenizer.join_turns(encoded), 0)
-        )
-        if len(source) + around > most:
+            most = min(self.engine.forward.slots, most)
+        else:
+            reserved = max(reserved, self.generator.batches.room - self.generator.window)
+        budget = most - around - max(reserved, (most - around) // 4)
+        source, dropped = tokenizer.join_latest(encoded, budget) if forget else (tokenizer.join_turns(encoded), 0)
+        if (needed := len(source) + around + reserved) > most:
             raise TooLongError(
-                f"The messages and the longest reply need {len(source) + around} tokens, and there is room for {most}. "
+                f"The messages and the longest reply need {needed} tokens, and there is room for {most}. "
                 "Send less, lower max_tokens, or start the server with a larger --context."
             )
         if dropped:
             notes.append(f"The chat has outgrown {most} tokens, so its {dropped} oldest turns are forgotten.")
-        return Prompt(turns[dropped:], [*prefix, *source.tolist(), *template.suffix], encoded[-1], notes)
+        ids = [*prefix, *source.tolist(), *template.suffix]
+        return Prompt(turns[dropped:], ids, encoded[-1], notes, most - len(ids))
 
     async def replies(self, question: Question) -> AsyncGenerator[list[Reply], None]:
         """Every choice, as often as one has grown. Closing this stops the work."""
@@ -127,7 +127,7 @@ class Character:
                 await changed.wait()
                 changed.clear()
                 if failure := next((sample.failure for sample in samples if sample.failure), None):
-                    raise failure
+                    raise self.generator.weights.not_finite() if isinstance(failure, FloatingPointError) else failure
                 if all(sample.ending for sample in samples):
                     break
                 yield [Reply(sample.text, len(sample.tokens), None) for sample in samples[::each]]
@@ -149,23 +149,22 @@ class Character:
         (number, count), settings = self._place, question.settings
         own = Mapping(FORWARD, REPLY, question.style * settings.strength).tag
         tag = (*[0.0] * TAGS * number, *own, *[0.0] * TAGS * (count - number - 1))
-        shared = question.prompt.ids, tag, settings.reply, question.max_tokens, question.stop, self.run.tokenizer
+        most = min(settings.max_tokens, question.prompt.room)
+        shared = question.prompt.ids, tag, settings.reply, most, question.stop, self.run.tokenizer
         rows = range(question.choices * settings.rerank)
         return [Sample(*shared, np.random.default_rng([seed, row]), notify) for row in rows]
 
     def _best(
         self, prompt: Prompt, replies: list[list[int]], finished: list[bool], strength: float, settings: Generation
     ) -> list[int]:
-        """The reranker judges only as many tokens as it learned from, which also keeps its shapes fixed."""
-        limit = self.run.config.data.max_tokens
-        contexts, judged = [prompt.last[-limit:]] * len(replies), [np.array(one[:limit], np.int32) for one in replies]
+        contexts, judged = [prompt.last] * len(replies), [np.array(one, np.int32) for one in replies]
         return best_candidates(self._probe, contexts, judged, np.array(finished), strength, settings).tolist()
 
     def _whole(self, question: Question, seed: int, number: int) -> Reply:
-        text = answer(self.generator, question.prompt.turns, question.style, question.settings, seed, number)
-        text = text[: min((text.find(stop) for stop in question.stop if stop in text), default=None)].rstrip()
-        tokens = len(self.run.tokenizer.encode([text])[0])
-        return Reply(text, tokens, "stop" if tokens < question.max_tokens else "length")
+        text, finished = answer(self.generator, question.prompt.turns, question.style, question.settings, seed, number)
+        stops = [text.find(stop) for stop in question.stop if stop in text]
+        text = text[: min(stops, default=None)].rstrip()
+        return Reply(text, len(self.run.tokenizer.encode([text])[0]), "stop" if finished or stops else "length")
 
     def _read_system_message(self, system: str) -> tuple[int, ...]:
         """It follows the run's own system prompt, as a persona does."""

@@ -74,5 +74,5 @@ class Engine:
         for sample, logits in zip(wanted.values(), self.forward(tokens, list(wanted)), strict=True):
             try:
                 sample.accept(logits)
-            except ValueError as error:  # One run's broken weights must not fail the others.
+            except (ValueError, FloatingPointError) as error:  # One run's broken weights must not fail the others.
                 sample.fail(error)

@@ -22,7 +22,8 @@ def load_characters(runs: Sequence[RunFolder], step: str | None, context: int) -
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for number, run in enumerate(runs):
         shares = run.config.model.adapter_rank and _can_batch(run.config)
-        groups[(run.manifest.checksums["base_model"], run.architecture) if shares else number].append(number)
+        base = run.manifest.checksums["base_model"], run.architecture, run.config.machine.compute_type
+        groups[base if shares else number].append(number)
     names, characters = _names(runs), {}
     for numbers in groups.values():
         first = Weights(runs[numbers[0]], step=step)

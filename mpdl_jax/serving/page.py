@@ -134,11 +134,15 @@ async def _grow(
     """Fills in both styles' replies at once, until they are whole or the visitor has moved on."""
     remembers = bool(character.run.tokenizer.template.between_turns)
     turns = [chat.turns_up_to(exchange, style) if remembers else [exchange.message] for style in (0, 1)]
-    questions = _questions(character, turns, settings)
+    questions, names = _questions(character, turns, settings), character.run.config.data.styles
 
     async def follow(question: Question) -> None:
         async for (reply,) in character.replies(question):
             exchange.replies[question.style] = reply.text if reply.ending else f"{reply.text} {WAITING}"
+            if reply.ending == "length":
+                gradio.Warning(
+                    f"The reply in {names[question.style]} stops short at its limit of {reply.tokens} tokens."
+                )
 
     pending = {asyncio.create_task(follow(question)) for question in questions}
     try:
@@ -157,13 +161,14 @@ def _rewrite_tab(character: Character, has_route: bool) -> None:
 
     async def rewrite(text: str, strength: float) -> list[str]:
         settings = _checked(character, text, strength)
-        if len(character.run.tokenizer.encode([text])[0]) > config.data.max_tokens:
-            gradio.Warning(f"The model rewrites at most {config.data.max_tokens} tokens, so this will stop short.")
         jobs = (partial(character.generator.rewrite, [text], style, settings, config.seed) for style in (0, 1))
-        return [(await character.in_turn(job))[0] for job in jobs]
+        made = [await character.in_turn(job) for job in jobs]
+        if not all(one.finished.all() for one in made):
+            gradio.Warning("The model did not end a sentence, so that one stops short at its limit.")
+        return [one.texts[0] for one in made]
 
-    text = gradio.Textbox(label="Your text", max_lines=5, max_length=MAX_CHARACTERS)
-    gradio.Markdown("Give a sentence or two, and check the result: a small model can leave something out.")
+    text = gradio.Textbox(label="Your text", max_lines=12, max_length=MAX_CHARACTERS)
+    gradio.Markdown("It is rewritten a sentence at a time, and keeps its paragraphs.")
     strength, button = _strength(character), gradio.Button("Rewrite", variant="primary")
     with gradio.Row():
         outputs = [
@@ -180,7 +185,10 @@ def _reply_route(character: Character) -> None:
     async def reply(text: str, strength: float, rerank: int) -> list[str]:
         questions = _questions(character, [[text]] * 2, _checked(character, text, strength, rerank))
         questions = [replace(question, seed=next(seeds)) for question in questions]
-        return [[found async for found in character.replies(question)][-1][0].text for question in questions]
+        replies = [[found async for found in character.replies(question)][-1][0] for question in questions]
+        if any(reply.ending == "length" for reply in replies):
+            gradio.Warning("A reply stops short at its limit.")
+        return [reply.text for reply in replies]
 
     with gradio.Row(visible=False):
         inputs = [gradio.Textbox(), _strength(character), _best_of(character)]
@@ -191,14 +199,13 @@ def _reply_route(character: Character) -> None:
 def _questions(
     character: Character, turns: Sequence[Sequence[str]], settings: Generation, quiet: bool = False
 ) -> list[Question]:
-    most = character.run.config.data.max_tokens
     try:
-        prompts = [character.prompt(own, None, most, forget=True) for own in turns]
+        prompts = [character.prompt(own, None, forget=True) for own in turns]
     except UserError as error:
         raise gradio.Error("This message is too long for the model. Shorten it.", print_exception=False) from error
     for note in {note for prompt in prompts for note in prompt.notes if not quiet}:
         gradio.Warning(note)
-    return [Question(prompt, style, settings, most) for style, prompt in enumerate(prompts)]
+    return [Question(prompt, style, settings) for style, prompt in enumerate(prompts)]
 
 
 def _checked(character: Character, text: object, strength: float, rerank: int = 1) -> Generation:

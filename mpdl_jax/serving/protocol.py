@@ -107,18 +107,19 @@ def parse_request(body: bytes) -> ChatRequest:
 def question_of(request: ChatRequest, character: Character, style: int) -> Question:
     if len({request.max_tokens, request.max_completion_tokens} - {None}) > 1:
         raise ApiError("`max_tokens` and `max_completion_tokens` differ. Give one of them.", "max_tokens")
-    max_tokens = request.max_tokens or request.max_completion_tokens or character.run.config.data.max_tokens
+    max_tokens = request.max_tokens or request.max_completion_tokens
     settings, (system, turns) = _settings(request, character), _conversation(request.messages)
     if request.n * settings.rerank > MAX_SAMPLES:
         raise ApiError(f"`n` times `rerank` ({settings.rerank}) is over {MAX_SAMPLES}. Lower one of them.", "n")
     try:
-        prompt = character.prompt(turns, system, max_tokens)
+        prompt = character.prompt(turns, system, max_tokens or 1)
     except TooLongError as error:
         raise ApiError(str(error), "messages", "context_length_exceeded") from error
     except UserError as error:
         message = "The system message does not suit this model's template. Does it spell a special token?"
         raise ApiError(message, "messages") from error
-    return Question(prompt, style, settings, max_tokens, request.stop, request.seed, request.n)
+    settings = settings.model_copy(update={"max_tokens": max_tokens or settings.max_tokens})
+    return Question(prompt, style, settings, request.stop, request.seed, request.n)
 
 
 def _settings(request: ChatRequest, character: Character) -> Generation:

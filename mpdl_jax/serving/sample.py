@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from data_pipeline.tokenizer import Tokenizer
+from mpdl_jax.inference.soft_limit import soft_end
 from mpdl_jax.settings.config import Decoding
 
 Ending = Literal["stop", "length"]
@@ -45,15 +46,18 @@ class Sample:
         self.notify()
 
     def accept(self, logits: Float[np.ndarray, " vocabulary"]) -> None:
+        if not (logits < np.inf).all():
+            raise FloatingPointError
         ends, decoding = self.tokenizer.template.ends, self.decoding
         token, ending = _choose(logits, self._forbidden(ends), decoding, self.rng), None
         if token not in ends:
             self.tokens.append(token)
-        long_enough = 0 < decoding.soft_max_tokens <= len(self.tokens) >= decoding.min_tokens
+        if (end := soft_end(self.tokens, decoding, self.tokenizer)) is not None:
+            del self.tokens[end:]
         (text,) = self.tokenizer.decode([np.array(self.tokens, np.int32)])
         text = text.lstrip()
         stops = [place for stop in self.stop if (place := text.find(stop)) >= 0]
-        if token in ends or stops or (long_enough and token in self.tokenizer.sentence_ends):
+        if token in ends or stops or end is not None:
             ending = "stop"
         elif len(self.tokens) >= self.max_tokens:
             ending = "length"

@@ -17,6 +17,7 @@ from data_pipeline.spec import DataSpec, Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
+Tokens = Annotated[int, Field(ge=1, le=2**15)]
 
 
 class Decoding(Settings):
@@ -98,6 +99,7 @@ Prompt = Annotated[tuple[str, ...], AfterValidator(_whole_examples)]
 class Generation(Settings):
     reply: Decoding = Decoding(top_k=20, temperature=0.8, min_tokens=1)
     rewrite: Decoding = Decoding(min_tokens=1, no_repeat_ngram=3)
+    max_tokens: Tokens = 512  # Only for a text that the model never ends.
     rerank: Annotated[int, Field(ge=1, le=256)] = 1
     rerank_backward: bool = True  # Whether the reranker asks the backward tower, which doubles its time.
     strength: float = 1.0
@@ -108,6 +110,7 @@ class Generation(Settings):
 
 class Evaluation(Settings):
     split: Literal["test", "validation"] = "test"
+    max_tokens: Tokens | None = None  # The protocol's length. With it, a text is also rewritten in one piece.
     max_contexts: PositiveInt | None = None
     max_rewrites: NonNegativeInt | None = None
     gpt2: str = "distilbert/distilgpt2"  # Where the base is no GPT-2, scores use this one's tokens and embeddings.

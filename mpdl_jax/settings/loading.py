@@ -10,8 +10,9 @@ from pydantic import ValidationError
 
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
+from data_pipeline.storage import local_path
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.schedule import SCHEDULE, scaled_schedule
+from mpdl_jax.settings.schedule import SCHEDULE, is_too_short_to_keep_base, scaled_schedule
 from mpdl_jax.settings.variants import variant_settings
 
 PRESETS = Path(__file__).with_name("presets")
@@ -22,7 +23,8 @@ CONFIG = "config.yaml"  # In a run folder.
 SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
 # From model.init_from.
 INHERITED = ("model.base", "model.form", "model.adapter_rank", "model.keep_base", "model.system_prompt")
-MARKED = ("machine", "method", "training")  # Sections in which a resumed run must tell the given from the defaults.
+# Sections in which a run must tell the given from the defaults.
+MARKED = ("machine", "method", "training", "model", "data", "evaluation")
 # A frozen base cannot learn to live with dropout, and small adapters need none.
 ADAPTER_DEFAULTS = {"model.dropout": 0.0, "model.attention_dropout": 0.0}
 
@@ -49,6 +51,13 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, 
     given = [*typed, *(() if _preset(source) else settings)]  # A resumed run keeps its own where a preset differs.
     if plain.training.steps != (untyped := with_overrides(plain, _length(settings))).training.steps:
         settings |= {k: v for k, v in scaled_schedule(untyped, plain.training.steps).items() if k not in given}
+    if "model.keep_base" in {key for name in variants for key in variant_settings(name, plain)}:
+        given.append("model.keep_base")
+    elif "model.keep_base" not in given and not inherited:  # By the plain run, so that its variants agree with it.
+        schedule = {key: value for key, value in (settings | typed).items() if key in SCHEDULE}
+        settings["model.keep_base"] = plain.model.keep_base and not is_too_short_to_keep_base(
+            with_overrides(plain, schedule)
+        )
     defaults = ADAPTER_DEFAULTS if plain.model.adapter_rank else {}
     config = with_overrides(Config(), defaults | settings | typed | {"name": _name(plain, variants)})
     return _marking_given(config, given)
@@ -74,6 +83,8 @@ def _read_source(source: str | Path) -> Flat:
             f"{', '.join(preset_names())}."
         )
     settings = read_settings(path)
+    if path.name == CONFIG and path.with_name("run.json").is_file():
+        settings = _without_the_recipes_lengths(settings)
     out = Path(str(settings.get("machine.out") or ""))
     if out.is_absolute() or ".." in out.parts or str(out).startswith("~"):
         raise UserError(f"{path}: a config file may not point machine.out outside the working folder. Use --out.")
@@ -94,7 +105,7 @@ def _name(config: Config, variants: Sequence[str]) -> str:
 
 
 def out_path(out: str | None, name: str) -> Path:
-    return Path(out or f"runs/{name}").expanduser()
+    return local_path(out or f"runs/{name}", "--out")
 
 
 def inherited_settings(config: Config) -> Flat:
@@ -107,8 +118,24 @@ def read_config(path: Path) -> Config:
 
 
 def as_stored(settings: Flat) -> Flat:
+    """A run from before format 3 keeps the rows that it trained on, and the length at which it was scored."""
+    if "data.private" in settings:
+        return with_relevance(settings)
+    length = settings.get("data.max_tokens", Config().data.max_tokens)
+    earlier = {"data.private": "keep", "data.version": 1, "evaluation.max_tokens": length}
+    return earlier | with_relevance(_without_the_recipes_lengths(settings))
+
+
+def with_relevance(settings: Flat) -> Flat:
     """A run that is older than the relevance judge, and that spared itself one BERT, is spared this one too."""
     return {"evaluation.relevance": settings.get("evaluation.bert", True)} | settings
+
+
+def _without_the_recipes_lengths(settings: Flat) -> Flat:
+    """Format 2's chat recipes ended a reply at its first full stop after ten tokens."""
+    keys = ("generation.reply.min_tokens", "generation.reply.soft_max_tokens")
+    is_recipes = "data.private" not in settings and [settings.get(key) for key in keys] == [5, 10]
+    return settings | dict(zip(keys, (1, 0), strict=True)) if is_recipes else settings
 
 
 def read_settings(path: Path) -> Flat:
@@ -128,8 +155,21 @@ def parse_assignments(assignments: Iterable[str]) -> Flat:
         if not equals:
             raise UserError(f"--set needs KEY=VALUE, such as training.steps=100, not {assignment!r}.")
         is_text = key.strip() == "model.system_prompt" and value != "null"  # YAML would cut it at ` #` or `: `.
-        settings |= flatten({key.strip(): value if is_text else _parse_yaml(value, f"--set {key}")})
+        settings = merged(settings, flatten({key.strip(): value if is_text else _parse_yaml(value, f"--set {key}")}))
     return settings
+
+
+def merged(first: Flat, second: Flat) -> Flat:
+    """For settings of equal rank, of which neither may beat the other."""
+
+    def listed(value: Any) -> list[str]:
+        values = value if isinstance(value, list | tuple) else [value]
+        return [str(float(one)) if isinstance(one, int | float) else str(one) for one in values]
+
+    for key in first.keys() & second.keys():
+        if listed(first[key]) != listed(second[key]):
+            raise UserError(f"{key} is given twice, as {first[key]!r} and as {second[key]!r}. Give only one of them.")
+    return first | second
 
 
 def with_overrides(config: Config, overrides: Mapping[str, Any], where: str = "") -> Config:
@@ -147,7 +187,7 @@ def with_overrides(config: Config, overrides: Mapping[str, Any], where: str = ""
             place = place.setdefault(section, {})
         place[last] = value
     try:
-        merged = Config.model_validate(nested)
+        checked = Config.model_validate(nested)
     except ValidationError as error:
         problems = [
             f"{where}{'.'.join(map(str, e['loc']))}: {e['msg']}, not {str(e['input'])[:60]!r}."
@@ -156,7 +196,7 @@ def with_overrides(config: Config, overrides: Mapping[str, Any], where: str = ""
             for e in error.errors()[:3]
         ]
         raise UserError("\n".join(problems).replace("Value error, ", "")) from None
-    return _marking_given(merged, [*overrides, *given_keys(config)])
+    return _marking_given(checked, [*overrides, *given_keys(config)])
 
 
 def given_keys(config: Config) -> list[str]:
@@ -174,7 +214,7 @@ def _marking_given(config: Config, keys: Sequence[str]) -> Config:
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> Flat:
     flat: Flat = {}
     for key, value in nested.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat = merged(flat, flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
     return flat
 
 
@@ -192,11 +232,22 @@ def _parse_yaml(text: str, name: str) -> Any:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if isinstance(event, yaml.AliasEvent) or depth > MAX_YAML_DEPTH:  # Either can blow up a small file.
                 raise UserError(f"{name}: YAML aliases and deep nesting are not supported. Write the values out.")
+        _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader), name)
         return yaml.safe_load(text)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{name}, line {mark.line + 1}" if mark else name
         raise UserError(f"{where}: not valid YAML ({getattr(error, 'problem', None) or error}).") from error
+
+
+def _refuse_repeated_keys(node: yaml.Node | None, name: str) -> None:
+    """The library would keep the last, and so lose all of a section that is written twice."""
+    seen = set()
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if (word := str(key.value)) in seen:
+            raise UserError(f"{name}, line {key.start_mark.line + 1}: {word[:100]} is given twice. Join the two.")
+        seen.add(word)
+        _refuse_repeated_keys(value, name)
 
 
 def _suggest(word: str, known: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from mpdl_jax.settings.config import Config, Method
 FREEZE, PRETRAIN = "method.freeze_steps", "method.discriminator_pretrain_steps"
 SCHEDULE = (FREEZE, "method.dual_ramp_steps", "training.warmup_steps", "training.decay_steps")
 DECODING = 0.25  # A decoding pass, against training on its texts in both directions.
+LEAST_STYLED_REPLIES = 400  # For model.keep_base. docs/results.md shows what fewer give.
 
 
 def scaled_schedule(config: Config, steps: int) -> dict[str, Any]:
@@ -22,6 +23,17 @@ def scaled_schedule(config: Config, steps: int) -> dict[str, Any]:
     if method.freeze_steps < training.steps:  # Rounding must not take the dual stage away.
         scaled[FREEZE] = min(scaled[FREEZE] or 0, steps - 1)
     return scaled
+
+
+def is_too_short_to_keep_base(config: Config) -> bool:
+    """Under model.keep_base the styled reply starts as the rewriter, and echoes until it has seen enough replies."""
+    method, training = config.method, config.training
+    first = 0 if config.data.speaker or config.data.makes_pairs else method.freeze_steps
+    return (
+        method.dual != "none"
+        and training.steps > 0
+        and (training.steps - first) * training.batch_size < LEAST_STYLED_REPLIES
+    )
 
 
 def work_left(method: Method, done: int, steps: int) -> float:

@@ -16,12 +16,12 @@ from data_pipeline.errors import UserError
 from mpdl_jax.method.algorithm import Step
 from mpdl_jax.method.pieces import Algorithm
 from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.runs.backup import back_up, restore
+from mpdl_jax.runs.backup import back_up
 from mpdl_jax.runs.best import Best
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import MANIFEST, RunFolder, out_folder
 from mpdl_jax.runs.journal import Journal
-from mpdl_jax.runs.lock import check_folder, claimed
+from mpdl_jax.runs.lock import check_folder, claimed, results_lock
 from mpdl_jax.runs.results import keep_results
 from mpdl_jax.runs.saving import Saver
 from mpdl_jax.runtime.process import use_compilation_cache
@@ -61,16 +61,17 @@ def train(
     check: Callable[[Config, Architecture], None] | None = None,
     backup: Path | None = None,
 ) -> Path:
-    """Trains, or goes on from the newest checkpoint. `check` may object, once the inputs are known to be good."""
+    """Trains, or goes on from the newest checkpoint. `check` may object, once the inputs are known to be good.
+
+    The caller must have claimed the `backup`.
+    """
     if algorithm is not None:
         algorithm.check()
     use_compilation_cache()
     config, folder = resolve(config), out_folder(config)
-    writes, checkpoints = jax.process_index() == 0, Checkpoints(folder / "checkpoints")
+    writes, checkpoints = jax.process_index() == 0, Checkpoints.of(folder)
     if writes:
         check_folder(folder)
-    if backup:
-        restore(backup, folder, config)
     with ExitStack() as stack, advice_when_out_of_memory():
         existed = (folder / MANIFEST).exists()  # Otherwise no folder is made until the inputs are known to be good.
         if writes and existed:
@@ -99,7 +100,8 @@ def train(
             del start  # Or its state would outlive the first step.
             loop.run(profile)
             if writes:
-                keep_results(folder)  # Of an earlier step, scored while the run trained.
+                with results_lock(folder):
+                    keep_results(folder)  # Of an earlier step, scored while the run trained.
         elif start.state:  # A run of no steps is its base model, ready to be tried and scored.
             saver.save(0, checkpoint_items(start.state))
             saver.wait()

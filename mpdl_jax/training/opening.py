@@ -7,12 +7,12 @@ import jax
 from data_pipeline.errors import UserError
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import RunFolder, notices
-from mpdl_jax.runs.lock import require_space
+from mpdl_jax.runs.lock import require_space, results_lock
 from mpdl_jax.runs.results import has_results, keep_results
 from mpdl_jax.runs.sameness import differences, experiment_settings
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import CONFIG, flatten, read_config
-from mpdl_jax.settings.schedule import describe_schedule
+from mpdl_jax.settings.schedule import describe_schedule, is_too_short_to_keep_base
 from mpdl_jax.terminal import err, printable
 from mpdl_jax.training.start import Start, write_start
 
@@ -39,7 +39,8 @@ def open_folder(start: Start, checkpoints: Checkpoints) -> None:
         kept = sum(step <= start.step for step in checkpoints.steps())
         copies = min(machine.keep_checkpoints + 1 + best - kept, config.training.steps - start.step)
         require_space(folder, max(copies, 1) * size + (0 if start.frozen.base else start.frozen.embeddings.nbytes))
-        keep_results(folder)
+        with results_lock(folder):
+            keep_results(folder)
     if checkpoints.steps():
         was, now = (flatten(c.model_dump(exclude={"machine"})) for c in (read_config(folder / CONFIG), config))
         for difference in differences(was, now):
@@ -59,6 +60,12 @@ def _announce(start: Start) -> None:
     for corpus in start.data.statistics:
         for line in [str(corpus)] if start.step else corpus.lines():
             err.print(printable(line))
+    if config.model.adapter_rank and not start.step and is_too_short_to_keep_base(config):
+        err.print(
+            "With model.keep_base, so short a run will often echo its message. Train longer, or leave that setting out."
+            if config.model.keep_base
+            else "The adapters learn the everyday replies too, since model.keep_base needs a longer run."
+        )
     if start.step < config.training.steps:
         err.print(describe_schedule(config) + f" Resuming after step {start.step}." * bool(start.step))
     elif start.step:

@@ -11,9 +11,12 @@ from safetensors.numpy import save
 
 from data_pipeline.corpora import is_path
 from data_pipeline.errors import UserError
+from data_pipeline.files import checksum
 from data_pipeline.prepare import find_sources, prepare
 from data_pipeline.prepared import PreparedData
-from data_pipeline.storage import replacing, write_text
+from data_pipeline.sizing import needed_tokens
+from data_pipeline.spec import MOST_TOKENS
+from data_pipeline.storage import local_path, replacing, write_text
 from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.method.paper import paper_algorithm
@@ -24,13 +27,13 @@ from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_
 from mpdl_jax.models.tensors import blank_backbone
 from mpdl_jax.runs.best import choose_step
 from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS, Checkpoints
-from mpdl_jax.runs.folder import EMBEDDINGS, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
+from mpdl_jax.runs.folder import EMBEDDINGS, FIXED_FILES, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
 from mpdl_jax.runs.migration import restore_optimizer
 from mpdl_jax.runs.sameness import LOCATIONS, as_resumed, require_same, require_same_model
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.process import release_freed_memory
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, SOURCES, flatten, read_config, to_yaml, with_overrides
+from mpdl_jax.settings.loading import CONFIG, SOURCES, flatten, given_keys, read_config, to_yaml, with_overrides
 from mpdl_jax.terminal import err, printable, warn
 from mpdl_jax.training.kernels import training_devices
 from mpdl_jax.training.state import (
@@ -61,14 +64,14 @@ def resolve(config: Config) -> Config:
     """Makes paths absolute, so that the stored config works from any folder."""
     flat = flatten(config.model_dump())
     changes: dict[str, Any] = {
-        key: [str(Path(name).expanduser().absolute()) if is_path(name) else name for name in flat[key]]
+        key: [str(local_path(name, "a corpus").absolute()) if is_path(name) else name for name in flat[key]]
         for key in SOURCES
     }
     for key in ("model.base", "evaluation.gpt2"):
         if os.path.isdir(folder := os.path.expanduser(flat[key])):  # noqa: PTH111, PTH112 (these never raise)
             changes[key] = str(Path(folder).absolute())
     if config.model.init_from:
-        changes["model.init_from"] = str(Path(config.model.init_from).expanduser().absolute())
+        changes["model.init_from"] = str(local_path(config.model.init_from, "--init-from").absolute())
     if config.machine.data_dir:
         changes["machine.data_dir"] = str(data_folder(config).absolute())
     if config.lacks_pairs:
@@ -83,7 +86,7 @@ def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None) 
     if config.model.init_from:
         return _start_from(RunFolder.open(config.model.init_from), config, folder, algorithm)
     tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
-    require_fitting(config, load_architecture(config.model.base), tokenizer.template)
+    config = fitted(config, load_architecture(config.model.base), tokenizer)
     base = load_base_model(config.model.base, tokenizer=tokenizer)
     data = prepare(config.data, tokenizer, data_folder(config), config.seed)
     manifest = Manifest(
@@ -92,6 +95,7 @@ def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None) 
         template=tokenizer.template,
         base=(config.model.base, base.revision),
         algorithm=algorithm.describe() if algorithm else None,
+        chat=_has_a_chats_style(data),
         checksums=data.checksums | {"base_model": base.checksum()},
         versions=library_versions(),
     )
@@ -105,16 +109,19 @@ def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None) 
 def _start_from(other: RunFolder, config: Config, folder: Path, algorithm: Algorithm | None) -> Start:
     """With that run's weights. The optimizer, the schedule and the step count begin anew."""
     require_same_model(other, config)
-    checkpoints, tokenizer = Checkpoints(other.path / "checkpoints"), other.tokenizer
+    checkpoints, tokenizer = Checkpoints.of(other.path), other.tokenizer
     step = choose_step(other)
     if config.model.system_prompt != other.config.model.system_prompt:
         tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
-    require_fitting(config, other.architecture, tokenizer.template)
+    config = fitted(config, other.architecture, tokenizer)
     data = prepare(config.data, tokenizer, data_folder(config), config.seed)
     changes = {
         "first_format": FORMAT,
         "template": tokenizer.template,
         "init_step": step,
+        "changes": [],
+        "chat": _has_a_chats_style(data),
+        "files": {},
         "algorithm": algorithm.describe() if algorithm else None,
         "checksums": data.checksums | {"base_model": other.manifest.checksums.get("base_model", "")},
         "versions": library_versions(),
@@ -139,10 +146,10 @@ def _start_from(other: RunFolder, config: Config, folder: Path, algorithm: Algor
 def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None) -> Start:
     run, tokenizer = as_resumed(stored, config), stored.tokenizer
     config = run.config
-    data = prepare(config.data, tokenizer, data_folder(config), config.seed)
+    data = stored.prepare(config)
     require_same(stored, config, data.checksums, algorithm.describe() if algorithm else None)
 
-    algorithm, checkpoints = algorithm or paper_algorithm(config), Checkpoints(stored.path / "checkpoints")
+    algorithm, checkpoints = algorithm or paper_algorithm(config), Checkpoints.of(stored.path)
     devices = training_devices(config, stored.architecture, tokenizer.template)
     layout = checkpoint_items(
         state_layout(config, stored.architecture, tokenizer.template, devices, algorithm.discriminators)
@@ -172,6 +179,22 @@ def library_versions() -> dict[str, str]:
     return {name: next((d.version for d in metadata.distributions(name=name)), "unknown") for name in LIBRARIES}
 
 
+def fitted(config: Config, architecture: Architecture, tokenizer: Tokenizer) -> Config:
+    """With a data.max_tokens that holds the user's own text, unless one is given."""
+    template = tokenizer.template
+    require_fitting(config, architecture, template)
+    if "data.max_tokens" in given_keys(config):
+        return config
+    most = min((architecture.positions - len(template.prefix + template.suffix) - 1) // 2, MOST_TOKENS)
+    if (needed := needed_tokens(config.data, tokenizer, data_folder(config), most)) > config.data.max_tokens:
+        err.print(f"To hold your text, data.max_tokens is {needed} and not {config.data.max_tokens}.")
+    return with_overrides(config, {"data.max_tokens": needed})
+
+
+def _has_a_chats_style(data: PreparedData) -> bool:
+    return any(corpus.contacts is not None for corpus in data.statistics if corpus.role in ("style_text", "transfer"))
+
+
 def require_fitting(config: Config, architecture: Architecture, template: Template) -> None:
     if 2 * config.data.max_tokens + len(template.prefix + template.suffix) + 1 > architecture.positions:
         advice = "Lower data.max_tokens" + ", or shorten model.system_prompt" * bool(config.model.system_prompt)
@@ -188,14 +211,18 @@ def require_fitting(config: Config, architecture: Architecture, template: Templa
 
 def write_start(start: Start) -> None:
     run = start.run
+    manifest = run.manifest.model_copy(update={"format": FORMAT})
     if start.state is not None:  # The manifest comes first: it marks the folder as a run, in the format to be written.
-        write_text(run.path / MANIFEST, run.manifest.model_copy(update={"format": FORMAT}).model_dump_json(indent=1))
+        write_text(run.path / MANIFEST, manifest.model_dump_json(indent=1))
     if start.step == 0 and start.frozen:
         start.tokenizer.save(run.path)
         if start.frozen.base is None:
             embeddings = np.asarray(start.frozen.embeddings.addressable_data(0))
             with replacing(run.path / EMBEDDINGS) as scratch:
                 scratch.write_bytes(save({"embeddings": embeddings}))
+    if start.state is not None and (start.step == 0 or not manifest.files):
+        files = {name: checksum([run.path / name]) for name in FIXED_FILES if (run.path / name).is_file()}
+        write_text(run.path / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json(indent=1))
     if not (run.path / CONFIG).is_file() or to_yaml(read_config(run.path / CONFIG)) != to_yaml(run.config):
         write_text(run.path / CONFIG, to_yaml(run.config))
     for warning in start.data.warnings:

@@ -3,11 +3,13 @@
 import jax
 import numpy as np
 
+from data_pipeline.batches import add_noise, randomness
 from data_pipeline.prepared import Corpora, Sentences
 from data_pipeline.tokenizer import Tokenizer, Tokens
 from mpdl_jax.decoding.text import Text, as_sentences
 from mpdl_jax.method.mappings import S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S, Y_TO_X, Mapping
 from mpdl_jax.method.pieces import Pairs
+from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import printable
 from mpdl_jax.training.engine import Engine
 
@@ -25,7 +27,24 @@ def validation_losses(engine: Engine, tokenizer: Tokenizer, held_out: Corpora) -
     if engine.config.method.transfer != "none" and (y := every(held_out.transfer_s0)):
         s = every(held_out.transfer_s1)
         losses["tra"] = [Pairs(Y_TO_S, y, s), Pairs(S_TO_Y, s, y)]
+    if s := every(held_out.style_text) if _lacks_styled_pairs(engine.config) else []:
+        losses["style"] = _styled(engine.config, tokenizer, x, s, [every(side) for side in held_out.styled_pairs or ()])
     return {f"validation_{name}": loss for name, loss in engine.measure(losses).items()}
+
+
+def _lacks_styled_pairs(config: Config) -> bool:
+    """Then no other validation loss has a word of the style. A speaker's pairs are validated in any case."""
+    return not config.data.transfer or config.data.speaker is not None
+
+
+def _styled(
+    config: Config, tokenizer: Tokenizer, x: list[Tokens], s: list[Tokens], real: list[list[Tokens]]
+) -> list[Pairs]:
+    """Held-out lines as the styled mapping's targets. The sources are the same at every step, so the steps compare."""
+    if config.method.dual == "none" or not (x or real):  # A pipeline's style is all in its rewriter.
+        rng = randomness(0, "validation")
+        return [Pairs(Y_TO_S, [add_noise(line, tokenizer.word_starts, rng) for line in s], s)]
+    return [Pairs(X_TO_S, real[0], real[1])] if real else [Pairs(X_TO_S, [x[row % len(x)] for row in range(len(s))], s)]
 
 
 def sample_replies(engine: Engine, tokenizer: Tokenizer, held_out: Corpora, step: int) -> list[str]:

@@ -67,11 +67,11 @@ def test_a_file_as_people_save_it_gives_the_same_records(read, name):
 
 
 def test_an_encoding_that_is_not_utf8_is_named(read, caplog):
-    assert read("a.tsv", "é\tb\n".encode() + b"c\t\xe9\n").layout.endswith("read as Windows-1252")
+    assert read("a.tsv", "It’s a café\tvoilà\n".encode("cp1252")).layout.endswith("read as Windows-1252")
     assert read("a.tsv", TSV.encode("utf-16")).layout.endswith("read as UTF-16")
     assert "read as" not in read("a.tsv", TSV).layout
-    assert list(stream_lines(io.BytesIO("thé\n".encode() + b"caf\xe9\n"), "input")) == ["thé", "café"]
-    assert caplog.messages == ["input, line 2 is not UTF-8, and was read as Windows-1252."]
+    assert list(stream_lines(io.BytesIO(b"tea\ncaf\xe9\n"), "input")) == ["tea", "café"]
+    assert caplog.messages == ["input is not UTF-8, and is read as Windows-1252."]
 
 
 def test_a_stray_quote_in_a_tsv_never_joins_lines(read):

@@ -41,12 +41,11 @@ def test_the_report_is_whole_in_a_browser_and_text_stays_text(run_copy, tmp_path
         FORMULA,
         "<b>bold</b>",
         "echo the context",
-        "Pseudo contexts",
-        "high",
+        "only in the run's pseudo.jsonl",
         "Table 5",
         "AdamW",
         "top-20 sampling at temperature 0.8",
-        "hostile.tsv, where the run has",
+        "data.test=own file, where the run has own file",
     ):
         assert expected in text
     assert "published" not in text

@@ -50,7 +50,8 @@ def test_memory_stays_flat_while_generate_streams_100000_lines(toy_run):
         assert process.stdout.readline()
         if number in (10_000, 99_000):
             used.append(megabytes(process))
-    assert finish(process) == ("", "")
+    output, progress = finish(process)
+    assert not output and all(line.endswith(" lines") for line in progress.splitlines())
     assert used[1] - used[0] < 20
 
 

@@ -37,7 +37,7 @@ def go_on(run, *more):
 
 
 def steps_saved(run):
-    return Checkpoints(run / "checkpoints").steps()
+    return Checkpoints.of(run).steps()
 
 
 def flip_a_bit(folder):

@@ -12,6 +12,7 @@ import pytest
 
 import mpdl_jax
 from mpdl_jax.runs.folder import FORMAT, read_manifest
+from mpdl_jax.runs.results import Result
 from mpdl_jax.runtime.flat import named_arrays
 from tests.toy import read_log
 from tests.training.steps import trained
@@ -42,3 +43,23 @@ def test_format_1s_shared_adam_state_is_split_with_nothing_lost(tmp_path, monkey
     assert (new.pop("applied_in_a_row"), new.pop("skipped_in_a_row")) == (old.pop("streak"), 0)
     renamed = {re.sub(r"^discriminators\.(mu|nu)\.(\w+)", r"discriminators.\2.\1", name): old[name] for name in old}
     np.testing.assert_equal(*jax.device_get((new, renamed)))
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_released_run_keeps_its_rows_and_its_scores_stay_current(number, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / f"format{number}", tmp_path / "copy"))
+    config = mpdl_jax.load("run").config
+    assert (config.data.private, config.data.version, config.evaluation.max_tokens) == ("keep", 1, 9)
+    assert [found for found in Result.open(Path("run")).differences() if "max_tokens" in found] == []
+
+
+def test_a_released_run_whose_file_was_misread_replies_and_says_how_to_go_on(tmp_path, mpdl):
+    shutil.copytree(STORED / "format2", tmp_path, dirs_exist_ok=True)
+    whole = (tmp_path / "dialogue.tsv").read_bytes()
+    (tmp_path / "dialogue.tsv").write_bytes(whole + "café\tit’s ".encode() + b"\x92\n")
+    assert mpdl_jax.load("run").reply(["what red cat"]) != [""]
+    said = mpdl("train", "run/config.yaml", "--out", "run", "--steps", 600, code=2).err
+    assert "the byte 0x92" in said and "--init-from run and another --out" in said
+    (tmp_path / "dialogue.tsv").write_bytes(whole + "café\tit’s\n".encode())
+    assert "--init-from run and another --out" in mpdl("evaluate", "run", code=2).err
+    mpdl("train", "run/config.yaml", "--init-from", "run", "--out", "next", "--steps", 1, "--no-eval")

@@ -114,7 +114,7 @@ def test_reranking_keeps_the_styled_candidate(client):
 
 def test_the_hosts_sampling_follows_the_decoders_rules(characters):
     tokenizer = characters[0].run.tokenizer
-    (stop,), end = tokenizer.sentence_ends[:1], tokenizer.end_id
+    end = tokenizer.end_id
 
     def decoded(likeliest, seed=0, most=8, **rules):
         logits = np.full(tokenizer.vocabulary_size, -50.0)
@@ -125,7 +125,10 @@ def test_the_hosts_sampling_follows_the_decoders_rules(characters):
         return sample.tokens
 
     assert decoded([end, 70, 71], min_tokens=4, no_repeat_ngram=2) == [70, 70, 71, 70]
-    assert decoded([stop, 70, 71], soft_max_tokens=3) == [stop] * 3
+    sample = Sample([], (), Decoding(soft_max_tokens=2), 99, (), tokenizer, np.random.default_rng(0), lambda: None)
+    for token in tokenizer.encode(["It is 2.5 a cat. It is not."])[0]:
+        sample.ending or sample.accept(np.eye(tokenizer.vocabulary_size)[token])
+    assert (sample.text, sample.ending) == ("It is 2.5 a cat.", "stop")
     drawn = Counter(decoded([70, 71, 72], most=1500, top_k=0, top_p=0.85, temperature=0.5))
     assert drawn.keys() == {70, 71} and drawn[70] / 1500 == pytest.approx(25 / 34, abs=0.04)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import yaml
 
 import mpdl_jax
 from experiments.ablation import results, runs
@@ -100,8 +101,12 @@ def test_other_settings_get_another_folder(toy_run):
     assert folder({}) == toy_run != folder({"training.steps": 7})
 
 
-def test_a_folders_name_is_what_it_was_in_format_1():
-    assert runs._identity(mpdl_jax.load_config("_sample_1")) == "c880e183"
+def test_a_released_sweep_finds_its_run_under_any_hashed_name(tmp_path):
+    old = shutil.copytree(ROOT / "tests/faults/stored/format2/run", tmp_path / "toy-c880e183")
+    (tmp_path / "toy").mkdir()
+    given = yaml.safe_load((old / "config.yaml").read_text())
+    (tmp_path / "given.yaml").write_text(yaml.safe_dump(given))
+    assert runs.plan(tmp_path / "given.yaml", {}, [System()], 1, tmp_path)[0].folder == old
 
 
 def test_a_typed_setting_beats_a_sweeps_variant(toy_run, tmp_path, capsys):

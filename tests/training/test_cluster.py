@@ -42,11 +42,29 @@ def test_an_address_or_localhost_is_bound_as_typed(pretend, host):
     assert asked["coordinator_bind_address"] == f"{host}:29500"
 
 
-@pytest.mark.parametrize("host", ["node1", "node1.example.org", "localhost-2", "notlocalhost"])
-def test_a_host_name_is_not_bound_since_it_may_mean_loopback_there(pretend, host):
+@pytest.mark.parametrize(
+    ("resolved", "nodes", "bound"),
+    [("192.0.2.7", "2", "192.0.2.7:29500"), ("127.0.1.1", "1", "127.0.1.1:29500"), ("127.0.1.1", "2", None)],
+)
+@pytest.mark.parametrize("typed", [Cluster("node1:29500", 2, 0), Cluster()], ids=["typed", "slurm"])
+def test_a_host_name_is_bound_at_its_address_if_the_others_can_reach_that(
+    pretend, monkeypatch, capsys, typed, resolved, nodes, bound
+):
+    def resolve(host, *_, flags=0, **__):
+        if flags:
+            raise socket.gaierror
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", ({"node1": resolved}[host], 0))]
+
+    slurm = {"JOB_ID": "1", "STEP_NODELIST": "node[1-2]", "NTASKS": "2", "PROCID": "0", "LOCALID": "0"}
+    for name, value in (slurm | {"STEP_NUM_NODES": nodes}).items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setenv("JAX_COORDINATOR_PORT", "29500")
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr("mpdl_jax.runtime.cluster._is_own", lambda _: True, raising=False)
     asked = pretend()
-    join(Cluster(f"{host}:29500", 2, 0))
-    assert asked["coordinator_bind_address"] is None
+    join(typed)
+    assert asked["coordinator_bind_address"] == bound
+    assert ("every interface" in capsys.readouterr().err) == (bound is None)
 
 
 @pytest.mark.parametrize("typed", ["node1", "node1:", ":29500", "node1:http", "node1:0", "node1:65536", "[::1]"])

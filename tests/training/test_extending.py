@@ -9,8 +9,10 @@ import pytest
 
 import mpdl_jax
 from mpdl_jax.evaluation import figures
+from mpdl_jax.evaluation.report import _pseudo_tables
 from mpdl_jax.method import X_TO_S, X_TO_Y, Chain, Discriminator, Pairs, Term, paper_algorithm
 from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
 from tests import plain
 from tests.toy import ROOT, assert_same_run, config_file, read_log
@@ -45,7 +47,7 @@ def test_the_worked_example_is_logged_plotted_and_resumed(toy, toy_run, tmp_path
     mpdl(*command, "--extend", "mine.py")
     assert_same_run(tmp_path / "parts", whole, mine["algorithm"](config).discriminators)
     assert {"loss_self_training", "loss_entropy", "weight_direct"} <= set(curves)
-    assert "The chain direct" in (tmp_path / "parts/report.html").read_text()
+    assert "The chain direct" in [table.title for table in _pseudo_tables(RunFolder.open(tmp_path / "parts"), 10**6)]
     assert mpdl_jax.load(whole).reply(["what red cat"], rerank=2) != [""]
 
     changed = mine["algorithm"](config)
@@ -61,7 +63,7 @@ def test_a_callback_that_fails_loses_no_training(toy, tmp_path):
 
     with pytest.raises(ConnectionError):
         mpdl_jax.train(with_overrides(toy, {"machine.out": str(tmp_path)}), callbacks=[callback])
-    assert Checkpoints(tmp_path / "checkpoints").steps() == [len(read_log(tmp_path))] and len(read_log(tmp_path)) < 9
+    assert Checkpoints.of(tmp_path).steps() == [len(read_log(tmp_path))] and len(read_log(tmp_path)) < 9
 
 
 @pytest.mark.parametrize(

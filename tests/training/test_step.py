@@ -112,7 +112,9 @@ def test_schedules():
 def test_the_dual_stage_teaches_what_the_same_run_without_it_does_not_learn(toy_run, run_copy, toy):
     def share_right(run):
         generator = Generator(Weights(RunFolder.open(run)))
-        made = generator.decode(X_TO_S, generator.encode(CONTEXTS), mpdl_jax.Decoding(), 0).sentences
+        made = generator.decode(
+            X_TO_S, generator.encode(CONTEXTS), mpdl_jax.Decoding(), 9, 0, np.arange(len(CONTEXTS))
+        ).sentences
         replies = generator.weights.run.tokenizer.decode(made)
         return np.mean([reply in map(styled, everyday_replies(c)) for c, reply in zip(CONTEXTS, replies, strict=True)])
 

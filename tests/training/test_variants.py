@@ -122,8 +122,9 @@ def test_a_pipeline_has_no_dual_stage_and_rewrites_its_everyday_reply(variant, t
     piped, direct = (
         Generator(Weights(RunFolder(toy_run, stored.manifest, c))) for c in (with_variants(toy, ["pipeline"]), toy)
     )
-    expected = direct.rewrite(direct.reply(CONTEXTS, 0, toy.generation, 1), 1, toy.generation, 1)
-    assert piped.reply(CONTEXTS, 1, toy.generation, 1) == expected != direct.reply(CONTEXTS, 1, toy.generation, 1)
+    expected = direct.rewrite(direct.reply(CONTEXTS, 0, toy.generation, 1).texts, 1, toy.generation, 1).texts
+    assert piped.reply(CONTEXTS, 1, toy.generation, 1).texts == expected
+    assert direct.reply(CONTEXTS, 1, toy.generation, 1).texts != expected
 
 
 def test_srjt_trains_only_the_forward_mapping_on_contexts_from_the_inverse_model(variant):

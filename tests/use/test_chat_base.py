@@ -49,6 +49,7 @@ def chat(toy, made_once):
     settings = {"model.base": str(base), "model.adapter_rank": 8, "model.system_prompt": "thou art a cat"}
     settings |= {"model.dropout": 0.0, "model.attention_dropout": 0.0, "evaluation.gpt2": toy.model.base}
     settings |= {"training.steps": STEPS, "method.freeze_steps": 150, "training.adapter_rate_factor": 3}
+    settings |= {"generation.max_tokens": 9}  # An untrained base never ends a reply.
     return with_overrides(toy, settings | {"machine.micro_batch_tokens": 128, "machine.save_every": STEPS - 2})
 
 
@@ -64,7 +65,7 @@ def transformers_replies(folder, conversations, system=()):
     for turns in conversations:
         messages = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
         inputs = tokenizer.apply_chat_template([*system, *messages], add_generation_prompt=True, return_tensors="pt")
-        made = model.generate(inputs["input_ids"], do_sample=False, max_new_tokens=9)
+        made = model.generate(inputs["input_ids"], do_sample=False, min_new_tokens=0, max_new_tokens=9)
         replies.append(tokenizer.decode(made[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
     return replies
 
@@ -150,7 +151,7 @@ def test_a_chat_remembers_until_it_is_full_or_begun_anew(chat_run, mpdl, monkeyp
 
     def reply(self, contexts, *_):
         heard.append(list(contexts[0]))
-        return [f"dog {len(heard)}"]
+        return [f"dog {len(heard)}"], [True]
 
     monkeypatch.setattr(Generator, "reply", reply)
     window = Generator(Weights(RunFolder.open(chat_run))).window
@@ -337,3 +338,12 @@ def test_under_keep_base_everyday_replies_stay_the_bases_own(chat, tmp_path, mpd
     ours, theirs = (load_file(f"{folder}/model.safetensors") for folder in (tmp_path / "out", chat.model.base))
     assert ours and all(np.array_equal(tensor, theirs[name]) for name, tensor in ours.items())
     assert "needs adapters" in mpdl("train", "sample", "--set", "model.keep_base=true", code=2).err
+
+
+def test_a_system_message_is_added_to_an_exports_own_prompt(chat_run, mpdl):
+    from transformers import AutoTokenizer
+
+    mpdl("export", chat_run, "out", "--persona", "a red one")
+    messages = [{"role": "system", "content": "be a dog"}, {"role": "user", "content": "what"}]
+    text = AutoTokenizer.from_pretrained("out").apply_chat_template(messages, tokenize=False)
+    assert text.startswith("<s>system\nthou art a cat\na red one\nbe a dog</s>")

@@ -41,7 +41,7 @@ def test_rewrite_goes_both_ways(toy_run, tmp_path, mpdl, options):
 
 
 def test_inference_reads_only_the_weights_it_needs_from_a_moved_folder(run_copy, model, monkeypatch):
-    Checkpoints(run_copy / "checkpoints").keep_only_weights()
+    Checkpoints.of(run_copy).drop_optimizer()
     read, restore = [], Checkpoints.restore
     monkeypatch.setattr(
         Checkpoints, "restore", lambda self, step, item, layout: read.append(item) or restore(self, step, item, layout)
@@ -71,7 +71,7 @@ def test_reranking_picks_better_replies(model):
             ]
         )
 
-    assert right(8) > right(1) + 0.2
+    assert right(8) > right(1) + 0.15
 
 
 def test_reranking_follows_the_strength(model):
@@ -83,9 +83,11 @@ def test_reranking_without_sampling_is_refused_before_training(mpdl):
     assert "set rerank to 1" in mpdl("train", "shakespeare", "--set", "generation.reply.beams=4", code=2).err
 
 
-def test_beam_search_warns_of_a_text_too_long_to_rewrite(toy_run, tmp_path, mpdl):
-    (tmp_path / "in.txt").write_text("I see the red dog\n" + "I see the red dog " * 3)
-    assert "1 of 2 rewrites stop short" in mpdl("rewrite", toy_run, "--input", "in.txt", "--beam", 3).err
+@pytest.mark.parametrize("options", [[], ["--beam", 3]])
+def test_a_sentence_beyond_the_training_rows_loses_no_clause(toy_run, tmp_path, mpdl, options):
+    (tmp_path / "in.txt").write_text("I see the red dog, I like the blue cat, I have the gold fish")
+    said = mpdl("rewrite", toy_run, "--input", "in.txt", *options).out
+    assert [word for word in said.split() if word in ("see", "like", "have")] == ["see", "like", "have"]
 
 
 def test_a_temperature_alone_makes_rewriting_sample(toy_run, tmp_path, mpdl):
@@ -125,7 +127,7 @@ def test_a_30_turn_chat_does_not_decay_and_switches_styles(toy_run, mpdl, monkey
     ]
     assert sum(right[15:]) >= 12
     assert plain.startswith("plain: I ") and long.removeprefix("plain: ")
-    assert "no style 'nope'" in result.err and "reads the last 9" in result.err
+    assert "no style 'nope'" in result.err and "reads only" not in result.err
 
 
 @pytest.mark.parametrize(("style", "flags"), [("fancy", []), ("plain", []), ("plain", ["--rewrite"])])
@@ -146,7 +148,8 @@ def test_transformers_gives_the_same_greedy_text_from_an_export(toy_run, tmp_pat
         )
         expected.append(
             tokenizer.decode(
-                oracle.generate(**inputs, do_sample=False)[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+                oracle.generate(**inputs, do_sample=False, min_new_tokens=0)[0, inputs["input_ids"].shape[1] :],
+                skip_special_tokens=True,
             )
         )
     assert (

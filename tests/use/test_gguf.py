@@ -192,7 +192,7 @@ def test_the_card_gives_the_strength_the_base_and_its_licence(mpdl, toy, run_cop
     mpdl("export", run_copy, "second.gguf", "--format", "gguf", "--strength", 0.7)
     mpdl("export", run_copy, "folder", "--strength", 0.7)
     for card in ("second.md", "folder/README.md"):
-        assert all(part in (tmp_path / card).read_text() for part in ("style: 0.7", "`licensed`", "`toy-terms`"))
+        assert all(part in (tmp_path / card).read_text() for part in ("style: 0.7", "`a local model`", "`toy-terms`"))
     assert gguf.GGUFReader("second.gguf").fields["general.license"].contents() == "toy-terms"
     assert "first.gguf" in (tmp_path / "Modelfile").read_text()
     assert "left alone" in mpdl("export", run_copy, "second.gguf", "--format", "gguf", code=2).err

@@ -46,7 +46,7 @@ def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
     assert "This machine can train" in shown and "srcdoc" in shown and "everyday: " in shown
     assert (tmp_path / "drive/fancy/checkpoints/3").is_dir()
     archived = zipfile.ZipFile(tmp_path / "drive/fancy-model.zip").namelist()
-    assert {"fancy/model.safetensors", "fancy.gguf", "Modelfile"} <= set(archived)
+    assert {"character/model.safetensors", "character.gguf", "Modelfile"} <= set(archived)
 
 
 def test_a_run_comes_back_from_its_backup_after_a_disconnect(run_copy, toy_run, tmp_path, mpdl):
@@ -54,7 +54,7 @@ def test_a_run_comes_back_from_its_backup_after_a_disconnect(run_copy, toy_run, 
     mpdl(*command, STEPS + 1)
     shutil.rmtree(run_copy)
     assert f"Resuming after step {STEPS + 1}" in mpdl(*command, STEPS + 2).err
-    assert [path.name for path in (tmp_path / "drive/checkpoints").iterdir()] == [str(STEPS + 2)]
+    assert {path.name for path in (tmp_path / "drive/checkpoints").iterdir()} == {str(STEPS + 1), str(STEPS + 2)}
     assert len(losses(tmp_path / "drive")) == STEPS + 2
 
     shutil.rmtree(run_copy)

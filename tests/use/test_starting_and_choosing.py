@@ -34,7 +34,7 @@ def test_the_best_checkpoint_outlives_rotation_and_resuming(run_copy, mpdl, monk
     def train(steps):
         often = ("--set", "machine.validate_every=1", "--set", "machine.keep_checkpoints=1")
         mpdl("train", run_copy / "config.yaml", "--out", run_copy, "--no-eval", "--steps", steps, *often)
-        return Checkpoints(run_copy / "checkpoints").steps()
+        return Checkpoints.of(run_copy).steps()
 
     losses = iter([0.3, 0.1, 0.2, 0.4, 0.5, 0.05])
     monkeypatch.setattr(loop, "validation_losses", lambda *_: {"validation_dia": next(losses)})

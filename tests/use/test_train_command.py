@@ -26,6 +26,7 @@ def short(toy):
     """A few steps of a tiny model, in the toy run's shapes."""
     settings = [
         "data.max_tokens=9",
+        "generation.max_tokens=9",
         "machine.micro_batch_tokens=64",
         "evaluation.bert=false",
         "evaluation.max_contexts=16",
@@ -79,9 +80,7 @@ def test_without_data_the_sample_runs_and_everything_says_so(tmp_path, mpdl, sho
     result = mpdl(
         "train",
         "tcfc_formal",
-        *short,
-        "--set",
-        "data.max_tokens=31",
+        *(str(option).replace("max_tokens=9", "max_tokens=31") for option in short),
         "--set",
         "machine.validate_every=0",
         "--freeze-steps",
@@ -95,6 +94,7 @@ def test_without_data_the_sample_runs_and_everything_says_so(tmp_path, mpdl, sho
         *((tmp_path / "runs/sample" / name).read_text() for name in ("scores.json", "report.html")),
     ):
         assert "cannot be compared with the paper" in text
+    assert "Pseudo contexts" in text and " high</td>" in text
     assert "bleu1" in mpdl_jax.evaluate(tmp_path / "runs/sample", {"evaluation.split": "validation"})["s1"]
     validation = (ROOT / "data_pipeline/sample/validation.tsv").read_text()
     assert all(row["post"] in validation for row in read_log(tmp_path / "runs/sample", "replies.jsonl"))
@@ -138,6 +138,7 @@ def trained(monkeypatch):
     configs = []
     monkeypatch.setattr("mpdl_jax.training.loop.train", lambda config, *_, **__: configs.append(config))
     monkeypatch.setattr("mpdl_jax.runs.backup.back_up", lambda *_: True)
+    monkeypatch.setattr("mpdl_jax.runs.backup._restore", lambda *_: None)
     return configs
 
 
@@ -198,8 +199,8 @@ def test_ones_own_text_takes_the_chat_recipe_unless_it_needs_gpt2(mpdl, toy, toy
     assert recipe("--set", "generation.reply.beams=4") == recipe("--set", "model.keep_base=true") == recipe()
 
 
-def test_beam_search_lifts_a_recipes_soft_limit():
-    config = load_config("shakespeare_chat")
+def test_beam_search_lifts_a_runs_soft_limit():
+    config = load_config("shakespeare_chat", {"generation.reply.soft_max_tokens": 10})
     reply = generation_with(config, reply=_decoding(config.generation.reply, False, None, None, 4, None)).reply
     assert config.generation.reply.soft_max_tokens and (reply.beams, reply.soft_max_tokens) == (4, 0)
 

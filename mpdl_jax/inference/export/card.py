@@ -1,11 +1,12 @@
 """The model card of an export."""
 
 import re
-from pathlib import Path
+from collections.abc import Sequence
 
 from mpdl_jax.inference.export.merged import Merged
 from mpdl_jax.method.mappings import REPLY
 from mpdl_jax.runs.folder import notices
+from mpdl_jax.runs.sharing import OWN_FILE
 
 CARD = """---
 library_name: {library}
@@ -20,8 +21,8 @@ Trained for {step} steps with mpdl-jax, an implementation of Multi-Pass Dual Lea
 - Strength of the style: {strength:g}, where 0 is the everyday style and 1 is the target
 - Base model: `{base}`
 - Licence of the base model: {licence}
-- Dialogue: `{dialogue}`
-- Style: `{style_source}`
+- Dialogue: {dialogue}
+- Style: {style_source}
 
 {usage}
 
@@ -34,24 +35,28 @@ The terms of the base model and of the corpora apply to it. {notices}
 
 
 def model_card(model: Merged, library: str, usage: str, licence: str | None) -> str:
-    run, data = model.run, model.run.config.data
+    config, data = model.shown, model.shown.data
     return CARD.format(
         library=library,
         does="replies" if model.mapping.operation == REPLY else "rewrites",
         style=code(data.styles[bool(model.mapping.style)]),
         step=model.step,
         strength=model.mapping.style,
-        base=code(run.config.model.base),
+        base=code(config.model.base),
         licence=f"`{code(licence)}`, by its own card" if licence else "not found, so ask the base's makers",
-        dialogue=code(*data.dialogue),
-        style_source=code(*data.transfer, *data.style_text, *filter(None, [data.speaker])),
+        dialogue=_corpora(data.dialogue),
+        style_source=_corpora((*data.transfer, *data.style_text) or data.dialogue),
         usage=usage,
         max_tokens=data.max_tokens,
-        history="" if run.tokenizer.template.jinja else ", so the chat template keeps only the last message",
-        notices=" ".join(notices(run.config)),
+        history="" if model.run.tokenizer.template.jinja else ", so the chat template keeps only the last message",
+        notices=" ".join(notices(config)),
     )
 
 
-def code(*names: str) -> str:
-    """For a Markdown code span, and without the folders of this machine."""
-    return re.sub(r"[`\s]+", " ", ", ".join(Path(name).name if Path(name).is_absolute() else name for name in names))
+def code(text: str) -> str:
+    """For a Markdown code span."""
+    return re.sub(r"[`\s]+", " ", text)
+
+
+def _corpora(names: Sequence[str]) -> str:
+    return ", ".join("its maker's own text" if name == OWN_FILE else f"`{code(name)}`" for name in dict.fromkeys(names))

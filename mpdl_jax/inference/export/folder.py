@@ -10,9 +10,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from data_pipeline.errors import UserError
+from data_pipeline.storage import explaining_failure
 from mpdl_jax.inference.export.card import model_card
 from mpdl_jax.inference.export.merged import Merged, merge
-from mpdl_jax.method.mappings import Mapping
+from mpdl_jax.method.mappings import REPLY, Mapping
 from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.pretrained.checkpoint_names import HEAD
 from mpdl_jax.models.pretrained.licence import licence_of
@@ -37,17 +38,18 @@ def export_folder(run: RunFolder, folder: Path, mapping: Mapping, step: int | st
     model = merge(run, mapping, step)
     card = model_card(model, "transformers", USAGE, licence_of(run.config.model.base))
     scratch = folder.absolute().with_name(f".{folder.name}.{uuid.uuid4().hex}")
-    try:
-        scratch.mkdir(parents=True)
-        save_weights(model.backbone, scratch)
-        run.tokenizer.save(scratch)
-        for name, document in _documents(model).items():
-            (scratch / name).write_text(json.dumps(document, indent=1))
-        (scratch / "chat_template.jinja").write_text(model.chat_template, encoding="utf-8")
-        (scratch / "README.md").write_text(card, encoding="utf-8")
-        scratch.rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with explaining_failure(folder):
+        try:
+            scratch.mkdir(parents=True)
+            save_weights(model.backbone, scratch)
+            run.tokenizer.save(scratch)
+            for name, document in _documents(model).items():
+                (scratch / name).write_text(json.dumps(document, indent=1))
+            (scratch / "chat_template.jinja").write_text(model.chat_template, encoding="utf-8")
+            (scratch / "README.md").write_text(card, encoding="utf-8")
+            scratch.rename(folder)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def save_weights(backbone: Backbone, folder: Path) -> None:
@@ -57,17 +59,28 @@ def save_weights(backbone: Backbone, folder: Path) -> None:
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
+def _generation(model: Merged) -> dict[str, Any]:
+    decoding = model.decoding
+    settings: dict[str, Any] = {"max_new_tokens": model.max_tokens, "do_sample": samples(decoding)}
+    if samples(decoding):
+        settings |= {"top_k": decoding.top_k, "top_p": decoding.top_p, "temperature": decoding.temperature}
+    if decoding.beams > 1:
+        settings |= {"num_beams": decoding.beams, "length_penalty": decoding.length_penalty}
+    if decoding.min_tokens:
+        settings["min_new_tokens"] = decoding.min_tokens
+    # transformers counts the source's n-grams too, and a rewrite must be free to repeat those.
+    if decoding.no_repeat_ngram and model.mapping.operation == REPLY:
+        settings["no_repeat_ngram_size"] = decoding.no_repeat_ngram
+    return settings
+
+
 def _documents(model: Merged) -> dict[str, dict[str, Any]]:
-    config, tokenizer, template = model.run.config, model.run.tokenizer, model.run.tokenizer.template
-    decoding, sizes = model.decoding, model.backbone.sizes
+    tokenizer, template, sizes = model.run.tokenizer, model.run.tokenizer.template, model.backbone.sizes
     start_id, ends = model.start_id, list(template.ends)
     ids = {"bos_token_id": start_id, "eos_token_id": ends if ends[1:] else ends[0], "pad_token_id": template.end_id}
-    generation: dict[str, Any] = {"max_new_tokens": config.data.max_tokens, "do_sample": samples(decoding)}
-    if samples(decoding):
-        generation |= {"top_k": decoding.top_k, "top_p": decoding.top_p, "temperature": decoding.temperature}
     return {
         "config.json": sizes.describe() | ids | {"architectures": [sizes.model_types[sizes.model_type]]},
-        "generation_config.json": ids | generation,
+        "generation_config.json": ids | _generation(model),
         "tokenizer_config.json": {"pad_token": tokenizer.token(template.end_id)}
         | model.special_tokens
         | {

@@ -1,6 +1,8 @@
 """One mapping as a GGUF file for llama.cpp and Ollama, with a Modelfile and a card beside it."""
 
+import shlex
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import gguf
@@ -8,8 +10,8 @@ import numpy as np
 from jaxtyping import Float
 
 from data_pipeline.errors import UserError
-from data_pipeline.storage import replacing, write_text
-from mpdl_jax.inference.export.card import code, model_card
+from data_pipeline.storage import explaining_failure, replacing
+from mpdl_jax.inference.export.card import model_card
 from mpdl_jax.inference.export.gguf_vocabulary import Vocabulary
 from mpdl_jax.inference.export.merged import Merged, merge
 from mpdl_jax.inference.export.modelfile import modelfile
@@ -25,8 +27,8 @@ from mpdl_jax.settings.config import samples
 Type = gguf.GGMLQuantizationType
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 USAGE = """```bash
-llama-server --model '{file}'
-ollama create my-character --file '{modelfile}' && ollama run my-character
+llama-server --model {file}
+ollama create my-character --file {modelfile} && ollama run my-character
 ```"""
 
 
@@ -37,10 +39,12 @@ def export_gguf(run: RunFolder, path: Path, mapping: Mapping, step: int | str | 
     if path.suffix.lower() != ".gguf":
         example = path.with_suffix(".gguf") if path.suffix or path.exists() else path / "character.gguf"
         raise UserError(f"A GGUF file's name ends with .gguf. Name one such as {example}.")
-    card, plain = path.with_name(f"{path.stem}.md"), path.with_name("Modelfile")
-    recipe = path.with_name(f"{path.stem}.Modelfile") if plain.exists() else plain
-    for taken in filter(Path.exists, (path, card, recipe)):
-        raise UserError(f"{taken} exists, so it is left alone. Name a new file, such as character.gguf.")
+    if '"' in path.name or not path.name.isprintable():
+        plain = path.with_name("".join(letter for letter in path.name if letter != '"' and letter.isprintable()))
+        raise UserError(f"A Modelfile cannot name a file with a double quote or a control character. Name it {plain}.")
+    card = path.with_name(f"{path.stem}.md")
+    for taken in filter(Path.exists, (path, card)):
+        raise _taken(taken)
     vocabulary, model = Vocabulary.of(run), merge(run, mapping, step)
     sizes, licence = model.backbone.sizes, licence_of(run.config.model.base)
     if sizes.model_type == "qwen3" and isinstance(sizes, LlamaArchitecture) and sizes.attention_bias:
@@ -48,33 +52,60 @@ def export_gguf(run: RunFolder, path: Path, mapping: Mapping, step: int | str | 
             "llama.cpp's Qwen3 has no place for the bias that holds this run's style. "
             "Export with --format transformers, or train with model.adapter_rank."
         )
-    text = model_card(model, "gguf", USAGE.format(file=code(path.name), modelfile=code(recipe.name)), licence)
-    instructions = modelfile(model, path.name)
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch:
-        writer = gguf.GGUFWriter(scratch, sizes.model_type)
-        _describe(writer, model, text, licence, bits)
-        _write_sizes(writer, sizes)
-        vocabulary.write(writer, model)
-        for name, tensor in _tensors(model):
-            kind = _storage_type(name, tensor, bits)
-            writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor, np.float32), kind), raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-    write_text(recipe, instructions)
-    write_text(card, text)
+    with explaining_failure(path), ExitStack() as undo:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            _write(scratch, model, vocabulary, licence, bits)
+            # Creating a file is the one test that no export beside this one can also pass.
+            _create(undo, card)
+            recipe = _create(undo, path.with_name("Modelfile"), path.with_name(f"{path.stem}.Modelfile"))
+            recipe.write_text(modelfile(model, path.name), encoding="utf-8")
+            usage = USAGE.format(file=_argument(path.name), modelfile=_argument(recipe.name))
+            card.write_text(model_card(model, "gguf", usage, licence), encoding="utf-8")
+        undo.pop_all()
     return [path, recipe, card]
 
 
+def _create(undo: ExitStack, *choices: Path) -> Path:
+    """The first of them that does not exist."""
+    for path in choices:
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        undo.callback(path.unlink)
+        return path
+    raise _taken(choices[-1])
+
+
+def _taken(path: Path) -> UserError:
+    return UserError(f"{path} exists, so it is left alone. Name a new file, such as character.gguf.")
+
+
+def _argument(name: str) -> str:
+    return shlex.quote(f"./{name}" if name.startswith("-") else name)
+
+
+def _write(path: Path, model: Merged, vocabulary: Vocabulary, licence: str | None, bits: int) -> None:
+    writer = gguf.GGUFWriter(path, model.backbone.sizes.model_type)
+    _describe(writer, model, model_card(model, "gguf", "", licence), licence, bits)
+    _write_sizes(writer, model.backbone.sizes)
+    vocabulary.write(writer, model)
+    for name, tensor in _tensors(model):
+        kind = _storage_type(name, tensor, bits)
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor, np.float32), kind), raw_dtype=kind)
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
 def _describe(writer: gguf.GGUFWriter, model: Merged, card: str, licence: str | None, bits: int) -> None:
-    config, decoding = model.run.config, model.decoding
+    config, decoding = model.shown, model.decoding
     writer.add_name(f"{config.name} {config.data.styles[bool(model.mapping.style)]}")
     writer.add_description(card)
     writer.add_base_model_count(1)
-    writer.add_base_model_name(0, code(config.model.base))
+    writer.add_base_model_name(0, config.model.base)
     if licence:
         writer.add_license(licence)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if bits == 16 else gguf.LlamaFileType.MOSTLY_Q8_0)

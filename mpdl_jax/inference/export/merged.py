@@ -1,16 +1,28 @@
 """A mapping merged into its base's weights, which is what every format writes."""
 
+import json
 from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from data_pipeline.errors import UserError
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import REPLY, Mapping
 from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.settings.config import Decoding
+from mpdl_jax.runs.sharing import shareable
+from mpdl_jax.settings.config import Config, Decoding
 
 # For a base without a template. Training saw one turn of context, so it keeps only the last message.
 LAST_MESSAGE = "{{ messages[-1]['content'] | trim }}{{ eos_token }}"
+# A system message follows the prompt that the model was trained with, as it does in our server.
+ADD_TO_THE_PROMPT = (
+    '{%- if messages[0]["role"] == "system" and messages[0]["content"] is string '
+    'and PROMPT not in messages[0]["content"] -%}'
+    '{%- set messages = [{"role": "system", "content": PROMPT + "\\n" + messages[0]["content"]}] + messages[1:] -%}'
+    "{%- endif -%}"
+)
 
 
 class Merged(NamedTuple):
@@ -18,6 +30,12 @@ class Merged(NamedTuple):
     mapping: Mapping
     step: int
     backbone: Backbone
+    shown: Config  # The run's, as others may see it.
+
+    @property
+    def max_tokens(self) -> int:
+        """Other programs do not stop at the model's last position."""
+        return min(self.run.config.generation.max_tokens, self.backbone.sizes.positions // 2)
 
     @property
     def decoding(self) -> Decoding:
@@ -27,6 +45,8 @@ class Merged(NamedTuple):
     @property
     def chat_template(self) -> str:
         template = self.run.tokenizer.template
+        if template.jinja and (prompt := self.run.config.model.system_prompt):
+            return ADD_TO_THE_PROMPT.replace("PROMPT", json.dumps(prompt, ensure_ascii=False)) + template.jinja
         return template.jinja or "{{ bos_token }}" * bool(template.prefix) + LAST_MESSAGE
 
     @property
@@ -53,4 +73,7 @@ def merge(run: RunFolder, mapping: Mapping, step: int | str | None) -> Merged:
     if mapping.operation != REPLY and method.transfer == "none":
         raise UserError("This run has method.transfer=none, so it never learned to rewrite. Leave out --rewrite.")
     weights = Weights(run, "float32", step)
-    return Merged(run, mapping, weights.step, weights.tower(mapping.tower).on(weights.base).merged(mapping.tag))
+    backbone = weights.tower(mapping.tower).on(weights.base).merged(mapping.tag)
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves(backbone)):
+        raise weights.not_finite()
+    return Merged(run, mapping, weights.step, backbone, shareable(run).config)

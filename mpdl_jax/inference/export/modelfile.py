@@ -22,7 +22,7 @@ def modelfile(model: Merged, file_name: str) -> str:
         "top_k": decoding.top_k,
         "top_p": decoding.top_p,
         "repeat_penalty": 1,
-        "num_predict": run.config.data.max_tokens,
+        "num_predict": model.max_tokens,
     }
     lines = [f'FROM "./{file_name}"', f'TEMPLATE """{_template(run)}"""']
     return "".join(f"{line}\n" for line in (*lines, *(f"PARAMETER {key} {value}" for key, value in parameters.items())))
@@ -36,7 +36,8 @@ def _template(run: RunFolder) -> str:
 
     opening, ending = _literal(spelt(template.prefix)), _literal(spelt(template.suffix))
     with suppress(UserError):  # Some bases take no system message.
-        before, _, after = spelt(with_system_prompt(run.path, template, PLACEHOLDER).prefix).partition(PLACEHOLDER)
+        prompt = "\n".join(filter(None, (run.config.model.system_prompt, PLACEHOLDER)))
+        before, _, after = spelt(with_system_prompt(run.path, template, prompt).prefix).rpartition(PLACEHOLDER)
         system = _literal(before) + "{{ .System }}" + _literal(after)
         opening = "{{ if .System }}" + system + "{{ else }}" + opening + "{{ end }}"
     content = _literal(" " * (template.lead == " ")) + "{{ .Content }}"

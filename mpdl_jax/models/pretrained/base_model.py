@@ -14,8 +14,9 @@ from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.families import parse_architecture
+from mpdl_jax.models.pretrained.advice import refuse_an_adapter
 from mpdl_jax.models.pretrained.checkpoint_names import fit_tensors
-from mpdl_jax.models.pretrained.folder import CONFIG
+from mpdl_jax.models.pretrained.folder import CONFIG, file_names
 from mpdl_jax.models.pretrained.locate import complete_cache, locate_config, locate_model
 from mpdl_jax.models.pretrained.tokenizer_files import chat_template_in, read_tokenizer
 from mpdl_jax.models.pretrained.weights import read_tensors
@@ -66,6 +67,8 @@ def load_architecture(name: str, revision: str | None = None) -> Architecture:
 
 
 def load_tokenizer(name: str, system_prompt: str | None = None) -> Tokenizer:
+    """For a new run. One that has begun has its own tokenizer, and knows its base by a checksum."""
+    refuse_an_adapter(name, file_names(locate_config(name).parent), "--base-model")
     is_gpt2 = load_architecture(name).model_type == "gpt2"
     if not (is_gpt2 or chat_template_in(locate_model(name, weights=False))):
         complete_cache(name)

@@ -7,7 +7,7 @@ from pathlib import Path
 from data_pipeline.errors import UserError
 from data_pipeline.storage import read_json
 
-CONFIG, CARD = "config.json", "README.md"
+CONFIG, CARD, ADAPTER = "config.json", "README.md", "adapter_config.json"
 INDEX_SUFFIX = ".index.json"
 
 # Best first. Flax's copy is last because it drops a head that differs from the embedding.
@@ -20,6 +20,7 @@ OPTIONAL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     CARD,
+    ADAPTER,
 )
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from data_pipeline.errors import UserError
+from mpdl_jax.models.pretrained.advice import refuse_a_trainers_folder, refuse_an_adapter
 from mpdl_jax.models.pretrained.folder import (
     CONFIG,
     INDEX_SUFFIX,
@@ -63,6 +64,9 @@ def _local_folder(name: str, option: str) -> Path | None:
     try:
         path = Path(name).expanduser()
         if name and path.is_dir():
+            if CONFIG not in (names := file_names(path)):
+                refuse_an_adapter(name, names, option)
+            refuse_a_trainers_folder(path, option)
             return path
         if path.is_file():
             raise UserError(f"{name} is a file. Give {option} the folder that holds it and {CONFIG}.")
@@ -103,6 +107,7 @@ def _download(repository: str, revision: str | None, weights: bool, option: str)
         listing = model_info(repository, revision=revision, timeout=_HUB_TIMEOUT_SECONDS).siblings or []
         names = {file.rfilename for file in listing if "/" not in file.rfilename}
         if CONFIG not in names:
+            refuse_an_adapter(repository, names, option)
             raise UserError(f"The model {repository} has no {CONFIG}. Give another model as {option}.")
         chosen = choose_weights(names, repository) if weights else None
         # Optional files come first, so that a download that was cut off never looks complete.

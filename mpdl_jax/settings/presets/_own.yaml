@@ -7,7 +7,7 @@ training:
   batch_size: 64
   warmup_steps: 200
 generation:
-  reply: {top_k: 20, temperature: 0.7, min_tokens: 3, no_repeat_ngram: 3}
+  reply: {top_k: 20, temperature: 0.7, min_tokens: 1, no_repeat_ngram: 3}
   rerank: 8
 machine:
   save_every: 500

@@ -26,7 +26,7 @@ training:
   tag_rate_factor: 50
   label_smoothing: 0.0
 generation:
-  reply: {top_k: 20, temperature: 0.5, min_tokens: 5, soft_max_tokens: 10, no_repeat_ngram: 3}
+  reply: {top_k: 20, temperature: 0.5, min_tokens: 1, no_repeat_ngram: 3}
   rewrite: {beams: 3, min_tokens: 1, no_repeat_ngram: 3}
   strength: 0.8
   rerank_backward: false

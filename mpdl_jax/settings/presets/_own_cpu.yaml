@@ -17,7 +17,7 @@ training:
   tag_rate_factor: 80
   label_smoothing: 0.0
 generation:
-  reply: {top_k: 20, temperature: 0.7, min_tokens: 3, no_repeat_ngram: 2}
+  reply: {top_k: 20, temperature: 0.7, min_tokens: 1, no_repeat_ngram: 2}
 evaluation:
   bert: false
 machine:

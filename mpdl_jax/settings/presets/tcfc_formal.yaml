@@ -5,3 +5,5 @@ data:
   style_text: tcfc
   test: tcfc
   styles: [informal, formal]
+evaluation:
+  max_tokens: 44  # The protocol's, so that the scores can be compared with the paper's.

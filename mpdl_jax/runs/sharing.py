@@ -1,0 +1,50 @@
+"""A run as a report or an export may show it: without a path, a file's name or a contact."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from data_pipeline.corpora import is_from_a_chat, is_path
+from data_pipeline.readers.tfds import PREFIX as TFDS_PREFIX
+from mpdl_jax.runs.folder import RunFolder, data_folder
+from mpdl_jax.settings.loading import SOURCES, Flat, flatten, with_overrides
+
+OWN_FILE = "own file"
+_MODELS = ("model.base", "evaluation.gpt2", "evaluation.bert_model", "evaluation.relevance_model")
+_FOLDERS = re.compile(r"(?<![\w:/.<])~?/(?:[^\s/,;()]+/)+")
+
+
+def shareable(run: RunFolder) -> RunFolder:
+    """Only for showing: its config names no file that could be read."""
+    config, flat = run.config, flatten(run.config.model_dump())
+    changes: Flat = {key: [shown_source(name) for name in flat[key]] for key in SOURCES}
+    changes |= {key: "a local model" for key in _MODELS if _is_local(flat[key])}
+    changes |= {"model.init_from": config.model.init_from and "another run", "machine.data_dir": None}
+    is_chat = run.manifest.chat
+    if is_chat or (is_chat is None and is_from_a_chat(config.data, data_folder(config))):
+        changes |= {"name": "character", "data.speaker": config.data.speaker and "one speaker"}
+        everyday, style = config.data.styles
+        # Before format 3, a chat gave the style its name.
+        if is_chat is None and (style == config.data.own_name or config.name.startswith(style)):
+            changes["data.styles"] = [everyday, "styled"]
+    return replace(run, config=with_overrides(config, changes))
+
+
+def shown_source(name: str) -> str:
+    return OWN_FILE if is_path(name) or _is_local(name.removeprefix(TFDS_PREFIX)) else name
+
+
+def without_folders(text: str) -> str:
+    """An absolute path keeps only its last part."""
+    return _FOLDERS.sub("", text)
+
+
+def without_files(text: str, names: Iterable[str]) -> str:
+    for name in sorted(filter(is_path, names), key=len, reverse=True):
+        text = text.replace(name, OWN_FILE)
+    return without_folders(text)
+
+
+def _is_local(name: str) -> bool:
+    return name.startswith(("/", "~", ".")) or Path(name).is_absolute()
