@@ -58,7 +58,7 @@ def _prompted(
         text = loaded.apply_chat_template(_messages(PROBES[:1]), tokenize=False)
     except Exception as error:  # Jinja, tokenizers and transformers each raise their own kinds.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
-        advice = "Choose another --base-model" + f", or unset {option}" * (system_prompt is not None)
+        advice = "Choose another --base-model" + (f", or unset {option}" if system_prompt is not None else "")
         raise UserError(f"Cannot use the chat template in {folder}: {cause}. {advice}.") from error
     if system_prompt and system_prompt.strip() not in text:
         raise UserError(f"The chat template in {folder} has no place for a system prompt. Unset {option}.")

@@ -100,7 +100,7 @@ def keep_on_topic(corpus: Corpus) -> Corpus:
 def _as_sentence(message: str) -> str:
     """Without laughter and emoticons, and with a capital and an end mark."""
     text = re.sub(r"\bi\b(?!\.\w)", "I", " ".join(_LAUGHTER.sub(" ", message).split())).strip(" ,")
-    return text[:1].upper() + text[1:] + "." * text[-1:].isalnum()
+    return text[:1].upper() + text[1:] + ("." if text[-1:].isalnum() else "")
 
 
 def _says_something(message: str) -> bool:

@@ -208,7 +208,7 @@ def _subset(rows: RowNumbers, size: int, seed: int, kind: Kind) -> RowNumbers:
         raise UserError(
             f"data.{kind}_size is {size}, but the {kind} corpus has {len(rows)} training rows. "
             + ("Lower it." if len(rows) else "Leave it out.")
-            + " Or take a larger corpus, such as --dialogue chitchat." * (kind == "dialogue")
+            + (" Or take a larger corpus, such as --dialogue chitchat." if kind == "dialogue" else "")
         )
     return np.sort(randomness(seed, f"{kind} subset").permutation(rows)[:size])
 

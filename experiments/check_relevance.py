@@ -16,9 +16,9 @@ from data_pipeline.corpora import locate, obtain
 from data_pipeline.files import read_text, split_lines
 from mpdl_jax.cli.app import run_script
 from mpdl_jax.cli.scoring import DataDir
-from mpdl_jax.evaluation.relevance_judge import relevance_judge
-from mpdl_jax.evaluation.restyling import shuffled
-from mpdl_jax.evaluation.tables import Table, print_table
+from mpdl_jax.evaluation.judges.relevance import relevance_judge
+from mpdl_jax.evaluation.judges.restyling import shuffled
+from mpdl_jax.evaluation.summary import Table, print_table
 from mpdl_jax.settings.config import Evaluation
 
 Rated = list[tuple[str, str, float]]  # The last turn, a reply, and its mean rating.

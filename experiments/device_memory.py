@@ -19,7 +19,7 @@ from data_pipeline.template import Template
 from experiments.compiling.programs import Lowering
 from experiments.speed.workload import SIZES
 from mpdl_jax.cli.app import run_script
-from mpdl_jax.evaluation.tables import Table, print_table
+from mpdl_jax.evaluation.summary import Table, print_table
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import load_config, parse_assignments
 from mpdl_jax.training.kernels import training_devices

@@ -21,9 +21,9 @@ from mpdl_jax.cli.app import run_script
 from mpdl_jax.cli.scoring import Assignments, DataDir, allowed_changes
 from mpdl_jax.cli.use import Run, open_generator
 from mpdl_jax.evaluation.evaluate import as_scored, rewrite_scores
+from mpdl_jax.evaluation.metrics.build import scorer_for_run
 from mpdl_jax.evaluation.predictions import Row
-from mpdl_jax.evaluation.scorers import scorer_for_run
-from mpdl_jax.evaluation.tables import print_summary
+from mpdl_jax.evaluation.summary import print_summary
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.terminal import out, printable
 

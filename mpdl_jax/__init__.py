@@ -56,7 +56,7 @@ def evaluate(
     run: str | Path, overrides: Mapping[str, Any] | None = None, *, step: int | str | None = None
 ) -> dict[str, Any]:
     """Does what `mpdl evaluate RUN --json` does, and returns what it prints. `overrides` are as for its `--set`."""
-    from mpdl_jax.evaluation.report import evaluate_and_report
+    from mpdl_jax.evaluation.report.page import evaluate_and_report
     from mpdl_jax.inference.settings import scoring_changes
     from mpdl_jax.runs.folder import RunFolder
 
@@ -65,6 +65,6 @@ def evaluate(
 
 def relevance(contexts: Sequence[str], replies: Sequence[str]) -> list[float]:
     """How well each reply answers its context, from 0 to 100. The first call on a machine trains the judge."""
-    from mpdl_jax.evaluation.relevance_judge import relevance_of
+    from mpdl_jax.evaluation.judges.relevance import relevance_of
 
     return relevance_of(contexts, replies, Path(os.environ.get("MPDL_DATA_DIR") or "data").expanduser())

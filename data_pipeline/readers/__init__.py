@@ -74,7 +74,9 @@ def files_of(names: Sequence[str], kind: Kind) -> tuple[list[Path], list[tuple[s
 
 def describe_speakers(corpus: Corpus) -> str:
     listed = ", ".join(f"{name[:40]} ({count:,})" for name, count in corpus.speakers.most_common(SPEAKERS_LISTED))
-    return listed + f" and {len(corpus.speakers) - SPEAKERS_LISTED:,} more" * (len(corpus.speakers) > SPEAKERS_LISTED)
+    return listed + (
+        f" and {len(corpus.speakers) - SPEAKERS_LISTED:,} more" if len(corpus.speakers) > SPEAKERS_LISTED else ""
+    )
 
 
 def require_records(corpus: Corpus) -> Corpus:
@@ -91,8 +93,11 @@ def read_aligned(paths: Sequence[Path], corpus: Corpus) -> None:
         raise UserError(
             f"{paths[0]} has {len(first)} lines and {paths[1]} has {len(second)}, so line "
             f"{min(len(first), len(second)) + 1} has no partner. Line n of one must pair with line n of the other."
-            + " If each file holds conversations of its own, give --layout lines."
-            * (corpus.kind == "dialogue")
+            + (
+                " If each file holds conversations of its own, give --layout lines."
+                if corpus.kind == "dialogue"
+                else ""
+            )
         )
     for number, pair in enumerate(zip(first, second, strict=True), 1):
         if "".join(pair).strip():
@@ -129,11 +134,13 @@ def _read_paths(paths: list[Path], corpus: Corpus, may_align: bool) -> None:
             )
     for part, layout in zip(parts, layouts, strict=True):
         layout.read()
-        part.layout += f"; read as {layout.encoding}" * bool(layout.encoding)
+        part.layout += f"; read as {layout.encoding}" if layout.encoding else ""
         for reason, where in part.first_left_out.items():
             corpus.first_left_out.setdefault(reason, f"{Path(part.source).name}, {where}" if parts[1:] else where)
     described = list(dict.fromkeys(part.layout for part in parts if part.layout))
     corpus.layout = (
-        f"{len(paths)} files: " * (len(paths) > 1) + " | ".join(described[:5]) + " | …" * bool(described[5:])
+        (f"{len(paths)} files: " if len(paths) > 1 else "")
+        + " | ".join(described[:5])
+        + (" | …" if described[5:] else "")
     )
     return None

@@ -95,7 +95,7 @@ def describe_columns(columns: Columns, names: Sequence[str]) -> str:
 
 def columns_advice(corpus: Corpus) -> str:
     advice = f"--columns {','.join(FIELDS[corpus.kind]).upper()}, by name or by number from 1"
-    return advice + "; for one message a row, --columns speaker=A,text=B" * corpus.takes_conversations
+    return advice + ("; for one message a row, --columns speaker=A,text=B" if corpus.takes_conversations else "")
 
 
 def _are_metadata(places: list[int | None], names: Sequence[str]) -> bool:

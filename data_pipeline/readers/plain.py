@@ -32,9 +32,9 @@ def require_no_log(lines: list[str], corpus: Corpus) -> None:
 
 
 def read_lines(lines: list[str], corpus: Corpus) -> None:
-    corpus.layout = "one text a line" + ", the longest split into sentences" * any(map(is_long, lines))
+    corpus.layout = "one text a line" + (", the longest split into sentences" if any(map(is_long, lines)) else "")
     for number, line in enumerate(lines, 1):
-        for text in _cut_line(line) if is_long(line) else [line] * bool(line.strip()):
+        for text in _cut_line(line) if is_long(line) else ([line] if line.strip() else []):
             corpus.add([text], f"line {number}")
 
 

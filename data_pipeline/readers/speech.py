@@ -84,7 +84,7 @@ def _speech(parts: list[str]) -> Iterator[tuple[str, str]]:
     text = " ".join(parts)
     for sentence in sentences(text[:-1] + "." if text.endswith((",", ";", ":")) else text):
         bare = _without_stray_marks(sentence)
-        yield SPEECH, bare[:1].upper() + bare[1:] + "." * bare[-1:].isalnum()
+        yield SPEECH, bare[:1].upper() + bare[1:] + ("." if bare[-1:].isalnum() else "")
 
 
 def _without_stray_marks(sentence: str) -> str:

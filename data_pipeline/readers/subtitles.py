@@ -60,7 +60,7 @@ def _cues(lines: list[str], corpus: Corpus) -> Iterator[Cue]:
         timings = [(place, found) for place, line in enumerate(block) if (found := _TIMING.match(line))]
         events = [(place, found) for place, line in enumerate(block) if (found := _EVENT.fullmatch(line))]
         for place, event in events:
-            voice = f"<v {event[3]}>" * bool(event[3].strip())
+            voice = f"<v {event[3]}>" if event[3].strip() else ""
             yield first + place, event[1], event[2], re.split(r"\\[Nn]", voice + event[4].replace("\\h", " "))
         for number, (place, timing) in enumerate(timings):
             last = timings[number + 1][0] if number + 1 < len(timings) else None

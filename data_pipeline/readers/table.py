@@ -118,7 +118,7 @@ def _other_header(rows: list[Row], corpus: Corpus) -> Header:
         top if reading.header or doubtful else [str(n + 1) for n in range(max(widths) if reading.columns else width)]
     )
     if not reading.columns:
-        sample = below + [top] * (len(top) == width and names is not top)
+        sample = below + ([top] if len(top) == width and names is not top else [])
         columns = _columns_in_order(sample, len(names), top, where, corpus)
     elif (columns := find_columns(names, corpus)) is None:
         raise corpus.error(
@@ -145,7 +145,7 @@ def _half_known_columns(top: list[str], where: str, corpus: Corpus) -> Columns |
             f"the columns are {_shown(top)}, and none is the style. Add a column `style`, with 0 for a reply in "
             "the everyday style and 1 for the other, or name yours with --columns STYLE,CONTEXT,REPLY.",
         )
-    fitting = [[0, None], [None, 1], *[[1, None], [None, 0]] * (corpus.kind == "transfer")]
+    fitting = [[0, None], [None, 1], *([[1, None], [None, 0]] if corpus.kind == "transfer" else [])]
     if known not in fitting or len(top) != 2 or not all(map(_is_label, top)):
         return None
     places = (0, 1) if known in fitting[:2] else (1, 0)

@@ -21,7 +21,7 @@ def text_of(value: Any, where: str, corpus: Corpus) -> str:
     if isinstance(value, list) and (not value or any(isinstance(part, dict) for part in value)):
         # A chat API's parts are whole texts. Telegram's are stretches of one text, each with its own formatting.
         whole = all(isinstance(part, dict) and part.get("type", "text") == "text" for part in value)
-        return (" " * whole).join(text_of(part, where, corpus) for part in value)
+        return (" " if whole else "").join(text_of(part, where, corpus) for part in value)
     if isinstance(value, dict | list | bool | bytes):
         raise corpus.error(where, f"expected text, found {json.dumps(value, default=str)[:60]}. Give one text a field.")
     text = "" if value is None or value != value else str(value)

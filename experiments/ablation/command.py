@@ -18,11 +18,11 @@ from experiments.ablation.runs import Run, execute, plan, rescorings
 from experiments.ablation.studies import Study, System
 from mpdl_jax.cli.app import run_script
 from mpdl_jax.cli.train_options import TrainOptions, with_train_options
-from mpdl_jax.evaluation.compare import compare, system_notices
-from mpdl_jax.evaluation.published import published_scores
-from mpdl_jax.evaluation.scorers import scorer_for_run
-from mpdl_jax.evaluation.systems import Replies, read_replies, warnings_about
-from mpdl_jax.evaluation.tables import print_table
+from mpdl_jax.evaluation.comparison.build import compare, system_notices
+from mpdl_jax.evaluation.comparison.systems import Replies, read_replies, warnings_about
+from mpdl_jax.evaluation.metrics.build import scorer_for_run
+from mpdl_jax.evaluation.metrics.published import published_scores
+from mpdl_jax.evaluation.summary import print_table
 from mpdl_jax.inference.prompted import require_chat_base
 from mpdl_jax.models.pretrained import load_architecture, load_tokenizer
 from mpdl_jax.runs.begun import as_begun
@@ -30,7 +30,7 @@ from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import load_config
 from mpdl_jax.terminal import err, printable, silenced, warn
-from mpdl_jax.training.start import fitted, resolve
+from mpdl_jax.training.initialization import fitted, resolve
 
 SWITCHES, BASELINES = "Switches, which combine into one variant", "Baselines, a row each"
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from data_pipeline.prepared import PreparedData
 from experiments.ablation.runs import Run, sharing_the_freeze
-from mpdl_jax.evaluation.tables import Table
+from mpdl_jax.evaluation.summary import Table
 from mpdl_jax.models.pretrained import load_architecture
 from mpdl_jax.models.tensors import block_weights
 from mpdl_jax.runtime.platform import choose_platform

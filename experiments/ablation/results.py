@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from experiments.ablation.studies import Study
-from mpdl_jax.evaluation.comparison import Comparison
-from mpdl_jax.evaluation.figures import plot
-from mpdl_jax.evaluation.published import PUBLISHED
-from mpdl_jax.evaluation.scoring import COLUMNS, Scores
-from mpdl_jax.evaluation.table_files import save
+from mpdl_jax.evaluation.comparison.formats import save
+from mpdl_jax.evaluation.comparison.table import Comparison
+from mpdl_jax.evaluation.metrics.published import PUBLISHED
+from mpdl_jax.evaluation.metrics.scorer import COLUMNS, Scores
+from mpdl_jax.evaluation.report.figures import plot
 
 
 def for_study(study: Study, comparison: Comparison, published: bool) -> Comparison:

@@ -37,7 +37,7 @@ from mpdl_jax.settings.loading import (
 )
 from mpdl_jax.settings.variants import variant_settings
 from mpdl_jax.terminal import err, printable, silenced, warn
-from mpdl_jax.training.start import resolve
+from mpdl_jax.training.initialization import resolve
 
 NOT_THE_EXPERIMENT = ("name", "machine.", "generation.", "evaluation.")
 ONLY_AFTER_THE_FREEZE = (
@@ -90,7 +90,9 @@ def plan(
     base, runs = load_config(source, typed), []
     for seed in range(base.seed, base.seed + seeds):
         for system in dict.fromkeys(system.trained for system in systems):
-            name = "-".join([base.name, *[system.name] * (system != System()), *[f"seed{seed}"] * (seed > 0)])
+            name = "-".join(
+                [base.name, *([system.name] if system != System() else []), *([f"seed{seed}"] if seed > 0 else [])]
+            )
             sizes = {"data.transfer_size": system.transfer_size, "data.dialogue_size": system.dialogue_size}
             own = {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size}
             variants = [variant for variant in system.variants if variant != SFUSION]
@@ -141,7 +143,9 @@ def execute(run: Run, everything: Sequence[Run], scored: bool) -> bool:
     if not _share_freeze(run, everything):
         return False
     trains = run.done_steps < run.config.training.steps
-    module = ["experiments.sfusion"] if run.is_sfusion else ["mpdl_jax", "train", *["--no-eval"] * (not scored)]
+    module = (
+        ["experiments.sfusion"] if run.is_sfusion else ["mpdl_jax", "train", *(["--no-eval"] if not scored else [])]
+    )
     succeeded = _call(module, run.config, run.folder)
     if succeeded and trains and not run.is_sfusion:  # A run that someone else finished stays as it is.
         keep_newest_and_best(RunFolder.open(run.folder))

@@ -38,7 +38,7 @@ class Study(NamedTuple):
 
 
 def against_the_prompted_base(reranks: bool) -> list[System]:
-    return [System((PROMPTED,)), *[System((NO_RERANK,)), System((PROMPTED, NO_RERANK))] * reranks]
+    return [System((PROMPTED,)), *([System((NO_RERANK,)), System((PROMPTED, NO_RERANK))] if reranks else [])]
 
 
 def additions(config: Config) -> Study:

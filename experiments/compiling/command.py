@@ -15,13 +15,13 @@ from experiments.compiling.cudnn import cudnn_obstacle
 from experiments.compiling.programs import Lowering
 from experiments.speed.workload import SIZES
 from mpdl_jax.cli.app import run_script
-from mpdl_jax.evaluation.tables import Table, print_table
+from mpdl_jax.evaluation.summary import Table, print_table
 from mpdl_jax.models.pretrained import load_architecture, load_tokenizer
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.settings.loading import load_config, parse_assignments
 from mpdl_jax.terminal import out, warn
+from mpdl_jax.training.initialization import require_fitting
 from mpdl_jax.training.kernels import without_unusable_kernels
-from mpdl_jax.training.start import require_fitting
 
 ADVICE = (
     "Use more cards with --set machine.shard_state=true, or a smaller model.base. If the gradient needs the most, try "

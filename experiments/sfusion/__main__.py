@@ -12,7 +12,7 @@ from data_pipeline.storage import write_text
 from experiments.sfusion.training import Baseline
 from mpdl_jax.cli.app import run_script
 from mpdl_jax.evaluation.evaluate import Evaluated, answer, cases, describe, write_results
-from mpdl_jax.evaluation.scorers import scorer_for, scores_with_own_tokens
+from mpdl_jax.evaluation.metrics.build import scorer_for, scores_with_own_tokens
 from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.runs.folder import data_folder
 from mpdl_jax.runs.lock import claimed

@@ -22,7 +22,7 @@ from experiments.speed.host import narrowed, time_host
 from experiments.speed.systems import Ours, run_ours, run_torch
 from experiments.speed.workload import SIZES, Timings, useful_flops, write_random_base
 from mpdl_jax.cli.app import run_script
-from mpdl_jax.evaluation.tables import Table, print_table
+from mpdl_jax.evaluation.summary import Table, print_table
 from mpdl_jax.models.pretrained import load_architecture
 from mpdl_jax.runs.folder import METRICS
 from mpdl_jax.settings.config import Config, Generation
@@ -57,8 +57,8 @@ def benchmark(
     batch_size: Annotated[int, Option(min=1, help="The paper's b.")] = 16,
     repeats: Annotated[int, Option(min=1, help="Timed steps.")] = 3,
     warm_steps: Annotated[int, Option(min=0, help="Training before the timing, so that turns end.")] = 20,
-    tuned_tokens: Annotated[int | None, Option(min=1, help="The tuned rival's micro-batch.")] = None,
-    tuned_compile: Annotated[bool, Option(help="Let the tuned rival use torch.compile.")] = True,
+    tuned_tokens: Annotated[int | None, Option(min=1, help="The tuned baseline's micro-batch.")] = None,
+    tuned_compile: Annotated[bool, Option(help="Let the tuned baseline use torch.compile.")] = True,
     only_ours: Annotated[bool, Option("--only-ours", help="Leave PyTorch out, as on a TPU.")] = False,
     host: Annotated[bool, Option("--host", help="Time only the host work of an accelerator's dual step.")] = False,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
@@ -118,14 +118,14 @@ def benchmark(
 
 def check_same_work(systems: dict[str, Timings], compute_type: str) -> None:
     ours = systems["ours"]
-    for name, rival in systems.items():
-        if not abs(rival.loss - ours.loss) <= LOSS_TOLERANCE[compute_type] * abs(ours.loss):
+    for name, baseline in systems.items():
+        if not abs(baseline.loss - ours.loss) <= LOSS_TOLERANCE[compute_type] * abs(ours.loss):
             raise RuntimeError(
-                f"The {name} loss is {rival.loss} and ours is {ours.loss}, so the times cannot be compared."
+                f"The {name} loss is {baseline.loss} and ours is {ours.loss}, so the times cannot be compared."
             )
-        if abs(rival.decoded_tokens - ours.decoded_tokens) > LIKE_AMOUNTS * ours.decoded_tokens:
+        if abs(baseline.decoded_tokens - ours.decoded_tokens) > LIKE_AMOUNTS * ours.decoded_tokens:
             warn(
-                f"{name} decoded {rival.decoded_tokens} tokens and we {ours.decoded_tokens}. "
+                f"{name} decoded {baseline.decoded_tokens} tokens and we {ours.decoded_tokens}. "
                 "Raise --repeats before comparing."
             )
 
@@ -202,12 +202,12 @@ def _print_host(results: dict[str, Any], as_json: bool) -> None:
 
 def _print(results: dict[str, Any]) -> None:
     systems = results["systems"]
-    rivals = list(systems)[1:]
+    baselines = list(systems)[1:]
     rows = [
         [
             f"{label}, s",
             *(f"{system['seconds'][task]:.3f}" for system in systems.values()),
-            *(f"{results[f'{task}_vs_{name}']:.2f}×" for name in rivals),
+            *(f"{results[f'{task}_vs_{name}']:.2f}×" for name in baselines),
         ]
         for task, label in TASKS.items()
     ]
@@ -215,7 +215,7 @@ def _print(results: dict[str, Any]) -> None:
         [key.replace("_", " "), *(str(system[key]) for system in systems.values())] for key in list(systems["ours"])[1:]
     ]
     title = f"{results['model']}, {results['corpus']}, b = {results['batch_size']}, {results['hardware']}"
-    print_table(Table(title, ["", *systems, *(f"vs {name}" for name in rivals)], rows))
+    print_table(Table(title, ["", *systems, *(f"vs {name}" for name in baselines)], rows))
     out.print(f"The update does useful work at {results['update_share_of_peak']:.0%} of the best matrix-product rate.")
     out.print(f"Useful FLOPs: {useful_flops.__doc__}")
     out.print(f"Compiles after the first dual step: {results['compiles_after_first_dual_step']}.")

@@ -26,9 +26,9 @@ from mpdl_jax.runtime.flat import flat_jit
 from mpdl_jax.runtime.platform import Platform
 from mpdl_jax.settings.config import Config
 from mpdl_jax.training import programs
+from mpdl_jax.training.initialization import start_new
 from mpdl_jax.training.programs import Programs
-from mpdl_jax.training.start import start_new
-from mpdl_jax.training.trainer import Trainer
+from mpdl_jax.training.train_step import Trainer
 
 OTHER_PROGRAMS = ("weigh", "gather", "reduce", "update", "train_discriminator")
 
@@ -71,7 +71,7 @@ def time_host(config: Config, folder: Path, repeats: int) -> dict[str, Any]:
         if start.devices.platform.kind == "cpu":
             start = start._replace(devices=replace(start.devices, platform=Platform("cpu", "float32")))
         trainer, watch, first = Trainer.of(start), Stopwatch(), config.method.freeze_steps + 1
-        gradients: dict[int, Any] = trainer.engine.compiled.accumulate
+        gradients: dict[int, Any] = trainer.learner.compiled.accumulate
         gradients |= {rows: watch.around("gradient", program) for rows, program in gradients.items()}
         others: Any = {name: watch.around(name, getattr(Programs, name)) for name in OTHER_PROGRAMS}
         decode = watch.around("decode", flat_jit(static_argnums=(0, 5))(_echo))

@@ -30,8 +30,8 @@ from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.training.chains import pass_settings
-from mpdl_jax.training.start import start_new
-from mpdl_jax.training.trainer import Trainer
+from mpdl_jax.training.initialization import start_new
+from mpdl_jax.training.train_step import Trainer
 
 MATRIX_SIZES = {"cpu": (1024, 2048), "gpu": (4096, 8192), "tpu": (4096, 8192)}
 FROZEN = {"training.learning_rate": 1e-30}  # AdamW does all its work, and the weights stay as they are.
@@ -64,37 +64,37 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
 
     jax.monitoring.register_event_duration_secs_listener(note_compile)
     trainer = Trainer.of(start_new(config, folder))
-    engine, first = trainer.engine, config.method.freeze_steps + 1
+    learner, first = trainer.learner, config.method.freeze_steps + 1
     for step in range(1, first):
         jax.block_until_ready(trainer.step(step).outcome)
-    for side, tower in enumerate(engine.state.towers):
+    for side, tower in enumerate(learner.state.towers):
         _save(tower, folder / f"{side}.safetensors")
     process.release_freed_memory()  # Those copies are no part of training.
     work = [_work(trainer, first + number) for number in range(repeats + 1)]
 
     def decode(work: Work, number: int) -> int:
-        made = pseudo_pairs(engine.algorithm, engine, trainer.batch(first + number)).values()
+        made = pseudo_pairs(learner.algorithm, learner, trainer.batch(first + number)).values()
         return sum(len(text) for pseudo in made for text in (*pseudo.middles, *pseudo.texts))
 
     def generate(work: Work) -> object:
-        sources = engine.decoder.put(work.prompts, GENERATED_ROWS)
-        keys, forward = row_keys(0, "benchmark", 0, len(sources.lengths)), engine.state.towers.forward
+        sources = learner.decoder.put(work.prompts, GENERATED_ROWS)
+        keys, forward = row_keys(0, "benchmark", 0, len(sources.lengths)), learner.state.towers.forward
         return jax.device_get(
-            engine.decoder(
-                partial(Decodable, base=engine.frozen.base),
+            learner.decoder(
+                partial(Decodable, base=learner.frozen.base),
                 Pass(forward, X_TO_S.tag, sources, keys, config.generation.reply),
             )
         )
 
     def update(terms: list[Pairs], examples: Any) -> object:
-        engine.add_losses({"dia": terms})
-        outcome = engine.apply_gradients(0)  # The rate is 0 there, so AdamW does all its work and no weight moves.
+        learner.add_losses({"dia": terms})
+        outcome = learner.apply_gradients(0)  # The rate is 0 there, so AdamW does all its work and no weight moves.
         return jax.block_until_ready(
-            (outcome, engine.train_discriminators(dict(zip(PAPER_DISCRIMINATORS, examples, strict=True))))
+            (outcome, learner.train_discriminators(dict(zip(PAPER_DISCRIMINATORS, examples, strict=True))))
         )
 
-    platform, compute_type = engine.devices.platform.kind, engine.devices.platform.compute_type
-    loss = engine.measure({"dia": work[0].supervised + work[0].dual})["dia"]
+    platform, compute_type = learner.devices.platform.kind, learner.devices.platform.compute_type
+    loss = learner.measure({"dia": work[0].supervised + work[0].dual})["dia"]
     system, multiply = System(update, decode, generate), jax.jit(jnp.matmul)
     _time(system, work[:1])
     warm = len(compiles)
@@ -105,13 +105,13 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
     rate = _matrix_rate(
         platform, lambda n: jnp.ones((n, n), compute_type), lambda a: multiply(a, a).block_until_ready()
     )
-    timings = Timings(seconds, tokens, loss, compile_seconds, rate * engine.devices.count, peak)
+    timings = Timings(seconds, tokens, loss, compile_seconds, rate * learner.devices.count, peak)
     return Ours(
         timings,
         work,
         platform,
         compute_type,
-        f"{engine.devices.count} × {jax.devices()[0].device_kind}",
+        f"{learner.devices.count} × {jax.devices()[0].device_kind}",
         late,
         trainer.tokenizer.template,
     )
@@ -129,7 +129,7 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
     base = load_base_model(config.model.base, config.model.system_prompt)
     trained = [load_file(folder / f"{side}.safetensors") for side in range(2)]
     arguments: Any = (base, trained, with_overrides(config, FROZEN), ours.platform, ours.compute_type)
-    rival, chains = Tuned(*arguments, **tuning) if tuning else Plain(*arguments), paper_algorithm(config).chains
+    baseline, chains = Tuned(*arguments, **tuning) if tuning else Plain(*arguments), paper_algorithm(config).chains
     del base, trained, arguments
 
     def decode(work: Work, _: int) -> int:
@@ -137,17 +137,19 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
         for side, (chain, texts) in enumerate((("x", work.style_sentences), ("y", work.contexts))):
             for mapping in chains[chain].passes:
                 settings = pass_settings(config.method, mapping)
-                texts = rival.decode(mapping, texts, settings) if texts else []
+                texts = baseline.decode(mapping, texts, settings) if texts else []
                 made += sum(min(len(text), config.data.max_tokens) for text in texts)
                 texts = [text for text in texts if 0 < len(text) <= config.data.max_tokens]
             if texts:
-                rival.discriminate(side, texts).sigmoid().tolist()
+                baseline.discriminate(side, texts).sigmoid().tolist()
         return made
 
-    rival.smoothing = 0.0
-    loss = rival.loss(ours.work[0].supervised + ours.work[0].dual)
-    rival.smoothing = config.training.label_smoothing
-    system = System(rival.update, decode, lambda work: rival.decode(X_TO_S, work.prompts, config.generation.reply))
+    baseline.smoothing = 0.0
+    loss = baseline.loss(ours.work[0].supervised + ours.work[0].dual)
+    baseline.smoothing = config.training.label_smoothing
+    system = System(
+        baseline.update, decode, lambda work: baseline.decode(X_TO_S, work.prompts, config.generation.reply)
+    )
     began = time.perf_counter()
     _time(system, ours.work[:1])
     first_pass = time.perf_counter() - began
@@ -156,7 +158,7 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
     peak = torch.cuda.max_memory_allocated() if ours.platform == "gpu" else peak_host_bytes()
     kind = getattr(torch, ours.compute_type)
     rate = _matrix_rate(
-        ours.platform, lambda n: torch.ones(n, n, dtype=kind, device=rival.device), lambda a: (a @ a)[0, 0].item()
+        ours.platform, lambda n: torch.ones(n, n, dtype=kind, device=baseline.device), lambda a: (a @ a)[0, 0].item()
     )
     return Timings(seconds, tokens, loss, max(float(first_pass - later_pass), 0.0), rate, peak)
 
@@ -167,8 +169,8 @@ def _save(tower: Tower, path: Path) -> None:
 
 
 def _work(trainer: Trainer, step: int) -> Work:
-    algorithm, batch, contexts = trainer.engine.algorithm, trainer.batch(step), trainer.corpora.contexts
-    made = pseudo_pairs(algorithm, trainer.engine, batch)
+    algorithm, batch, contexts = trainer.learner.algorithm, trainer.batch(step), trainer.corpora.contexts
+    made = pseudo_pairs(algorithm, trainer.learner, batch)
     losses = supervised_losses(algorithm, batch, True) | pseudo_losses(algorithm, batch, made)
     prompts = contexts.take(np.random.default_rng(step).integers(len(contexts), size=GENERATED_ROWS))
     return Work(

@@ -1,4 +1,4 @@
-"""The benchmark's two rivals: the same step in PyTorch + transformers, plain and tuned."""
+"""The benchmark's two baselines: the same step in PyTorch + transformers, plain and tuned."""
 
 import copy
 import warnings

@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 
 from mpdl_jax.checking.checks import Checks
 from mpdl_jax.terminal import err, printable
-from mpdl_jax.training.start import library_versions
+from mpdl_jax.training.initialization import library_versions
 
 ADVICE = {
     "devices": "Check the driver with nvidia-smi, and install the JAX that suits it: "

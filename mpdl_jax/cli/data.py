@@ -84,7 +84,7 @@ def _describe(corpus: Corpus, left_out: list[str]) -> None:
         f"{len(records):,} {corpus.kind} records; mean words: {', '.join(means)}",
     ]
     lines += [f"Left out {line}" for line in left_out] or ["Nothing was left out."]
-    lines += [f"Speakers: {describe_speakers(corpus)}"] * bool(corpus.speakers)
+    lines += [f"Speakers: {describe_speakers(corpus)}"] if corpus.speakers else []
     for record in corpus.samples(SAMPLES):
         lines += ["", *(f"  {line}" for line in record)]
     out.print("\n".join(map(printable, lines)))

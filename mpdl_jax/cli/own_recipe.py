@@ -91,7 +91,7 @@ def _starts_from_a_chat_base(typed: Config, overrides: Flat) -> bool:
 
 
 def _announce(config: Config) -> None:
-    adapters = f" with adapters of rank {config.model.adapter_rank}" * bool(config.model.adapter_rank)
+    adapters = f" with adapters of rank {config.model.adapter_rank}" if config.model.adapter_rank else ""
     err.print(
         printable_lines(
             f"No preset was named. For this machine: {config.model.base}{adapters}, "

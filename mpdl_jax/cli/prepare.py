@@ -39,7 +39,7 @@ def prepare(options: TrainOptions, source: Source = None) -> None:
 
 def fetch_judges(config: Config, architecture: "Architecture") -> None:
     """Now, not after hours of training."""
-    from mpdl_jax.evaluation.scorers import scores_with_own_tokens
+    from mpdl_jax.evaluation.metrics.build import scores_with_own_tokens
     from mpdl_jax.models.pretrained import locate_model
 
     if not scores_with_own_tokens(architecture):
@@ -50,7 +50,7 @@ def fetch_judges(config: Config, architecture: "Architecture") -> None:
         except UserError as error:
             raise UserError(f"{error}\nOr leave the BERT judge out with --set evaluation.bert=false.") from error
     if config.evaluation.relevance:
-        from mpdl_jax.evaluation.relevance_judge import fetch
+        from mpdl_jax.evaluation.judges.relevance import fetch
 
         with _optional("The relevance score needs its judge"):
             fetch(config.evaluation.relevance_model, data_folder(config))
@@ -60,7 +60,7 @@ def _fetch(config: Config, scored: bool) -> "PreparedData":
     from data_pipeline.prepare import find_sources
     from data_pipeline.prepare import prepare as prepare_data
     from mpdl_jax.models.pretrained import load_architecture, load_tokenizer, locate_model
-    from mpdl_jax.training.start import fitted
+    from mpdl_jax.training.initialization import fitted
 
     find_sources(config.data, data_folder(config))
     architecture = load_architecture(config.model.base)

@@ -21,7 +21,7 @@ from mpdl_jax.terminal import err, out, printable, warn
 
 if TYPE_CHECKING:
     from mpdl_jax.evaluation.evaluate import Evaluated
-    from mpdl_jax.evaluation.scoring import Scorer
+    from mpdl_jax.evaluation.metrics.scorer import Scorer
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 BaseModel = Annotated[
@@ -63,7 +63,7 @@ def evaluate(
             "Name a run folder, or --predictions FILE. --step and --backup are only for a run's own replies, "
             "and --style, --styles, --transfer and --base-model are only for a file."
         )
-    from mpdl_jax.evaluation.tables import print_summary
+    from mpdl_jax.evaluation.summary import print_summary
 
     changes = _judge_changes(assignments, data_dir)
     folder = RunFolder.open(run, changes) if run else None
@@ -76,7 +76,7 @@ def evaluate(
 
 def report(run: Annotated[Path, Argument(help="A run folder.")], data_dir: DataDir = None) -> None:
     """Write report.html again, from the run's scores if it has them."""
-    from mpdl_jax.evaluation.report import report_again
+    from mpdl_jax.evaluation.report.page import report_again
     from mpdl_jax.runs.results import Result
 
     if (result := next(Result.readable([RunFolder.open(run).path]), None)) is None:
@@ -104,9 +104,9 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Put systems side by side under the same judges, each tested against the first."""
-    from mpdl_jax.evaluation.compare import compare as compare_systems
-    from mpdl_jax.evaluation.compare import system_notices
-    from mpdl_jax.evaluation.table_files import save, table_paths
+    from mpdl_jax.evaluation.comparison.build import compare as compare_systems
+    from mpdl_jax.evaluation.comparison.build import system_notices
+    from mpdl_jax.evaluation.comparison.formats import save, table_paths
 
     paths, changes = name_systems(systems or (), with_seeds or ()), _judge_changes(assignments, data_dir)
     if sum(map(len, paths.values())) < 2:
@@ -130,8 +130,8 @@ def compare(
 
 def score_run(path: Path, changes: Flat | None = None, as_json: bool = False, step: str | None = None) -> None:
     run = RunFolder.open(path, changes)
-    from mpdl_jax.evaluation.report import evaluate_and_report
-    from mpdl_jax.evaluation.tables import print_summary
+    from mpdl_jax.evaluation.report.page import evaluate_and_report
+    from mpdl_jax.evaluation.summary import print_summary
     from mpdl_jax.runtime import process
 
     def show(found: Evaluated) -> None:
@@ -166,7 +166,7 @@ def _judge_changes(assignments: list[str] | None, data_dir: str | None) -> Flat:
 
 def _scorer(run: RunFolder | None, base_model: str | None, transfer: str | None, changes: Flat) -> Scorer:
     """The run's judges, unless others are named."""
-    from mpdl_jax.evaluation.scorers import scorer_for_files, scorer_for_run
+    from mpdl_jax.evaluation.metrics.build import scorer_for_files, scorer_for_run
 
     if run and not (transfer or base_model):
         run = RunFolder.open(run.path, changes | {"data.test": None})  # The judges do not need it, and it may be gone.

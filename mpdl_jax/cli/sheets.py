@@ -31,7 +31,7 @@ def rating_sheet(
     seed: Seed = 0,
 ) -> None:
     """Write a blind, shuffled sheet on which people rate several systems."""
-    from mpdl_jax.evaluation.rating_sheet import About, Scale, key_path, write_rating_sheet
+    from mpdl_jax.evaluation.human.rating_sheet import About, Scale, key_path, write_rating_sheet
 
     chosen, found = Scale.parse(scale), read_systems(name_systems(systems), test, styles, style, data_dir)
     index = with_overrides(Config(), {"data.styles": found.styles}).style_index(style)
@@ -57,10 +57,10 @@ def ratings(
     as_json: Json = False,
 ) -> None:
     """Read filled rating sheets: means, intervals, tests and agreement."""
-    from mpdl_jax.evaluation.rating import rating_table, read_ratings
-    from mpdl_jax.evaluation.rating_sheet import Scale
-    from mpdl_jax.evaluation.table_files import save
-    from mpdl_jax.evaluation.tables import print_table
+    from mpdl_jax.evaluation.comparison.formats import save
+    from mpdl_jax.evaluation.human.rating_sheet import Scale
+    from mpdl_jax.evaluation.human.ratings import rating_table, read_ratings
+    from mpdl_jax.evaluation.summary import print_table
 
     results, comparison = read_ratings(key, sheets, Scale.parse(scale) if scale else None)
     if as_json:
@@ -80,7 +80,7 @@ def context_sheet(
     data_dir: DataDir = None,
 ) -> None:
     """Start a test set: six guessed contexts for each held-out reply, for people to rewrite."""
-    from mpdl_jax.evaluation.context_sheet import write_context_sheet
+    from mpdl_jax.evaluation.human.context_sheet import write_context_sheet
 
     folder = RunFolder.open(run, {"machine.data_dir": data_dir} if data_dir else {})
     held_out = folder.data().validation
@@ -99,7 +99,7 @@ def test_set(
     test_file: Annotated[Path, Option("--out", metavar="TEST.jsonl", help="A new file, for --test.")],
 ) -> None:
     """Turn a filled context sheet into a test file."""
-    from mpdl_jax.evaluation.context_sheet import read_context_sheet
+    from mpdl_jax.evaluation.human.context_sheet import read_context_sheet
 
     filled, blank = read_context_sheet(sheet, test_file)
     out.print(printable(f"{test_file} has {filled} contexts. {blank} rows had none, and were left out."))

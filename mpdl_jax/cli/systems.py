@@ -17,7 +17,7 @@ from mpdl_jax.settings.loading import CONFIG, read_config, with_overrides
 from mpdl_jax.terminal import warn
 
 if TYPE_CHECKING:
-    from mpdl_jax.evaluation.systems import Systems
+    from mpdl_jax.evaluation.comparison.systems import Systems
 
 Test = Annotated[str | None, Option(metavar="FILE", help="Rows of style, context and reply; by default the run's.")]
 LineStyle = Annotated[str | None, Option(metavar="NAME", help="Of plain lines that answer only one style's rows.")]
@@ -59,7 +59,7 @@ def read_systems(
     run: Config | None = None,
 ) -> Contenders:
     """Style names and the test file that are not given are `run`'s, or the first run's among the systems."""
-    from mpdl_jax.evaluation.systems import TestFile, on_test, read_replies, result_at, warnings_about
+    from mpdl_jax.evaluation.comparison.systems import TestFile, on_test, read_replies, result_at, warnings_about
 
     must_match = bool(test or (run and run.data.test))
     if run is None and (result := next(filter(None, (result_at(p) for seeds in paths.values() for p in seeds)), None)):

@@ -54,7 +54,7 @@ def train(
     from mpdl_jax.runtime import process
     from mpdl_jax.runtime.cluster import Cluster, leave_and_score
     from mpdl_jax.training import loop
-    from mpdl_jax.training.start import resolve
+    from mpdl_jax.training.initialization import resolve
 
     process.start(Cluster(coordinator, processes, process_id) if cluster or coordinator else None)
     config = config or choose_config(None, options, variant or (), backup)

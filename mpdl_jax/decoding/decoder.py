@@ -1,4 +1,4 @@
-"""Sources in, texts out: one program, with a key-value cache and no host callback.
+"""Sources in, texts out: one program, with a KV cache and no host callback.
 
 Each device runs its own token loop on its own rows.
 """
@@ -95,7 +95,7 @@ class Decoder:
             )
             return dict(zip(group, texts, strict=True))
 
-        texts = ChainMap(*self.devices.side_by_side(run, self.groups([one.settings for one in passes])))
+        texts = ChainMap(*self.devices.map_in_threads(run, self.groups([one.settings for one in passes])))
         return [texts[number] for number in range(len(passes))]
 
     def groups(self, settings: Sequence[Decoding]) -> list[list[int]]:

@@ -11,11 +11,11 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.prepared import PreparedData, RewriteCase
-from mpdl_jax.evaluation import metrics
+from mpdl_jax.evaluation.metrics import functions as metrics
+from mpdl_jax.evaluation.metrics.build import scorer_for_run
+from mpdl_jax.evaluation.metrics.published import published_scores
+from mpdl_jax.evaluation.metrics.scorer import Scorer, Scores
 from mpdl_jax.evaluation.predictions import STYLES, Row, cleaned, group, unanswered, write_predictions
-from mpdl_jax.evaluation.published import published_scores
-from mpdl_jax.evaluation.scorers import scorer_for_run
-from mpdl_jax.evaluation.scoring import Scorer, Scores
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.method.mappings import FORWARD, REPLY, Mapping

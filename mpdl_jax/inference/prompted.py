@@ -1,4 +1,4 @@
-"""The rival: a run's untrained base, given a system line and examples."""
+"""The baseline: a run's untrained base, given a system line and examples."""
 
 from collections.abc import Sequence
 

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from data_pipeline.packing import Rows, row_length
 from data_pipeline.template import Template
-from mpdl_jax.models.adapters import side_by_side
 from mpdl_jax.models.backbone import Attention, Backbone, KeysValues, Options
 from mpdl_jax.models.layers import cast_linears, project
+from mpdl_jax.models.lora import concatenate_adapters
 from mpdl_jax.models.tower import Prefix, Tower
 from mpdl_jax.runtime.platform import Platform
 
@@ -23,7 +23,7 @@ Sources = Int[Array, "rows width"]
 Lengths = Int[Array, " rows"]
 
 
-class Cache(NamedTuple):
+class KVCache(NamedTuple):
     """Each row has the prefix, then its source up to the last source slot, and then room for the target."""
 
     source_lengths: Lengths
@@ -43,7 +43,7 @@ class Incremental:
         self.skips_padding = tower.backbone.head.size >= platform.skip_padding_from
         self.shed_to = (DEEP_SHED_TO if tower.backbone.sizes.is_deep else SHED_TO) if self.skips_padding else ()
 
-    def prefill(self, sources: Sources, lengths: Lengths) -> Cache:
+    def prefill(self, sources: Sources, lengths: Lengths) -> KVCache:
         tower, each = self.tower, len(lengths) // len(self.tags)
         prefix = tower.read_prefix(self.tags, self.options) if tower.prefix else None
         rows, lengths = _aligned_right(sources, lengths, self.template.suffix[:-1], self.tags.repeat(each, 0))
@@ -54,15 +54,15 @@ class Incremental:
         before = [jax.tree.map(lambda part: part.repeat(each, 0), prefix.keys_values)] if prefix else []
         room = tower.backbone.init_cache(len(lengths), self.steps)
         stored = jax.tree.map(lambda *parts: jnp.concatenate(parts, 2), *before, stored, room)
-        return Cache(lengths, self.steering.per_token.repeat(each, 0), stored)
+        return KVCache(lengths, self.steering.per_token.repeat(each, 0), stored)
 
     def advance(
-        self, tokens: Int[Array, " rows"], cache: Cache, step: Int[Array, ""]
-    ) -> tuple[Float[Array, "rows padded_vocabulary"], Cache]:
+        self, tokens: Int[Array, " rows"], cache: KVCache, step: Int[Array, ""]
+    ) -> tuple[Float[Array, "rows padded_vocabulary"], KVCache]:
         logits, cache = self.padded_logits(tokens, cache, step)
         return _without_padding(logits, len(self.tower.backbone.head)), cache
 
-    def padded_logits(self, tokens: Int[Array, " rows"], cache: Cache, step: Int[Array, ""]) -> tuple[Array, Cache]:
+    def padded_logits(self, tokens: Int[Array, " rows"], cache: KVCache, step: Int[Array, ""]) -> tuple[Array, KVCache]:
         """At step 0, the template's last token is read in place of `tokens`."""
         tower, slots = self.tower, cache.keys_values[0][0].shape[2]
         offsets = jnp.arange(slots) - (slots - self.steps)
@@ -134,10 +134,10 @@ class Stacked:
 
         self._on_each = on_each
 
-    def prefill(self, sources: Sources, lengths: Lengths) -> Cache:
+    def prefill(self, sources: Sources, lengths: Lengths) -> KVCache:
         return self._on_each(Incremental.prefill, self._by_tower(sources), self._by_tower(lengths))
 
-    def advance(self, tokens: Int[Array, " rows"], cache: Cache, step: Int[Array, ""]) -> tuple[Array, Cache]:
+    def advance(self, tokens: Int[Array, " rows"], cache: KVCache, step: Int[Array, ""]) -> tuple[Array, KVCache]:
         logits, cache = self._on_each(
             lambda model, *own: model.padded_logits(*own, step), self._by_tower(tokens), cache
         )
@@ -165,7 +165,9 @@ class Decodable(NamedTuple):
         if self.base is None:
             return Stacked(self.towers, tags, template, platform, steps)
         # One batch and one pass over the base serve them all.
-        joined = Tower(self.base, None, side_by_side([t.adapters for t in self.towers]), first.form, first.prefix)
+        joined = Tower(
+            self.base, None, concatenate_adapters([t.adapters for t in self.towers]), first.form, first.prefix
+        )
         return Incremental(joined, (jnp.eye(count)[..., None] * tags).reshape(count, -1), template, platform, steps)
 
 

@@ -15,10 +15,10 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from data_pipeline.packing import TAGS, MicroBatch, Rows
-from mpdl_jax.models.adapters import Adapters, adapting, merged, new_adapters, off_for
 from mpdl_jax.models.backbone import PLAIN, Attention, Backbone, Block, KeysValues, Options, States, Steering
 from mpdl_jax.models.dropout import Dropout
 from mpdl_jax.models.layers import with_linears
+from mpdl_jax.models.lora import Adapters, adapting, merged, new_adapters, off_for
 from mpdl_jax.models.tensors import from_tensors, tensor_shapes, to_tensors
 
 Form = Literal["joint", "routed"]

@@ -55,7 +55,9 @@ def as_resumed(stored: RunFolder, config: Config, option: str = "--out") -> RunF
         and key not in (*given, "machine.out")
         and (key != "machine.data_dir" or data_folder(stored.config).is_dir())
     }
-    following = [key for key in (*SCHEDULE, *[PRETRAIN] * bool(was[PRETRAIN] and now[PRETRAIN])) if key not in given]
+    following = [
+        key for key in (*SCHEDULE, *([PRETRAIN] if was[PRETRAIN] and now[PRETRAIN] else [])) if key not in given
+    ]
     schedule = {key: was[key] for key in following}
     if done < config.training.steps < stored.config.training.steps:
         schedule |= _shortened(was, {key: now[key] for key in following}, done)

@@ -82,7 +82,7 @@ class Devices:
             return number
         return _maximum(self.put_local(np.full(len(self.local), number, np.int32)))
 
-    def side_by_side(self, function: Callable[[Any], Tree], items: Sequence[Any]) -> list[Tree]:
+    def map_in_threads(self, function: Callable[[Any], Tree], items: Sequence[Any]) -> list[Tree]:
         """`function` of each item. XLA runs what one thread queues in order, and what two threads queue at once.
 
         JAX's context managers are thread-local, so those around this call may not hold in `function`.

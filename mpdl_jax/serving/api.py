@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from mpdl_jax.inference.weights import NotFiniteError
 from mpdl_jax.serving.character import Character, Question, Reply
-from mpdl_jax.serving.guards import Crowd, refusal
+from mpdl_jax.serving.middleware import ConcurrencyLimit, refusal
 from mpdl_jax.serving.protocol import ApiError, ChatRequest, parse_request, question_of
 
 Replies = AsyncGenerator[list[Reply], None]
@@ -24,7 +24,7 @@ FAILED = ApiError("The server failed. Its log says why.", status=500)
 
 def build_api(characters: Sequence[Character]) -> FastAPI:
     api, created = FastAPI(openapi_url=None), int(time.time())
-    api.add_middleware(Crowd)
+    api.add_middleware(ConcurrencyLimit)
     models = {
         f"{character.name}:{name}": (character, style)
         for character in characters

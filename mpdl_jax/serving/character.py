@@ -20,8 +20,8 @@ from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.rerank import best_candidates
 from mpdl_jax.method.mappings import FORWARD, REPLY, Mapping
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.serving.engine import Engine
 from mpdl_jax.serving.sample import Ending, Sample
+from mpdl_jax.serving.scheduler import Scheduler
 from mpdl_jax.settings.config import Generation
 
 KEPT_SYSTEM_MESSAGES = 64
@@ -59,11 +59,13 @@ class Reply(NamedTuple):
 
 
 class Character:
-    """Without an engine, it decodes as `mpdl chat` does: whole replies, one at a time, with the run's own settings."""
+    """Without a scheduler, it decodes as `mpdl chat` does: whole replies, one at a time, with the run's own settings."""
 
-    def __init__(self, name: str, generator: Generator, engine: Engine | None, place: tuple[int, int] = (0, 1)) -> None:
-        """`place` is this run's number among those of its engine, and their count."""
-        self.name, self.generator, self.engine, self._place = name, generator, engine, place
+    def __init__(
+        self, name: str, generator: Generator, scheduler: Scheduler | None, place: tuple[int, int] = (0, 1)
+    ) -> None:
+        """`place` is this run's number among those of its scheduler, and their count."""
+        self.name, self.generator, self.scheduler, self._place = name, generator, scheduler, place
         self.run: RunFolder = generator.weights.run
         self._probe, self._one_at_a_time = Probe(generator.weights), ThreadPoolExecutor(1)
         self._prefix_with = lru_cache(KEPT_SYSTEM_MESSAGES)(self._read_system_message)
@@ -74,10 +76,10 @@ class Character:
         prompt = self.prompt(["Hello."], None)
         if self.run.tokenizer.template.jinja:
             from transformers import PreTrainedTokenizerFast  # noqa: F401 (a system message would wait seconds for it)
-        if self.engine:
+        if self.scheduler:
             self._best(prompt, [prompt.last.tolist()], [True], 1.0, config.generation.model_copy(update={"rerank": 1}))
         for style in (0, 1):
-            if not self.engine:
+            if not self.scheduler:
                 answer(self.generator, prompt.turns, style, config.generation, 0, 0)
             if config.method.transfer != "none":
                 self.generator.rewrite(["Hello."], style, config.generation, 0)
@@ -88,7 +90,7 @@ class Character:
         With `forget`, the oldest go if they leave less than a quarter of the room.
         """
         tokenizer, template, notes = self.run.tokenizer, self.run.tokenizer.template, []
-        takes_system = bool(template.jinja and self.engine)
+        takes_system = bool(template.jinja and self.scheduler)
         if system and not takes_system:
             notes.append("This model takes no system message, so it was not read.")
         prefix = self._prefix_with(system) if system and takes_system else template.prefix
@@ -97,8 +99,8 @@ class Character:
             turns = turns[-1:]
         encoded, around = tokenizer.encode([turn.strip() for turn in turns]), len(prefix) + len(template.suffix)
         most = self.run.architecture.positions
-        if self.engine:
-            most = min(self.engine.forward.slots, most)
+        if self.scheduler:
+            most = min(self.scheduler.forward.slots, most)
         else:
             reserved = max(reserved, self.generator.batches.room - self.generator.window)
         budget = most - around - max(reserved, (most - around) // 4)
@@ -116,12 +118,12 @@ class Character:
     async def replies(self, question: Question) -> AsyncGenerator[list[Reply], None]:
         """Every choice, as often as one has grown. Closing this stops the work."""
         seed = secrets.randbits(63) if question.seed is None else question.seed % 2**64
-        if not self.engine:
+        if not self.scheduler:
             yield [await self.in_turn(partial(self._whole, question, seed, n)) for n in range(question.choices)]
             return
         changed, each = asyncio.Event(), question.settings.rerank
         samples = self._samples(question, seed, partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set))
-        self.engine.submit(samples)
+        self.scheduler.submit(samples)
         try:
             while True:
                 await changed.wait()
@@ -142,7 +144,7 @@ class Character:
         yield [Reply(sample.text, len(sample.tokens), sample.ending) for sample in samples]
 
     async def in_turn(self, work: Callable[[], Done]) -> Done:
-        """For work on the device that is not the engine's."""
+        """For work on the device that is not the scheduler's."""
         return await asyncio.get_running_loop().run_in_executor(self._one_at_a_time, work)
 
     def _samples(self, question: Question, seed: int, notify: Callable[[], object]) -> list[Sample]:

@@ -1,4 +1,4 @@
-"""One pass of a tower over the next tokens of many sequences, which share one key-value cache."""
+"""One pass of a tower over the next tokens of many sequences, which share one KV cache."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class Token(NamedTuple):
     slots: Sequence[int]  # Of its sequence so far. The last is its own.
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     tokens: Int[np.ndarray, " size"]
     positions: Int[np.ndarray, " size"]
     slots: Int[np.ndarray, " size"]
@@ -59,7 +59,7 @@ class Forward:
         blank = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), self._cache_layout)
         return jax.tree.map(jnp.copy, self._devices.put(blank, self._devices.replicated))
 
-    def _run(self, batch: Batch) -> Float[np.ndarray, "rows padded_vocabulary"]:
+    def _run(self, batch: TokenBatch) -> Float[np.ndarray, "rows padded_vocabulary"]:
         """A pass that fails has used up the cache, so the next starts with a blank one."""
         cache, self._cache = self._cache or self._blank_cache(), None
         try:
@@ -71,8 +71,8 @@ class Forward:
         self._cache = cache
         return on_host
 
-    def _batch(self, tokens: Sequence[Token], wanted: Sequence[int], size: int) -> Batch:
-        batch = Batch(
+    def _batch(self, tokens: Sequence[Token], wanted: Sequence[int], size: int) -> TokenBatch:
+        batch = TokenBatch(
             np.zeros(size, np.int32),
             np.zeros(size, np.int32),
             np.full(size, self.slots, np.int32),  # Padding is written nowhere.

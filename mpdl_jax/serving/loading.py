@@ -7,12 +7,12 @@ from data_pipeline.packing import TAGS
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import FORWARD
-from mpdl_jax.models.adapters import side_by_side
+from mpdl_jax.models.lora import concatenate_adapters
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.serving.character import Character
-from mpdl_jax.serving.engine import Engine
 from mpdl_jax.serving.forward import Forward
+from mpdl_jax.serving.scheduler import Scheduler
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import silenced, warn
 
@@ -28,27 +28,27 @@ def load_characters(runs: Sequence[RunFolder], step: str | None, context: int) -
     for numbers in groups.values():
         first = Weights(runs[numbers[0]], step=step)
         weights = [first, *(Weights(runs[number], step=step, beside=first) for number in numbers[1:])]
-        engine = _engine(weights, context) if _can_batch(first.run.config) else None
-        if not engine:
+        scheduler = _scheduler(weights, context) if _can_batch(first.run.config) else None
+        if not scheduler:
             warn(f"{first.run.path} gives whole replies, one at a time, with its own decoding.")
         for place, (number, own) in enumerate(zip(numbers, weights, strict=True)):
-            characters[number] = Character(names[number], Generator(own), engine, (place, len(numbers)))
+            characters[number] = Character(names[number], Generator(own), scheduler, (place, len(numbers)))
             with silenced():
                 characters[number].warm_up()
     return [characters[number] for number in range(len(runs))]
 
 
 def _can_batch(config: Config) -> bool:
-    """The engine samples from one causal pass."""
+    """The scheduler samples from one causal pass."""
     plain = config.generation.reply.beams == 1 and not config.generation.prompted
     return plain and config.model.form == "joint" and config.method.dual != "none"
 
 
-def _engine(weights: Sequence[Weights], context: int) -> Engine:
+def _scheduler(weights: Sequence[Weights], context: int) -> Scheduler:
     first, tower = weights[0], weights[0].tower(FORWARD)
     if first.base:
-        tower = Tower(first.base, None, side_by_side([own.tower(FORWARD).adapters for own in weights]))
-    return Engine(Forward(tower, TAGS * len(weights), first.devices, context))
+        tower = Tower(first.base, None, concatenate_adapters([own.tower(FORWARD).adapters for own in weights]))
+    return Scheduler(Forward(tower, TAGS * len(weights), first.devices, context))
 
 
 def _names(runs: Sequence[RunFolder]) -> list[str]:

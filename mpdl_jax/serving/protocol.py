@@ -124,7 +124,7 @@ def question_of(request: ChatRequest, character: Character, style: int) -> Quest
 
 def _settings(request: ChatRequest, character: Character) -> Generation:
     config = character.run.config
-    if not character.engine:
+    if not character.scheduler:
         for name in ("temperature", "top_p", "max_tokens", "max_completion_tokens", "rerank"):
             if getattr(request, name) is not None:
                 message = f"This model decodes only with its run's own settings. Leave `{name}` out."
@@ -147,4 +147,4 @@ def _conversation(messages: list[Message]) -> tuple[str, list[str]]:
     turns = [(role, "\n".join(message.content for message in run)) for role, run in spoken]
     if not turns or turns[-1][0] != "user" or not turns[-1][1].strip():
         raise ApiError("The last message must be the user's, and not be blank.", "messages")
-    return system, [""] * (turns[0][0] == "assistant") + [text for _, text in turns]  # A bot may greet first.
+    return system, ([""] if turns[0][0] == "assistant" else []) + [text for _, text in turns]  # A bot may greet first.

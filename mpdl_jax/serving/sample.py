@@ -24,7 +24,7 @@ class Sample:
     stop: Sequence[str]
     tokenizer: Tokenizer
     rng: np.random.Generator
-    notify: Callable[[], object]  # Called from the engine's thread, after every change.
+    notify: Callable[[], object]  # Called from the scheduler's thread, after every change.
     tokens: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     text: str = ""  # It only ever grows, so it can be streamed.

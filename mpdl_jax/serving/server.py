@@ -23,7 +23,7 @@ except ImportError as error:
     raise UserError("`mpdl serve` needs Gradio. Run `./run.sh mpdl serve RUN`, or `pip install gradio`.") from error
 
 from mpdl_jax.serving.api import build_api
-from mpdl_jax.serving.guards import Gate
+from mpdl_jax.serving.middleware import RequestCheck
 from mpdl_jax.serving.page import build_page
 
 BACKLOG = 2048
@@ -72,7 +72,7 @@ def server_for(characters: Sequence[Character], listener: socket.socket, key: st
     gradio.mount_gradio_app(
         app, build_page(characters), "", max_file_size=0, theme=theme, ssr_mode=False, footer_links=[]
     )
-    app.add_middleware(Gate, key=key)
+    app.add_middleware(RequestCheck, key=key)
     if not key:  # Or another site could reach it under a name of its own.
         own = listener.getsockname()[0]
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=[own, f"[{own}]", "localhost"])

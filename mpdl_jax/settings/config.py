@@ -43,7 +43,7 @@ def samples(decoding: Decoding) -> bool:
     return decoding.top_k != 1 and decoding.beams == 1
 
 
-class Model(Settings):
+class ModelConfig(Settings):
     base: str = "microsoft/DialoGPT-small"  # A hub name or a folder.
     init_from: str | None = None  # A run whose weights this one starts from.
     adapter_rank: Annotated[int, Field(ge=0, le=1024)] = 0  # 0 trains every weight of both towers.
@@ -103,7 +103,7 @@ class Generation(Settings):
     rerank: Annotated[int, Field(ge=1, le=256)] = 1
     rerank_backward: bool = True  # Whether the reranker asks the backward tower, which doubles its time.
     strength: float = 1.0
-    prompted: bool = False  # The untrained base replies, under these prompts. It is the rival, not the product.
+    prompted: bool = False  # The untrained base replies, under these prompts. It is the baseline, not the product.
     prompt_s0: Prompt = ()
     prompt_s1: Prompt = ()
 
@@ -142,7 +142,7 @@ class Machine(Settings):
 class Config(Settings):
     name: Annotated[str, Field(pattern=r"^\w[\w.+-]{0,199}$")] = "run"
     seed: Seed = 0
-    model: Model = Model()
+    model: ModelConfig = ModelConfig()
     data: DataSpec = DataSpec()
     method: Method = Method()
     training: Training = Training()

@@ -14,7 +14,7 @@ from mpdl_jax.method.mappings import REPLY, Mapping
 from mpdl_jax.method.pieces import Chain, Made
 from mpdl_jax.settings.config import Decoding, Method
 
-SIDE_BY_SIDE = 2
+CHAINS_AT_ONCE = 2
 Asked = tuple[Mapping, Text, str]  # A pass's mapping, its sources, and a name for its sampling keys.
 
 
@@ -44,8 +44,8 @@ def pass_settings(method: Method, mapping: Mapping) -> Decoding:
 
 def rounds(chains: dict[str, Chain]) -> Iterator[tuple[int, dict[str, Mapping]]]:
     """A step's passes in the order they run, with their place in their chains. Those of a round run side by side."""
-    for start in range(0, len(chains), SIDE_BY_SIDE):
-        some = {name: chains[name].passes for name in list(chains)[start : start + SIDE_BY_SIDE]}
+    for start in range(0, len(chains), CHAINS_AT_ONCE):
+        some = {name: chains[name].passes for name in list(chains)[start : start + CHAINS_AT_ONCE]}
         for number in range(max(map(len, some.values()))):
             yield number, {name: passes[number] for name, passes in some.items() if number < len(passes)}
 

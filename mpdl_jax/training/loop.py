@@ -20,18 +20,18 @@ from mpdl_jax.runs.backup import back_up
 from mpdl_jax.runs.best import Best
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import MANIFEST, RunFolder, out_folder
-from mpdl_jax.runs.journal import Journal
 from mpdl_jax.runs.lock import check_folder, claimed, results_lock
+from mpdl_jax.runs.logger import MetricsLogger
 from mpdl_jax.runs.results import keep_results
 from mpdl_jax.runs.saving import Saver
 from mpdl_jax.runtime.process import use_compilation_cache
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err
+from mpdl_jax.training.folder_setup import open_folder, require_nothing_to_lose
+from mpdl_jax.training.initialization import Start, resolve, resume, start_new
 from mpdl_jax.training.memory import advice_when_out_of_memory
-from mpdl_jax.training.opening import open_folder, require_nothing_to_lose
-from mpdl_jax.training.start import Start, resolve, resume, start_new
 from mpdl_jax.training.state import checkpoint_items
-from mpdl_jax.training.trainer import Trainer
+from mpdl_jax.training.train_step import Trainer
 from mpdl_jax.training.validation import sample_replies, validation_losses
 
 Callback = Callable[[dict[str, Any]], object]
@@ -91,12 +91,12 @@ def train(
         saver = Saver(checkpoints.folder, start.run.config.machine.keep_checkpoints)
         stack.callback(saver.wait)
         if start.step < config.training.steps:
-            journal = (
-                stack.enter_context(Journal(start.run, start.algorithm, start.tokenizer, start.step))
+            metrics_logger = (
+                stack.enter_context(MetricsLogger(start.run, start.algorithm, start.tokenizer, start.step))
                 if writes
                 else None
             )
-            loop = TrainingLoop(start, saver, journal, callbacks, backup)
+            loop = TrainingLoop(start, saver, metrics_logger, callbacks, backup)
             del start  # Or its state would outlive the first step.
             loop.run(profile)
             if writes:
@@ -110,10 +110,15 @@ def train(
 
 class TrainingLoop:
     def __init__(
-        self, start: Start, saver: Saver, journal: Journal | None, callbacks: Sequence[Callback], backup: Path | None
+        self,
+        start: Start,
+        saver: Saver,
+        metrics_logger: MetricsLogger | None,
+        callbacks: Sequence[Callback],
+        backup: Path | None,
     ) -> None:
         self.config, self.folder, self.first_step = start.run.config, start.run.path, start.step + 1
-        self.saver, self.journal, self.callbacks, self.backup = saver, journal, callbacks, backup
+        self.saver, self.metrics_logger, self.callbacks, self.backup = saver, metrics_logger, callbacks, backup
         self.held_out, self.best, self.trainer = (
             start.data.validation,
             Best.of(start.run, start.step),
@@ -132,7 +137,7 @@ class TrainingLoop:
                 if profile and number == min(self.first_step + 1, last_step):
                     trace.enter_context(jax.profiler.trace(self.folder / "profile", create_perfetto_trace=True))
                 began = time.perf_counter()
-                agreed = self.trainer.engine.devices.highest(self._request())  # All hosts act on it at the same step.
+                agreed = self.trainer.learner.devices.highest(self._request())  # All hosts act on it at the same step.
                 step = self.trainer.step(number)
                 validates = machine.validate_every > 0 and (number % machine.validate_every == 0 or number == last_step)
                 request = pending.result() if pending else Request.NONE
@@ -160,20 +165,20 @@ class TrainingLoop:
 
     def _log(self, step: Step, began: float, validates: bool, request: Any) -> Request:
         """While this validates, the loop waits."""
-        metrics, engine, lines = self.trainer.metrics(step), self.trainer.engine, []
+        metrics, learner, lines = self.trainer.metrics(step), self.trainer.learner, []
         began, self.last_finish = max(began, self.last_finish), time.perf_counter()
         row = {"step": step.number, "seconds": round(self.last_finish - began, 5)} | metrics
         self.skipped = "skipped" in row
         if validates:
-            losses = validation_losses(engine, self.trainer.tokenizer, self.held_out)
+            losses = validation_losses(learner, self.trainer.tokenizer, self.held_out)
             row |= losses
             self.best.consider(row)
             lines = [
                 f"Step {step.number}" + "".join(f", {key.replace('_', ' ')} {loss:.3f}" for key, loss in losses.items())
             ]
-            lines += sample_replies(engine, self.trainer.tokenizer, self.held_out, step.number)
-        if self.journal:
-            self.journal.write(step, row)
+            lines += sample_replies(learner, self.trainer.tokenizer, self.held_out, step.number)
+        if self.metrics_logger:
+            self.metrics_logger.write(step, row)
             if lines:
                 err.print("\n".join(lines))
             self._call_back(row)
@@ -194,14 +199,14 @@ class TrainingLoop:
             self.failure = error
 
     def _save(self, number: int, waits: bool) -> None:
-        if self.journal:
-            self.journal.sync()
-        engine = self.trainer.engine
+        if self.metrics_logger:
+            self.metrics_logger.sync()
+        learner = self.trainer.learner
         self.saver.save(
-            number, checkpoint_items(engine.state), self.best.step if self.config.machine.keep_best else None
+            number, checkpoint_items(learner.state), self.best.step if self.config.machine.keep_best else None
         )
         # A CPU has no idle core to write with, and the next step would have to copy the state.
-        if waits or self.backup or not engine.devices.platform.queue_ahead:
+        if waits or self.backup or not learner.devices.platform.queue_ahead:
             self.saver.wait()
         if self.backup:
             back_up(self.folder, self.backup)

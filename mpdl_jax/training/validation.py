@@ -11,25 +11,27 @@ from mpdl_jax.method.mappings import S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S, Y_TO_X, Map
 from mpdl_jax.method.pieces import Pairs
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import printable
-from mpdl_jax.training.engine import Engine
+from mpdl_jax.training.learner import DeviceLearner
 
 SHOWN_CONTEXTS = 3
 
 
-def validation_losses(engine: Engine, tokenizer: Tokenizer, held_out: Corpora) -> dict[str, float]:
+def validation_losses(learner: DeviceLearner, tokenizer: Tokenizer, held_out: Corpora) -> dict[str, float]:
     def every(sentences: Sentences) -> list[Tokens]:
         return sentences.take(np.arange(len(sentences)))
 
     losses = {}
     if x := every(held_out.contexts):
-        y, whole = every(held_out.replies), held_out.conversations(np.arange(len(x)), tokenizer, engine.config.data)
+        y, whole = every(held_out.replies), held_out.conversations(np.arange(len(x)), tokenizer, learner.config.data)
         losses["dia"] = [Pairs(X_TO_Y, whole, y), Pairs(Y_TO_X, y, x)]
-    if engine.config.method.transfer != "none" and (y := every(held_out.transfer_s0)):
+    if learner.config.method.transfer != "none" and (y := every(held_out.transfer_s0)):
         s = every(held_out.transfer_s1)
         losses["tra"] = [Pairs(Y_TO_S, y, s), Pairs(S_TO_Y, s, y)]
-    if s := every(held_out.style_text) if _lacks_styled_pairs(engine.config) else []:
-        losses["style"] = _styled(engine.config, tokenizer, x, s, [every(side) for side in held_out.styled_pairs or ()])
-    return {f"validation_{name}": loss for name, loss in engine.measure(losses).items()}
+    if s := every(held_out.style_text) if _lacks_styled_pairs(learner.config) else []:
+        losses["style"] = _styled(
+            learner.config, tokenizer, x, s, [every(side) for side in held_out.styled_pairs or ()]
+        )
+    return {f"validation_{name}": loss for name, loss in learner.measure(losses).items()}
 
 
 def _lacks_styled_pairs(config: Config) -> bool:
@@ -47,22 +49,22 @@ def _styled(
     return [Pairs(X_TO_S, real[0], real[1])] if real else [Pairs(X_TO_S, [x[row % len(x)] for row in range(len(s))], s)]
 
 
-def sample_replies(engine: Engine, tokenizer: Tokenizer, held_out: Corpora, step: int) -> list[str]:
+def sample_replies(learner: DeviceLearner, tokenizer: Tokenizer, held_out: Corpora, step: int) -> list[str]:
     """Decoded with the chains' settings and shapes."""
-    config = engine.config
+    config = learner.config
     count = min(SHOWN_CONTEXTS, len(held_out.contexts), config.training.batch_size)
     contexts = held_out.contexts.take(np.arange(count) * (len(held_out.contexts) // max(count, 1)))
-    sources = engine.decoder.put(contexts, config.training.batch_size)
+    sources = learner.decoder.put(contexts, config.training.batch_size)
 
     def decode(mapping: Mapping, texts: Text) -> Text:
         # Where the chains' passes share a loop, an empty partner spares compiling another one.
-        other = (X_TO_Y if mapping == Y_TO_S else Y_TO_S, engine.decoder.put([], config.training.batch_size), "")
-        return engine.decode([(mapping, texts, "sample"), *[other] * engine.decoder.together], step)[0]
+        other = (X_TO_Y if mapping == Y_TO_S else Y_TO_S, learner.decoder.put([], config.training.batch_size), "")
+        return learner.decode([(mapping, texts, "sample"), *([other] if learner.decoder.together else [])], step)[0]
 
     everyday = decode(X_TO_Y, sources)
     styled = decode(Y_TO_S, everyday) if config.method.dual == "none" else decode(X_TO_S, sources)
     replies = [
-        tokenizer.decode(as_sentences(jax.device_get(engine.programs.gather(text)))) for text in (everyday, styled)
+        tokenizer.decode(as_sentences(jax.device_get(learner.programs.gather(text)))) for text in (everyday, styled)
     ]
     lines = []
     for row, context in enumerate(tokenizer.decode(contexts)):

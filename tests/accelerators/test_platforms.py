@@ -75,21 +75,21 @@ def test_a_cards_step_in_float32_is_the_cpus(transfer, toy_run, monkeypatch):
     pretend(monkeypatch, "t4")
     on_card = trained(toy_run, settings)
     found, pseudo = take_step(on_card)
-    assert on_card.engine.decoder.together and list(found) == list(expected)
+    assert on_card.learner.decoder.together and list(found) == list(expected)
     assert found == pytest.approx(expected, rel=1e-4)
     for name, chain in expected_pseudo.items():
         np.testing.assert_equal((pseudo[name].middles, pseudo[name].texts), (chain.middles, chain.texts))
-    assert_close(on_card.engine.state.optimizer, on_cpu.engine.state.optimizer, 1e-6)
+    assert_close(on_card.learner.state.optimizer, on_cpu.learner.state.optimizer, 1e-6)
 
 
 def test_the_towers_take_turns_where_both_do_not_fit(toy_run, monkeypatch):
     pretend(monkeypatch, "t4")
     settings = {"machine.compute_type": "float32"}
-    roomy = trained(toy_run, settings).engine
+    roomy = trained(toy_run, settings).learner
     resident = resident_bytes(roomy)
     for free, loops in ((10**7, 1), (10**5, 2)):
         monkeypatch.setattr(Devices, "memory_limit", lambda _, free=free: (resident + free) / memory.USABLE_SHARE)
-        assert len(trained(toy_run, settings).engine.decoder.groups([mpdl_jax.Decoding()] * 2)) == loops
+        assert len(trained(toy_run, settings).learner.decoder.groups([mpdl_jax.Decoding()] * 2)) == loops
 
 
 def refuse(_):

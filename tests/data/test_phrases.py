@@ -10,7 +10,7 @@ from data_pipeline.phrases import Use, find_uses, with_phrases
 from data_pipeline.prepare import prepare
 from data_pipeline.spec import DataSpec
 from mpdl_jax.cli.own_recipe import own_recipe
-from mpdl_jax.evaluation.scorers import judge_corpus
+from mpdl_jax.evaluation.metrics.build import judge_corpus
 from mpdl_jax.models.pretrained import load_tokenizer
 from mpdl_jax.settings.loading import load_config
 from tests.tiny import write_tiny_model

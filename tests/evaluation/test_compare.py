@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
+from mpdl_jax.evaluation.comparison.spelling import unlike
 from mpdl_jax.evaluation.predictions import Row, in_style, write_predictions
-from mpdl_jax.evaluation.writing import unlike
 from tests.toy import CONTEXTS, write_rows
 
 REFERENCES = [

@@ -4,9 +4,10 @@ import pytest
 
 from data_pipeline.prepare import prepare_transfer
 from data_pipeline.spec import DataSpec
-from mpdl_jax.evaluation import bert_judge, bert_training
-from mpdl_jax.evaluation.judges import JudgeCorpus, svm_judge
-from mpdl_jax.evaluation.scorers import judge_corpus
+from mpdl_jax.evaluation.judges import bert_style as bert_judge
+from mpdl_jax.evaluation.judges import bert_training
+from mpdl_jax.evaluation.judges.style import JudgeCorpus, svm_judge
+from mpdl_jax.evaluation.metrics.build import judge_corpus
 from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Evaluation

@@ -9,9 +9,10 @@ import yaml
 
 import mpdl_jax
 from data_pipeline.corpora import FILES
-from mpdl_jax.evaluation import bert_training, relevance_examples, relevance_judge
-from mpdl_jax.evaluation.restyling import archaic
-from mpdl_jax.evaluation.scoring import FLOORS
+from mpdl_jax.evaluation.judges import bert_training, relevance_examples
+from mpdl_jax.evaluation.judges import relevance as relevance_judge
+from mpdl_jax.evaluation.judges.restyling import archaic
+from mpdl_jax.evaluation.metrics.scorer import TRIVIAL_BASELINES
 from mpdl_jax.runs.results import Result
 from tests.tiny import WORDS, write_tiny_bert
 
@@ -84,7 +85,9 @@ def test_a_run_gains_relevance_with_intervals_and_floors(run_copy, small, mpdl, 
     for style in ("s0", "s1"):
         low, high = scores["intervals"][style]["relevance"]
         assert low <= scores[style]["relevance"] <= high
-        assert [name for name, floor in scores["floors"][style].items() if "relevance" in floor] == list(FLOORS)
+        assert [name for name, baseline in scores["floors"][style].items() if "relevance" in baseline] == list(
+            TRIVIAL_BASELINES
+        )
     assert "shuffled words" in (run_copy / "report.html").read_text()
     compared = mpdl("compare", run_copy, run_copy / "replies.jsonl", *judge, "--data-dir", small, "--json").out
     values = [system["relevance"]["value"] for system in json.loads(compared)["s1"].values()]

@@ -9,9 +9,9 @@ import pytest
 
 from data_pipeline import prepared
 from data_pipeline.readers import read_files
+from mpdl_jax.evaluation.human.ratings import krippendorff_alpha
+from mpdl_jax.evaluation.metrics.published import published_scores
 from mpdl_jax.evaluation.predictions import Row, write_predictions
-from mpdl_jax.evaluation.published import published_scores
-from mpdl_jax.evaluation.rating import krippendorff_alpha
 from mpdl_jax.settings.loading import load_config
 from tests.toy import labelled_rows, write_rows
 

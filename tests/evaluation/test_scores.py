@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from nltk.translate.bleu_score import SmoothingFunction, corpus_bleu, sentence_bleu
 
 from data_pipeline.errors import UserError
-from mpdl_jax.evaluation import metrics
-from mpdl_jax.evaluation.judges import Judge
+from mpdl_jax.evaluation.judges.style import Judge
+from mpdl_jax.evaluation.metrics import functions as metrics
+from mpdl_jax.evaluation.metrics.scorer import Scorer
 from mpdl_jax.evaluation.predictions import Row, as_scored, clean_up, group, read_predictions, write_predictions
-from mpdl_jax.evaluation.scoring import Scorer
 from mpdl_jax.models.pretrained import load_tokenizer
 from mpdl_jax.runs.folder import RunFolder
 from tests.toy import CONTEXTS, everyday_replies, labelled_rows, styled

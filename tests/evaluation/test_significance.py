@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mpdl_jax.evaluation.scoring import Estimate
-from mpdl_jax.evaluation.significance import mark, summarise
+from mpdl_jax.evaluation.comparison.significance import mark, summarise
+from mpdl_jax.evaluation.metrics.scorer import Estimate
 
 CONTEXTS = 60
 COUNTS = np.random.default_rng(0).multinomial(CONTEXTS, np.full(CONTEXTS, 1 / CONTEXTS), 200) / CONTEXTS

@@ -44,10 +44,13 @@ def test_a_good_an_untrained_and_a_collapsed_run_are_told_apart(toy, toy_run, tm
 
 
 def test_the_chat_presets_stored_scores_read_as_the_docs_say():
-    ours, rival = stored("shakespeare_chat"), stored("shakespeare_chat-prompted")
-    assert [finding.answer for finding in verdict(ours, VARIED, [], rival)[:3]] == ["Many do", "Yes", "No"]
-    swapped = rival | {"generation": {}}
-    assert [verdict(swapped, VARIED, [], other)[PROMPT].answer for other in (ours, rival)] == ["Yes", "They are level"]
+    ours, baseline = stored("shakespeare_chat"), stored("shakespeare_chat-prompted")
+    assert [finding.answer for finding in verdict(ours, VARIED, [], baseline)[:3]] == ["Many do", "Yes", "No"]
+    swapped = baseline | {"generation": {}}
+    assert [verdict(swapped, VARIED, [], other)[PROMPT].answer for other in (ours, baseline)] == [
+        "Yes",
+        "They are level",
+    ]
     assert "no even match" in verdict(swapped, VARIED, [], ours)[PROMPT].reason
     for relevance, answer in ((50, "Only some"), (34, "No")):
         ours["s1"]["relevance"], ours["intervals"]["s1"]["relevance"] = relevance, [relevance - 2, relevance + 2]
@@ -76,9 +79,9 @@ def test_the_report_finds_a_prompted_base_among_the_kept_results(run_copy, mpdl)
     assert answers(run_copy)[PROMPT] == "Not measured"
     mpdl("evaluate", run_copy, "--set", "seed=1", "--set", "evaluation.max_rewrites=0")
     (path,) = run_copy.glob("results/*/scores.json")
-    rival = json.loads(path.read_text())
-    rival["generation"]["prompted"], rival["intervals"]["s1"]["svm"] = True, [1, 2]
-    path.write_text(json.dumps(rival))
+    baseline = json.loads(path.read_text())
+    baseline["generation"]["prompted"], baseline["intervals"]["s1"]["svm"] = True, [1, 2]
+    path.write_text(json.dumps(baseline))
     mpdl("report", run_copy)
     assert answers(run_copy)[PROMPT] == "Yes"
 

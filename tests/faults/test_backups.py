@@ -60,7 +60,7 @@ def test_no_sequence_of_commands_and_accidents_mixes_runs_or_loses_the_last_good
     seed, toy, tmp_path, monkeypatch
 ):
     """The oracle is the test's own record of the bytes that each run saved, and of those that it spoiled."""
-    monkeypatch.setattr("mpdl_jax.evaluation.report.write_report", lambda *_: None)
+    monkeypatch.setattr("mpdl_jax.evaluation.report.page.write_report", lambda *_: None)
     rng, drive, settings = random.Random(seed), tmp_path / "drive", SHORT | {"evaluation.max_contexts": 2}
     given, length = config_file(tmp_path, toy, settings), 2
 

@@ -207,7 +207,7 @@ def test_a_folder_that_is_not_a_run_is_never_written_over(toy, tmp_path, mpdl):
     assert list((tmp_path / "mine").iterdir()) == [given]
 
 
-@pytest.mark.parametrize("broken", ["evaluate.answer", "report._draw"])
+@pytest.mark.parametrize("broken", ["evaluate.answer", "report.page._draw"])
 def test_a_failure_in_evaluation_or_the_report_loses_no_training(run_copy, mpdl, monkeypatch, broken):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(f"mpdl_jax.evaluation.{broken}", lambda *_: 1 / 0)

@@ -37,7 +37,7 @@ def test_a_stored_run_generates_resumes_and_reports(number, tmp_path, mpdl):
 def test_format_1s_shared_adam_state_is_split_with_nothing_lost(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "format1", tmp_path / "copy"))
     old = ocp.PyTreeCheckpointer().restore(Path("run/checkpoints/500/optimizer").resolve())
-    new = named_arrays(trained(Path("run")).engine.state.optimizer)
+    new = named_arrays(trained(Path("run")).learner.state.optimizer)
     assert old.pop("discriminators.count") == new.pop("discriminators.style.count") == 500
     assert new.pop("discriminators.context.count") == 500 - 350
     assert (new.pop("applied_in_a_row"), new.pop("skipped_in_a_row")) == (old.pop("streak"), 0)

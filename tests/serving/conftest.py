@@ -53,7 +53,7 @@ def address(characters):
 
 @pytest.fixture
 def held(characters, monkeypatch):
-    """The chat base's engine takes a step only when `held.allow` is set. `held.passes` has each step's tokens."""
+    """The chat base's scheduler takes a step only when `held.allow` is set. `held.passes` has each step's tokens."""
 
     class Held:
         def __init__(self, forward):
@@ -64,7 +64,7 @@ def held(characters, monkeypatch):
             self.passes.append(tokens)
             return self.forward(tokens, wanted)
 
-    engine = characters[1].engine
-    monkeypatch.setattr(engine, "forward", held := Held(engine.forward))
+    scheduler = characters[1].scheduler
+    monkeypatch.setattr(scheduler, "forward", held := Held(scheduler.forward))
     yield held
     held.allow.set()

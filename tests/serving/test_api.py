@@ -14,8 +14,8 @@ import pytest
 
 import mpdl_jax
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.serving.guards import MAX_REQUEST_BYTES
 from mpdl_jax.serving.loading import load_characters
+from mpdl_jax.serving.middleware import MAX_REQUEST_BYTES
 from mpdl_jax.serving.sample import Sample, _choose
 from mpdl_jax.settings.config import Decoding
 from mpdl_jax.terminal import printable
@@ -56,7 +56,7 @@ def test_each_style_of_each_run_is_a_model_and_runs_on_one_base_share_it(client,
     assert [model.id for model in client.models.list()] == names
     assert client.models.retrieve(FANCY).id == FANCY
     assert characters[1].generator.weights.base is characters[2].generator.weights.base
-    assert characters[0].engine is not characters[1].engine is characters[2].engine
+    assert characters[0].scheduler is not characters[1].scheduler is characters[2].scheduler
 
 
 def test_requests_at_once_get_the_replies_that_each_run_gives_alone(client, characters):
@@ -184,16 +184,16 @@ def test_a_crowd_shares_passes_and_the_rest_are_told_at_once(client, held):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_stops_costing_time(address, characters, held, stream):
-    engine, connection = characters[1].engine, http.client.HTTPConnection(address.removeprefix("http://"))
+    scheduler, connection = characters[1].scheduler, http.client.HTTPConnection(address.removeprefix("http://"))
     body = {"model": RANDOM, "messages": messages_of("a"), "max_tokens": 60, "stream": stream, "temperature": 0}
     connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
-    eventually(lambda: any(not sample.ending for sample in engine._running))
-    (sample,) = engine._running
+    eventually(lambda: any(not sample.ending for sample in scheduler._running))
+    (sample,) = scheduler._running
     connection.close()
     eventually(lambda: sample.cancelled)
     held.allow.set()
-    eventually(lambda: not engine._running)
-    assert len(held.passes) == 1 and engine._slots.free == CONTEXT
+    eventually(lambda: not scheduler._running)
+    assert len(held.passes) == 1 and scheduler._slots.free == CONTEXT
 
 
 def test_replies_that_outgrow_the_room_take_turns_and_stay_the_same(client, held):
@@ -226,7 +226,7 @@ def test_a_reply_that_fails_is_an_error_also_in_a_stream_and_spares_the_others(c
 
 @pytest.mark.parametrize("moment", ["before the pass", "in the pass", "when the logits are read"])
 def test_after_a_device_error_the_server_frees_its_cache_and_recovers(client, characters, monkeypatch, moment):
-    forward, error = type(characters[1].engine.forward), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+    forward, error = type(characters[1].scheduler.forward), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
     program, caches = forward._program, []
 
     class Unreadable:

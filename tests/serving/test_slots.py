@@ -1,14 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpdl_jax.serving.slots import Slots
+from mpdl_jax.serving.kv_cache import KVSlots
 
 SEQUENCES = st.tuples(st.sampled_from("ab"), st.lists(st.integers(0, 1), min_size=1, max_size=6), st.integers(0, 2))
 
 
 @given(st.lists(SEQUENCES, max_size=40))
 def test_a_slot_always_holds_the_token_of_its_users_with_all_before_it(sequences):
-    slots, written, running = Slots(18), {}, []
+    slots, written, running = KVSlots(18), {}, []
     for tag, tokens, kept in sequences:
         while len(running) > kept:
             slots.release(running.pop(0)[0])

@@ -30,5 +30,5 @@ def ablate(mpdl, toy, tmp_path, monkeypatch):
         return mpdl(*given, *arguments, program=main, code=code), list(trained)
 
     monkeypatch.setattr(runs, "_call", call)
-    monkeypatch.setattr("mpdl_jax.evaluation.report.write_report", lambda *_: None)
+    monkeypatch.setattr("mpdl_jax.evaluation.report.page.write_report", lambda *_: None)
     return run

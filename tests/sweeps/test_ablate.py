@@ -15,12 +15,12 @@ from experiments.ablation.recipe import choose_recipe
 from experiments.ablation.studies import System, additions, table
 from experiments.sfusion.model import fusion_loss
 from mpdl_jax.cli.train_options import TrainOptions
-from mpdl_jax.evaluation.comparison import Comparison
+from mpdl_jax.evaluation.comparison.table import Comparison
 from mpdl_jax.runs.checkpoints import OPTIMIZER
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import to_yaml, with_overrides
 from mpdl_jax.settings.variants import WITHOUT_ADDITIONS
-from mpdl_jax.training.start import resolve
+from mpdl_jax.training.initialization import resolve
 from tests.sweeps.conftest import SHORT
 from tests.tiny import write_tiny_bert
 from tests.toy import ROOT, config_file, finish, losses, read_log, start, stored_arrays, wait_until

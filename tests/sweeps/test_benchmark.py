@@ -63,15 +63,15 @@ def test_peft_with_our_adapters_computes_our_loss_and_trains_them(torch, toy, tm
         with_overrides(toy, NO_DROPOUT | {"model.adapter_rank": 3}),
         [trained_tower(base, n) for n in (0, 1)],
     )
-    rival = Tuned(base, list(map(named_arrays, towers)), config, "cpu", "float32", 64, compiled=False)
-    rival.smoothing, pair = 0.0, examples()[0]
+    baseline = Tuned(base, list(map(named_arrays, towers)), config, "cpu", "float32", 64, compiled=False)
+    baseline.smoothing, pair = 0.0, examples()[0]
     for mapping in (X_TO_S, S_TO_Y):
         own = pair._replace(tag=mapping.tag, weight=1 / (len(pair.target) + 1))
         expected, _ = loss_and_gradients(base, towers[mapping.tower], [[own]])
-        assert rival.loss([Pairs(mapping, [pair.source], [pair.target])], backward=True) == pytest.approx(
+        assert baseline.loss([Pairs(mapping, [pair.source], [pair.target])], backward=True) == pytest.approx(
             expected, rel=1e-4
         )
-    assert all(weight.grad is not None for weight in rival.weights) and len(rival.weights) == 2 * 2 * (2 * 7 + 4)
+    assert all(weight.grad is not None for weight in baseline.weights) and len(baseline.weights) == 2 * 2 * (2 * 7 + 4)
 
 
 def test_another_loss_stops_the_benchmark():

@@ -11,7 +11,7 @@ import pytest
 import mpdl_jax
 from experiments.ablation import runs
 from experiments.ablation.studies import System
-from mpdl_jax.evaluation.systems import read_replies, warnings_about
+from mpdl_jax.evaluation.comparison.systems import read_replies, warnings_about
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.training.loop import Stopped

@@ -13,12 +13,12 @@ from mpdl_jax.runtime.process import use_compilation_cache
 from tests.training.steps import trained
 
 
-def lowered_programs(engine):
+def lowered_programs(learner):
     run = Lowering(
-        engine.config, RunFolder.open(Path(sys.argv[1])).architecture, engine.decoder.template, engine.devices
+        learner.config, RunFolder.open(Path(sys.argv[1])).architecture, learner.decoder.template, learner.devices
     )
     return {
-        "decode": run.decoding((engine.config.method.reply_pass,)),
+        "decode": run.decoding((learner.config.method.reply_pass,)),
         "accumulate": run.gradient(2),
         **dict(run.update()),
     }
@@ -38,7 +38,7 @@ if __name__ == "__main__":
     report = {}
     for sharded in (False, True):
         trainer = trained(Path(sys.argv[1]), {"machine.shard_state": sharded})
-        programs, state = lowered_programs(trainer.engine), trainer.engine.state
+        programs, state = lowered_programs(trainer.learner), trainer.learner.state
         report[str(sharded)] = {
             name: collectives(lowered.compile().as_text()) for name, lowered in programs.items()
         } | {

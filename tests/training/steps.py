@@ -5,9 +5,9 @@ import jax
 from mpdl_jax.method.algorithm import pseudo_losses, pseudo_pairs, supervised_losses
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.training.initialization import resume
 from mpdl_jax.training.memory import Planner
-from mpdl_jax.training.start import resume
-from mpdl_jax.training.trainer import Trainer
+from mpdl_jax.training.train_step import Trainer
 from tests.toy import STEPS
 
 NEXT = STEPS + 1
@@ -27,8 +27,8 @@ def take_step(trainer, number=NEXT):
 
 def dual_losses(trainer, number=NEXT):
     """The batch, the pseudo text and the pairs of a step that is not taken."""
-    algorithm, batch = trainer.engine.algorithm, trainer.batch(number)
-    made = pseudo_pairs(algorithm, trainer.engine, batch)
+    algorithm, batch = trainer.learner.algorithm, trainer.batch(number)
+    made = pseudo_pairs(algorithm, trainer.learner, batch)
     return batch, made, supervised_losses(algorithm, batch, True) | pseudo_losses(algorithm, batch, made)
 
 
@@ -36,6 +36,6 @@ def snapshot(tree):
     return [array.copy() for array in jax.device_get(jax.tree.leaves(tree))]
 
 
-def resident_bytes(engine):
-    template = engine.decoder.template
-    return Planner(engine.config, engine.programs, template, engine.state, engine.frozen, None).resident_bytes()
+def resident_bytes(learner):
+    template = learner.decoder.template
+    return Planner(learner.config, learner.programs, template, learner.state, learner.frozen, None).resident_bytes()

@@ -187,12 +187,12 @@ def test_the_programs_lower_for_a_tpu_with_no_host_callback(toy_run):
 
 
 def test_the_micro_batch_shrinks_to_fit_the_device(toy_run, monkeypatch):
-    roomy = trained(toy_run, {"machine.micro_batch_tokens": None}).engine
+    roomy = trained(toy_run, {"machine.micro_batch_tokens": None}).learner
     rows = max(roomy.packer.sizes)
     resident = resident_bytes(roomy)
     scratch = memory.scratch_bytes(roomy.compiled.accumulate[rows])
     monkeypatch.setattr(Devices, "memory_limit", lambda _: (resident + 0.7 * scratch) / memory.USABLE_SHARE)
-    tight = trained(toy_run, {"machine.micro_batch_tokens": None}).engine
+    tight = trained(toy_run, {"machine.micro_batch_tokens": None}).learner
     assert max(tight.packer.sizes) < rows
     monkeypatch.setattr(Devices, "memory_limit", lambda _: resident)
     with pytest.raises(UserError, match="shard_state"):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mpdl_jax
-from mpdl_jax.evaluation import figures
-from mpdl_jax.evaluation.report import _pseudo_tables
+from mpdl_jax.evaluation.report import figures
+from mpdl_jax.evaluation.report.page import _pseudo_tables
 from mpdl_jax.method import X_TO_S, X_TO_Y, Chain, Discriminator, Pairs, Term, paper_algorithm
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import RunFolder
@@ -34,7 +34,7 @@ def test_the_worked_example_is_logged_plotted_and_resumed(toy, toy_run, tmp_path
     assert last["weight_y"] == 1 and 0 < last["weight_direct"] < 1
 
     trainer = trained(toy_run, NO_DROPOUT)
-    batch, tower = trainer.batch(1), plain.PlainTower(trainer.engine.state.towers.forward, trainer.tokenizer.end_id)
+    batch, tower = trainer.batch(1), plain.PlainTower(trainer.learner.state.towers.forward, trainer.tokenizer.end_id)
     log_probs = np.concatenate([tower.log_probs(x, y, plain.REPLY_S0) for x, y in zip(batch.x, batch.y, strict=True)])
     assert rows[0]["loss_entropy"] == pytest.approx((np.exp(log_probs) * log_probs).sum(1).mean(), rel=1e-4)
 

@@ -25,7 +25,7 @@ from tests.training.steps import NEXT, NO_DROPOUT, snapshot, take_step, trained
 
 def test_the_steps_loss_equals_the_plain_formula(toy_run):
     trainer = trained(toy_run, NO_DROPOUT)
-    state, embeddings = trainer.engine.state, RunFolder.open(toy_run).embeddings()
+    state, embeddings = trainer.learner.state, RunFolder.open(toy_run).embeddings()
     forward, backward = (plain.PlainTower(tower, trainer.tokenizer.end_id) for tower in state.towers)
     d_x, d_y = copy.deepcopy(jax.tree.map(np.array, state.discriminators)).values()
     row, pseudo = take_step(trainer)
@@ -60,11 +60,11 @@ def test_the_steps_loss_equals_the_plain_formula(toy_run):
 
 def test_the_update_equals_optax_adamw(toy_run):
     trainer = trained(toy_run)
-    engine, training = trainer.engine, trainer.engine.config.training
-    engine.add_losses(supervised_losses(engine.algorithm, trainer.batch(NEXT), True))
-    engine.accumulate(engine.pack_pending(NEXT), NEXT)
-    gradients = jax.tree.map(lambda array: np.array(array[0]), Towers(*(totals.gradients for totals in engine.totals)))
-    towers, moments = jax.tree.map(np.array, (engine.state.towers, engine.state.optimizer.towers))
+    learner, training = trainer.learner, trainer.learner.config.training
+    learner.add_losses(supervised_losses(learner.algorithm, trainer.batch(NEXT), True))
+    learner.accumulate(learner.pack_pending(NEXT), NEXT)
+    gradients = jax.tree.map(lambda array: np.array(array[0]), Towers(*(totals.gradients for totals in learner.totals)))
+    towers, moments = jax.tree.map(np.array, (learner.state.towers, learner.state.optimizer.towers))
     is_tag = jax.tree.map(lambda weight: weight.shape == (4, 32), towers)
     decays = jax.tree.map(lambda weight, tag: weight.ndim > 1 and not tag, towers, is_tag)
     oracle = optax.adamw(
@@ -75,24 +75,24 @@ def test_the_update_equals_optax_adamw(toy_run):
     expected = jax.tree.map(
         lambda w, change, tag: w + change * (training.tag_rate_factor if tag else 1), towers, changes, is_tag
     )
-    engine.apply_gradients(NEXT)
-    assert_close(engine.state.towers, expected, 1e-6)
-    assert not any(array.any() for array in snapshot(engine.totals))
+    learner.apply_gradients(NEXT)
+    assert_close(learner.state.towers, expected, 1e-6)
+    assert not any(array.any() for array in snapshot(learner.totals))
 
 
 def test_each_discriminator_counts_its_own_steps(toy_run, toy):
     """Adam's first step moves a weight by the rate. Under D_ỹ's count, D_x's would be nearly twice that."""
     trainer = trained(toy_run)
-    engine = trainer.engine
-    moments = engine.state.optimizer.discriminators
+    learner = trainer.learner
+    moments = learner.state.optimizer.discriminators
     assert (moments["context"].count, moments["style"].count) == (STEPS - FREEZE_STEPS, STEPS)
     fresh = moments | {"context": jax.tree.map(lambda array: 0 * array, moments["context"])}
-    engine.state = engine.state._replace(optimizer=engine.state.optimizer._replace(discriminators=fresh))
-    before = snapshot(engine.state.discriminators["context"])
+    learner.state = learner.state._replace(optimizer=learner.state.optimizer._replace(discriminators=fresh))
+    before = snapshot(learner.state.discriminators["context"])
     take_step(trainer)
     moves = [
         np.abs(new - old).max()
-        for new, old in zip(snapshot(engine.state.discriminators["context"]), before, strict=True)
+        for new, old in zip(snapshot(learner.state.discriminators["context"]), before, strict=True)
     ]
     assert max(moves) == pytest.approx(toy.training.discriminator_rate, rel=0.01)
 
@@ -139,18 +139,18 @@ def test_the_log_has_each_step_once_and_dual_terms_only_past_the_freeze(toy_run)
 
 def test_pseudo_pairs_change_with_the_weights_and_the_step(toy_run):
     trainer = trained(toy_run)
-    engine, batch = trainer.engine, trainer.batch(NEXT)
+    learner, batch = trainer.learner, trainer.batch(NEXT)
 
     def texts(step):
         return [
             text.tolist()
-            for made in engine.decode_chains(engine.algorithm.chains, replace(batch, step=step)).values()
+            for made in learner.decode_chains(learner.algorithm.chains, replace(batch, step=step)).values()
             for text in made.texts
         ]
 
     before = texts(NEXT)
     assert texts(NEXT) == before != texts(NEXT + 1)
-    engine.state = engine.state._replace(towers=Towers(*reversed(engine.state.towers)))
+    learner.state = learner.state._replace(towers=Towers(*reversed(learner.state.towers)))
     assert texts(NEXT) != before
 
 

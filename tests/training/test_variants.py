@@ -14,7 +14,7 @@ from mpdl_jax.models.discriminators import Classifier, classify
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.settings.variants import variant_settings
-from mpdl_jax.training.start import start_new
+from mpdl_jax.training.initialization import start_new
 from tests import plain
 from tests.toy import CONTEXTS, FREEZE_STEPS, styled
 from tests.training.steps import dual_losses, snapshot, take_step, trained
@@ -56,7 +56,7 @@ def test_the_style_discriminator_can_learn_from_the_pairs_alone(toy_run):
     batch, made, _ = dual_losses(trainer)
 
     def sides(on_pairs):
-        config = with_overrides(trainer.engine.config, {"method.dy_on_pairs": on_pairs})
+        config = with_overrides(trainer.learner.config, {"method.dy_on_pairs": on_pairs})
         return list(
             map(trainer.tokenizer.decode, paper_algorithm(config).discriminators["style"].examples(batch, made))
         )
@@ -75,14 +75,14 @@ def test_pseudo_contexts_can_weigh_less_than_pseudo_replies(toy):
 
 def test_pred_trains_the_discriminators_first_and_then_freezes_them(variant, toy_run):
     trainer, joint = variant("pred", {"method.discriminator_pretrain_steps": 20}), trained(toy_run)
-    before = snapshot(trainer.engine.state.discriminators)
+    before = snapshot(trainer.learner.state.discriminators)
     take_step(trainer, FREEZE_STEPS + 1)
-    pretrained = snapshot(trainer.engine.state.discriminators)
+    pretrained = snapshot(trainer.learner.state.discriminators)
     take_step(trainer, FREEZE_STEPS + 2)
     take_step(joint)
     assert changed(before, pretrained)
-    assert not changed(pretrained, snapshot(trainer.engine.state.discriminators))
-    assert changed(before, snapshot(joint.engine.state.discriminators))
+    assert not changed(pretrained, snapshot(trainer.learner.state.discriminators))
+    assert changed(before, snapshot(joint.learner.state.discriminators))
 
 
 @pytest.mark.parametrize(("kind", "layers"), [("ffn", 0), ("transformer2", 2), ("transformer8", 8)])
@@ -110,7 +110,7 @@ def test_unpaired_never_sees_an_aligned_pair(variant, name):
         pairs = [(source.tolist(), target.tolist()) for source, target in zip(term.sources, term.targets, strict=True)]
         assert all(set(source) <= set(target) for source, target in pairs)
         assert any(source != target for source, target in pairs)
-    backward = plain.PlainTower(trainer.engine.state.towers.backward, trainer.tokenizer.end_id)
+    backward = plain.PlainTower(trainer.learner.state.towers.backward, trainer.tokenizer.end_id)
     assert [y.tolist() for y in back_s.sources] == [backward.greedy(s, plain.REWRITE_S0, 9) for s in back_s.targets]
     assert ("x" in pseudo) == (name == "unpaired")
 
@@ -129,14 +129,14 @@ def test_a_pipeline_has_no_dual_stage_and_rewrites_its_everyday_reply(variant, t
 
 def test_srjt_trains_only_the_forward_mapping_on_contexts_from_the_inverse_model(variant):
     trainer = variant("srjt", {"model.form": "joint", "method.reply_pass.top_k": 1})
-    (batch, _, losses), before = dual_losses(trainer), snapshot(trainer.engine.state.discriminators)
-    backward = plain.PlainTower(trainer.engine.state.towers.backward, trainer.tokenizer.end_id)
+    (batch, _, losses), before = dual_losses(trainer), snapshot(trainer.learner.state.discriminators)
+    backward = plain.PlainTower(trainer.learner.state.towers.backward, trainer.tokenizer.end_id)
     (term,) = losses["dual_1"]
     assert (term.mapping, losses["tra"], "dual_2" in losses) == (X_TO_S, [], False)
     assert [x.tolist() for x in term.sources] == [backward.greedy(s, plain.REPLY_S0, 9) for s in batch.s_sty]
     row, _ = take_step(trainer)
     assert row["loss"] == pytest.approx(row["loss_dia"] + 0.5 * row["loss_dual_1"])
-    assert not changed(before, snapshot(trainer.engine.state.discriminators))
+    assert not changed(before, snapshot(trainer.learner.state.discriminators))
 
 
 @pytest.mark.parametrize(("name", "layers"), [("transformer2", 2), ("transformer8", 8)])

@@ -236,7 +236,7 @@ def test_a_card_runs_the_step_over_a_16_bit_base(chat_run, monkeypatch):
     calls = pretend(monkeypatch, "h100")
     trainer = trained(chat_run)
     found, _ = take_step(trainer, STEPS + 1)
-    assert trainer.engine.frozen.embeddings.dtype == trainer.engine.frozen.base.compute_type == "bfloat16"
+    assert trainer.learner.frozen.embeddings.dtype == trainer.learner.frozen.base.compute_type == "bfloat16"
     assert len(calls) > 1 and found["loss_dia"] == pytest.approx(expected["loss_dia"], rel=0.02)
     assert found["loss_dual_1"] > 0 and "skipped" not in found
 
@@ -244,14 +244,14 @@ def test_a_card_runs_the_step_over_a_16_bit_base(chat_run, monkeypatch):
 def test_amx_takes_the_same_step_and_multiplies_with_the_base_only_in_16_bits(chat_run, monkeypatch):
     expected, _ = take_step(trained(chat_run), STEPS + 1)
     monkeypatch.setattr("mpdl_jax.runtime.platform.cpu_features", lambda: "flags: avx2")
-    assert not trained(chat_run, {"machine.use_amx": True}).engine.devices.platform.amx
+    assert not trained(chat_run, {"machine.use_amx": True}).learner.devices.platform.amx
     monkeypatch.setattr("mpdl_jax.runtime.platform.cpu_features", lambda: "flags: avx2 amx_bf16")
     trainer = trained(chat_run, {"machine.use_amx": True})
     found, _ = take_step(trainer, STEPS + 1)
     for key, tolerance in (("loss_dia", 0.02), ("loss_tra", 0.05), ("gradient_norm", 0.2)):
         assert found[key] == pytest.approx(expected[key], rel=tolerance) and found[key] != expected[key]
 
-    linear = trainer.engine.frozen.base.blocks[0].mlp_in
+    linear = trainer.learner.frozen.base.blocks[0].mlp_in
     gradient = jax.grad(lambda inputs: (linear(inputs) ** 2).sum())
     inputs, weight = np.random.default_rng(0).normal(size=(3, 32)).astype(np.float32), np.float32(linear.weight[...])
     assert_close(gradient(inputs), 2 * inputs @ weight.T @ weight, 0.02)

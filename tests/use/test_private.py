@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from data_pipeline.private import secret_in
-from mpdl_jax.evaluation import examples
+from mpdl_jax.evaluation.report import examples
 from mpdl_jax.inference.generator import Generated, Generator
 from mpdl_jax.runs.folder import RunFolder
 from tests.toy import dialogue_rows, read_log, styled

@@ -81,8 +81,8 @@ def test_numbers_that_are_not_finite_give_an_error_and_no_text(run_copy, broken_
 
 def test_the_server_fails_a_greedy_reply_whose_logits_are_not_finite(toy_run):
     (character,) = load_characters([RunFolder.open(toy_run)], None, 128)
-    weights = character.engine.forward._weights
-    character.engine.forward._weights = jax.tree.map(lambda array: array * np.nan, weights)
+    weights = character.scheduler.forward._weights
+    character.scheduler.forward._weights = jax.tree.map(lambda array: array * np.nan, weights)
     with listening([character]) as address, pytest.raises(Exception, match=r"500.*not finite"):
         messages = [{"role": "user", "content": "what red cat"}]
         client_of(address).chat.completions.create(model="run:fancy", messages=messages, temperature=0)

@@ -13,7 +13,7 @@ from mpdl_jax.cli.use import _decoding
 from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.runs.journal import Journal
+from mpdl_jax.runs.logger import MetricsLogger
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import flatten, load_config, preset_names, to_yaml
 from tests.chat_models import write_chat_model
@@ -233,9 +233,9 @@ def test_the_time_left_counts_the_dearer_dual_steps(run_copy, capsys):
     run = RunFolder.open(run_copy)
     half_dual = load_config("shakespeare_chat", {"training.steps": 100, "method.freeze_steps": 50})
     run = RunFolder(run.path, run.manifest, half_dual)
-    with Journal(run, paper_algorithm(run.config), run.tokenizer, 0) as journal:
+    with MetricsLogger(run, paper_algorithm(run.config), run.tokenizer, 0) as metrics_logger:
         for step, seconds in enumerate([600, 90, 60, 60], 1):
-            journal.write(SimpleNamespace(number=step, made={}), {"step": step, "seconds": seconds})
+            metrics_logger.write(SimpleNamespace(number=step, made={}), {"step": step, "seconds": seconds})
     assert f"about {46 + 50 * 5 // 2} more minutes" in capsys.readouterr().err
 
 

@@ -47,7 +47,7 @@ class Merged(NamedTuple):
         template = self.run.tokenizer.template
         if template.jinja and (prompt := self.run.config.model.system_prompt):
             return ADD_TO_THE_PROMPT.replace("PROMPT", json.dumps(prompt, ensure_ascii=False)) + template.jinja
-        return template.jinja or "{{ bos_token }}" * bool(template.prefix) + LAST_MESSAGE
+        return template.jinja or ("{{ bos_token }}" if template.prefix else "") + LAST_MESSAGE
 
     @property
     def start_id(self) -> int:

@@ -40,7 +40,7 @@ def _template(run: RunFolder) -> str:
         before, _, after = spelt(with_system_prompt(run.path, template, prompt).prefix).rpartition(PLACEHOLDER)
         system = _literal(before) + "{{ .System }}" + _literal(after)
         opening = "{{ if .System }}" + system + "{{ else }}" + opening + "{{ end }}"
-    content = _literal(" " * (template.lead == " ")) + "{{ .Content }}"
+    content = _literal(" " if template.lead == " " else "") + "{{ .Content }}"
     turns = "{{ if " + IS_LAST + " }}" + content + ending
     for role, between in zip(("user", "assistant"), template.between_turns or (), strict=False):
         turns += '{{ else if eq .Role "' + role + '" }}' + content + _literal(spelt(between))

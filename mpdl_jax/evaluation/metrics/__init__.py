@@ -1,0 +1,1 @@
+"""The scores of replies: their definitions, intervals and trivial baselines."""

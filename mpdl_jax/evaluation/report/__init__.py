@@ -1,0 +1,1 @@
+"""report.html, with its verdict, examples and plots."""

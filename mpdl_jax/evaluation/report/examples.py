@@ -1,0 +1,82 @@
+"""The replies that a report shows. It is made to be sent, so they hold no private text."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from data_pipeline.corpora import is_path, locate
+from data_pipeline.prepare import TELLING_WORDS
+from data_pipeline.prepared import PreparedData
+from data_pipeline.private import secret_in
+from data_pipeline.text import words_of
+from mpdl_jax.evaluation.evaluate import Evaluated, as_scored
+from mpdl_jax.evaluation.predictions import STYLES, Row
+from mpdl_jax.evaluation.summary import random_rows
+from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.weights import Weights
+from mpdl_jax.settings.config import Config
+
+EXAMPLES = 12
+LEAST_WORDS = 3  # A shorter reply is nobody's own.
+_ROLES = {"user", "human", "assistant", "gpt", "bot", "system", "you", "the", "and"}
+_SIDES = {
+    "dialogue": ("contexts", "replies"),
+    "transfer": ("transfer_s0", "transfer_s1"),
+    "style_text": ("style_text",),
+}
+
+
+class Examples(NamedTuple):
+    rows: list[Row]
+    built_in: bool  # Whether the messages are the sample's, in place of those that were scored.
+    withheld: int
+
+
+def shown_replies(config: Config, data: PreparedData, evaluated: Evaluated, weights: Weights | None) -> Examples:
+    is_own = evaluated.scores["split"] != "test" and not data.validation_rows and is_path(config.data.dialogue[0])
+    rows = _answer_the_sample(weights) if is_own else random_rows(evaluated.rows, EXAMPLES)
+    is_private = _private_test(data)
+    kept = [
+        row
+        for row in rows
+        if not any(
+            map(is_private, [row.context, *(text for side in (*row.references, *row.predictions) for text in side)])
+        )
+    ]
+    return Examples(kept, is_own, len(rows) - len(kept))
+
+
+def _answer_the_sample(weights: Weights | None) -> list[Row]:
+    read = locate(["sample"], "test", Path()).read_validation
+    if weights is None or read is None:
+        return []
+    contexts = dict.fromkeys(context for _, context, _ in read().records)
+    rows = random_rows([Row(context, ([], []), ([], [])) for context in contexts], EXAMPLES)
+    generator, settings = as_scored(Generator(weights))
+    for style in STYLES:
+        texts, finished = generator.reply([row.context for row in rows], style, settings, weights.run.config.seed)
+        for row, text, whole in zip(rows, texts, finished, strict=True):
+            row.predictions[style].append(text if whole else f"{text} …")
+    return rows
+
+
+def _private_test(data: PreparedData) -> Callable[[str], bool]:
+    """A text is private if it holds a secret, names someone from a chat, or repeats words of one."""
+    chats = [corpus for corpus in data.statistics if corpus.contacts is not None]
+    names = {word for corpus in chats for name in corpus.contacts or () for word in words_of(name) if len(word) > 1}
+    said = "\n".join(
+        f" {' '.join(words_of(text))} "
+        for corpus in chats
+        for side in _SIDES.get(corpus.role, ())
+        for split in (data.whole, data.validation)
+        for text in getattr(split, side).texts()
+    )
+
+    def is_private(text: str) -> bool:
+        words = words_of(text)
+        runs = [words[start : start + TELLING_WORDS] for start in range(max(len(words) - TELLING_WORDS, 0) + 1)]
+        repeats = len(words) >= LEAST_WORDS and any(f" {' '.join(run)} " in said for run in runs)
+        return repeats or bool(secret_in(text) or (names - _ROLES) & set(re.findall(r"\w+", text.lower())))
+
+    return is_private

@@ -1,0 +1,78 @@
+"""Continuous batching: a thread that gives every running sample its next token, and lets others join at any step."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+
+from mpdl_jax.serving.forward import MOST_SEQUENCES, SIZES, Forward, Token
+from mpdl_jax.serving.kv_cache import KVSlots
+from mpdl_jax.serving.sample import Sample
+
+
+class Scheduler:
+    def __init__(self, forward: Forward) -> None:
+        self.forward, self._slots = forward, KVSlots(forward.slots)
+        self._waiting, self._running = deque[Sample](), list[Sample]()
+        self._arrived = threading.Event()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, samples: Iterable[Sample]) -> None:
+        """Each must fit into the cache by itself."""
+        self._waiting.extend(samples)
+        self._arrived.set()
+
+    def _work(self) -> None:
+        while True:
+            self._arrived.clear()
+            self._retire()
+            self._make_room()
+            self._admit()
+            if not self._running:
+                self._arrived.wait()
+                continue
+            try:
+                self._step()
+            except Exception as error:  # Or every later request would wait for ever.
+                for sample in self._running:
+                    sample.fail(error)
+                self._running, self._slots = [], KVSlots(self.forward.slots)
+
+    def _retire(self) -> None:
+        for sample in [sample for sample in self._running if sample.ending or sample.cancelled or sample.failure]:
+            self._slots.release(sample.slots)
+            self._running.remove(sample)
+
+    def _make_room(self) -> None:
+        """The newest wait again. They keep their tokens, and read them anew later."""
+        while sum(sample.unread for sample in self._running) > self._slots.free:
+            self._slots.release((newest := self._running.pop()).slots)
+            self._waiting.appendleft(newest)
+
+    def _admit(self) -> None:
+        """In order, and only with room for all to grow, so that few are ever put back."""
+        while self._waiting and len(self._running) < MOST_SEQUENCES:
+            sample = self._waiting[0]
+            if not sample.cancelled:
+                self._slots.share(sample.slots, sample.tag, (sample.prompt + sample.tokens)[:-1])
+                if sum(one.slots_to_come for one in (sample, *self._running)) > self._slots.free:
+                    return self._slots.release(sample.slots)
+                self._running.append(sample)
+            self._waiting.popleft()
+        return None
+
+    def _step(self) -> None:
+        """Replies come first, and prompts fill the rest of the pass."""
+        tokens, wanted = list[Token](), dict[int, Sample]()
+        for sample in sorted(self._running, key=lambda sample: sample.unread > 1):
+            ids = sample.prompt + sample.tokens
+            self._slots.share(sample.slots, sample.tag, ids[:-1])  # The last must be read for its logits.
+            while len(sample.slots) < len(ids) and len(tokens) < SIZES[-1]:
+                self._slots.take(sample.slots, sample.tag, ids)
+                tokens.append(Token(ids[len(sample.slots) - 1], sample.tag, sample.slots.copy()))
+            if len(sample.slots) == len(ids):
+                wanted[len(tokens) - 1] = sample
+        for sample, logits in zip(wanted.values(), self.forward(tokens, list(wanted)), strict=True):
+            try:
+                sample.accept(logits)
+            except (ValueError, FloatingPointError) as error:  # One run's broken weights must not fail the others.
+                sample.fail(error)

@@ -1,0 +1,72 @@
+"""Making a run's folder ready for training, and telling the user what is about to happen and what is replaced."""
+
+from pathlib import Path
+
+import jax
+
+from data_pipeline.errors import UserError
+from mpdl_jax.runs.checkpoints import Checkpoints
+from mpdl_jax.runs.folder import RunFolder, notices
+from mpdl_jax.runs.lock import require_space, results_lock
+from mpdl_jax.runs.results import has_results, keep_results
+from mpdl_jax.runs.sameness import differences, experiment_settings
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import CONFIG, flatten, read_config
+from mpdl_jax.settings.schedule import describe_schedule, is_too_short_to_keep_base
+from mpdl_jax.terminal import err, printable
+from mpdl_jax.training.initialization import Start, write_start
+
+
+def require_nothing_to_lose(folder: Path, config: Config) -> None:
+    """For a run without checkpoints. It was killed before its first save, or they were deleted to free space."""
+    stored = RunFolder.open(folder) if (folder / CONFIG).is_file() else None
+    logged = stored.last_logged_step() if stored else 0
+    is_another = stored and experiment_settings(stored.config) != experiment_settings(config)
+    if has_results(folder) or (stored and is_another and 0 < stored.config.training.steps <= logged):
+        raise UserError(
+            f"{folder} holds the logs or results of a run whose checkpoints are gone, and training would replace them. "
+            "Choose another --out, or move that folder away."
+        )
+    if logged:
+        err.print(printable(f"{folder} has no checkpoint, so this begins anew and replaces its {logged} logged steps."))
+
+
+def open_folder(start: Start, checkpoints: Checkpoints) -> None:
+    config, folder = start.run.config, start.run.path
+    if start.state and start.frozen:
+        size, machine = sum(array.nbytes for array in jax.tree.leaves(start.state)), config.machine
+        best = machine.keep_best and 0 < machine.validate_every < config.training.steps
+        kept = sum(step <= start.step for step in checkpoints.steps())
+        copies = min(machine.keep_checkpoints + 1 + best - kept, config.training.steps - start.step)
+        require_space(folder, max(copies, 1) * size + (0 if start.frozen.base else start.frozen.embeddings.nbytes))
+        with results_lock(folder):
+            keep_results(folder)
+    if checkpoints.steps():
+        was, now = (flatten(c.model_dump(exclude={"machine"})) for c in (read_config(folder / CONFIG), config))
+        for difference in differences(was, now):
+            err.print(printable(f"In {folder / CONFIG}, {difference}."))
+    checkpoints.set_aside_after(start.step)
+    write_start(start)
+    _announce(start)
+
+
+def _announce(start: Start) -> None:
+    config, devices, platform = start.run.config, start.devices, start.devices.platform
+    for notice in notices(config):
+        err.print(notice, style="yellow")
+    hardware = f"{devices.count} × {platform.kind.upper()}, {platform.compute_type}"
+    hardware += ", with the base in bfloat16 on AMX" if platform.amx and config.model.adapter_rank else ""
+    err.print(printable(f"{start.run.path}: {config.model.base} on {hardware}"))
+    for corpus in start.data.statistics:
+        for line in [str(corpus)] if start.step else corpus.lines():
+            err.print(printable(line))
+    if config.model.adapter_rank and not start.step and is_too_short_to_keep_base(config):
+        err.print(
+            "With model.keep_base, so short a run will often echo its message. Train longer, or leave that setting out."
+            if config.model.keep_base
+            else "The adapters learn the everyday replies too, since model.keep_base needs a longer run."
+        )
+    if start.step < config.training.steps:
+        err.print(describe_schedule(config) + (f" Resuming after step {start.step}." if start.step else ""))
+    elif start.step:
+        err.print("Training is already complete.")

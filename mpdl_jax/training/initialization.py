@@ -1,0 +1,241 @@
+"""From a config to a state on the devices: a new run from a base model or another run, or an old one resumed."""
+
+import os
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from safetensors.numpy import save
+
+from data_pipeline.corpora import is_path
+from data_pipeline.errors import UserError
+from data_pipeline.files import checksum
+from data_pipeline.prepare import find_sources, prepare
+from data_pipeline.prepared import PreparedData
+from data_pipeline.sizing import needed_tokens
+from data_pipeline.spec import MOST_TOKENS
+from data_pipeline.storage import local_path, replacing, write_text
+from data_pipeline.template import Template
+from data_pipeline.tokenizer import Tokenizer
+from mpdl_jax.method.paper import paper_algorithm
+from mpdl_jax.method.pieces import Algorithm
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.backbone import Backbone
+from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_tokenizer
+from mpdl_jax.models.tensors import blank_backbone
+from mpdl_jax.runs.best import choose_step
+from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS, Checkpoints
+from mpdl_jax.runs.folder import EMBEDDINGS, FIXED_FILES, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
+from mpdl_jax.runs.migration import restore_optimizer
+from mpdl_jax.runs.sameness import LOCATIONS, as_resumed, require_same, require_same_model
+from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.runtime.process import release_freed_memory
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import CONFIG, SOURCES, flatten, given_keys, read_config, to_yaml, with_overrides
+from mpdl_jax.terminal import err, printable, warn
+from mpdl_jax.training.kernels import training_devices
+from mpdl_jax.training.state import (
+    Frozen,
+    TrainState,
+    checkpoint_items,
+    from_items,
+    initial_state,
+    put_frozen,
+    state_layout,
+)
+
+LIBRARIES = ("mpdl-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+
+
+class Start(NamedTuple):
+    run: RunFolder
+    algorithm: Algorithm
+    tokenizer: Tokenizer
+    data: PreparedData
+    devices: Devices
+    state: TrainState | None  # None, like the next, if nothing is left to do.
+    frozen: Frozen | None
+    step: int  # The last one that is done.
+
+
+def resolve(config: Config) -> Config:
+    """Makes paths absolute, so that the stored config works from any folder."""
+    flat = flatten(config.model_dump())
+    changes: dict[str, Any] = {
+        key: [str(local_path(name, "a corpus").absolute()) if is_path(name) else name for name in flat[key]]
+        for key in SOURCES
+    }
+    for key in ("model.base", "evaluation.gpt2"):
+        if os.path.isdir(folder := os.path.expanduser(flat[key])):  # noqa: PTH111, PTH112 (these never raise)
+            changes[key] = str(Path(folder).absolute())
+    if config.model.init_from:
+        changes["model.init_from"] = str(local_path(config.model.init_from, "--init-from").absolute())
+    if config.machine.data_dir:
+        changes["machine.data_dir"] = str(data_folder(config).absolute())
+    if config.lacks_pairs:
+        err.print("There are no transfer pairs, so this trains as `unpaired`: by denoising and back-translation.")
+        changes["method.transfer"] = "unpaired"
+    return with_overrides(config, changes)
+
+
+def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None) -> Start:
+    """`algorithm` is a researcher's own."""
+    find_sources(config.data, data_folder(config))
+    if config.model.init_from:
+        return _start_from(RunFolder.open(config.model.init_from), config, folder, algorithm)
+    tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
+    config = fitted(config, load_architecture(config.model.base), tokenizer)
+    base = load_base_model(config.model.base, tokenizer=tokenizer)
+    data = prepare(config.data, tokenizer, data_folder(config), config.seed)
+    manifest = Manifest(
+        first_format=FORMAT,
+        architecture=base.architecture.describe(),
+        template=tokenizer.template,
+        base=(config.model.base, base.revision),
+        algorithm=algorithm.describe() if algorithm else None,
+        chat=_has_a_chats_style(data),
+        checksums=data.checksums | {"base_model": base.checksum()},
+        versions=library_versions(),
+    )
+    algorithm, backbone = algorithm or paper_algorithm(config), base.backbone()
+    devices = training_devices(config, base.architecture, tokenizer.template)
+    frozen = put_frozen(backbone if config.model.adapter_rank else base.embeddings, devices)
+    state = _put_initial_state(config, backbone, tokenizer.template, devices, algorithm)
+    return Start(RunFolder(folder, manifest, config), algorithm, tokenizer, data, devices, state, frozen, 0)
+
+
+def _start_from(other: RunFolder, config: Config, folder: Path, algorithm: Algorithm | None) -> Start:
+    """With that run's weights. The optimizer, the schedule and the step count begin anew."""
+    require_same_model(other, config)
+    checkpoints, tokenizer = Checkpoints.of(other.path), other.tokenizer
+    step = choose_step(other)
+    if config.model.system_prompt != other.config.model.system_prompt:
+        tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
+    config = fitted(config, other.architecture, tokenizer)
+    data = prepare(config.data, tokenizer, data_folder(config), config.seed)
+    changes = {
+        "first_format": FORMAT,
+        "template": tokenizer.template,
+        "init_step": step,
+        "changes": [],
+        "chat": _has_a_chats_style(data),
+        "files": {},
+        "algorithm": algorithm.describe() if algorithm else None,
+        "checksums": data.checksums | {"base_model": other.manifest.checksums.get("base_model", "")},
+        "versions": library_versions(),
+    }
+    run = RunFolder(folder, other.manifest.model_copy(update=changes), config)
+    algorithm, devices = (
+        algorithm or paper_algorithm(config),
+        training_devices(config, run.architecture, tokenizer.template),
+    )
+    frozen = _stored_frozen(RunFolder(other.path, other.manifest, config), devices)
+    blank = blank_backbone(run.architecture)
+    items = checkpoint_items(_put_initial_state(config, blank, tokenizer.template, devices, algorithm))
+    same_kind = config.method.discriminator == other.config.method.discriminator
+    for item in WEIGHTS if same_kind else WEIGHTS[:2]:
+        items[item] = checkpoints.restore(step, item, items[item])
+    note = "" if same_kind else " The discriminators are of another kind, so they start untrained."
+    note += " Your own discriminators start untrained." if OWN_DISCRIMINATORS in items else ""
+    err.print(printable(f"Starting from the weights of {other.path} at step {step}.{note}"))
+    return Start(run, algorithm, tokenizer, data, devices, from_items(items), frozen, 0)
+
+
+def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None) -> Start:
+    run, tokenizer = as_resumed(stored, config), stored.tokenizer
+    config = run.config
+    data = stored.prepare(config)
+    require_same(stored, config, data.checksums, algorithm.describe() if algorithm else None)
+
+    algorithm, checkpoints = algorithm or paper_algorithm(config), Checkpoints.of(stored.path)
+    devices = training_devices(config, stored.architecture, tokenizer.template)
+    layout = checkpoint_items(
+        state_layout(config, stored.architecture, tokenizer.template, devices, algorithm.discriminators)
+    )
+    step = checkpoints.newest_whole(layout if checkpoints.has_optimizer() else WEIGHTS) or 0
+    if step >= config.training.steps:
+        return Start(_as_finished(stored, config, data), algorithm, tokenizer, data, devices, None, None, step)
+    if not checkpoints.has_optimizer():
+        raise UserError(
+            f"{stored.path} is finished and keeps no optimizer state, so it cannot go on. "
+            f"Start from its weights with --init-from {stored.path} and another --out."
+        )
+    items = {item: checkpoints.restore(step, item, tree) for item, tree in layout.items() if item != OPTIMIZER}
+    items[OPTIMIZER] = restore_optimizer(checkpoints, step, layout[OPTIMIZER], config.method.freeze_steps)
+    return Start(run, algorithm, tokenizer, data, devices, from_items(items), _stored_frozen(run, devices), step)
+
+
+def _as_finished(stored: RunFolder, config: Config, data: PreparedData) -> RunFolder:
+    """A finished run's settings are a record. Only its length, and where its files have moved to, can change."""
+    same_test = data.checksums.get("test") == stored.manifest.checksums.get("test")
+    flat, keys = flatten(config.model_dump()), [key for key in LOCATIONS if key != "data.test" or same_test]
+    changes = {key: flat[key] for key in ("training.steps", *keys)}
+    return RunFolder(stored.path, stored.manifest, with_overrides(stored.config, changes))
+
+
+def library_versions() -> dict[str, str]:
+    return {name: next((d.version for d in metadata.distributions(name=name)), "unknown") for name in LIBRARIES}
+
+
+def fitted(config: Config, architecture: Architecture, tokenizer: Tokenizer) -> Config:
+    """With a data.max_tokens that holds the user's own text, unless one is given."""
+    template = tokenizer.template
+    require_fitting(config, architecture, template)
+    if "data.max_tokens" in given_keys(config):
+        return config
+    most = min((architecture.positions - len(template.prefix + template.suffix) - 1) // 2, MOST_TOKENS)
+    if (needed := needed_tokens(config.data, tokenizer, data_folder(config), most)) > config.data.max_tokens:
+        err.print(f"To hold your text, data.max_tokens is {needed} and not {config.data.max_tokens}.")
+    return with_overrides(config, {"data.max_tokens": needed})
+
+
+def _has_a_chats_style(data: PreparedData) -> bool:
+    return any(corpus.contacts is not None for corpus in data.statistics if corpus.role in ("style_text", "transfer"))
+
+
+def require_fitting(config: Config, architecture: Architecture, template: Template) -> None:
+    if 2 * config.data.max_tokens + len(template.prefix + template.suffix) + 1 > architecture.positions:
+        advice = "Lower data.max_tokens" + (", or shorten model.system_prompt" if config.model.system_prompt else "")
+        raise UserError(f"{config.model.base} has only {architecture.positions} positions. {advice}.")
+    default = 0 if config.model.adapter_rank else Config().model.dropout
+    if not architecture.drops_states and config.model.dropout not in (0, default):
+        warn(f"model.dropout has no effect on a {architecture.model_type} model. It has only model.attention_dropout.")
+    if config.model.form == "routed" and template.prefix:
+        raise UserError(
+            f"{config.model.base} needs its template's tokens before a source, and the routed form has no place for "
+            "them. Add --set model.form=joint."
+        )
+
+
+def write_start(start: Start) -> None:
+    run = start.run
+    manifest = run.manifest.model_copy(update={"format": FORMAT})
+    if start.state is not None:  # The manifest comes first: it marks the folder as a run, in the format to be written.
+        write_text(run.path / MANIFEST, manifest.model_dump_json(indent=1))
+    if start.step == 0 and start.frozen:
+        start.tokenizer.save(run.path)
+        if start.frozen.base is None:
+            embeddings = np.asarray(start.frozen.embeddings.addressable_data(0))
+            with replacing(run.path / EMBEDDINGS) as scratch:
+                scratch.write_bytes(save({"embeddings": embeddings}))
+    if start.state is not None and (start.step == 0 or not manifest.files):
+        files = {name: checksum([run.path / name]) for name in FIXED_FILES if (run.path / name).is_file()}
+        write_text(run.path / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json(indent=1))
+    if not (run.path / CONFIG).is_file() or to_yaml(read_config(run.path / CONFIG)) != to_yaml(run.config):
+        write_text(run.path / CONFIG, to_yaml(run.config))
+    for warning in start.data.warnings:
+        warn(warning)
+    release_freed_memory()  # The host's copies of the base model.
+
+
+def _put_initial_state(
+    config: Config, backbone: Backbone, template: Template, devices: Devices, algorithm: Algorithm
+) -> TrainState:
+    state = initial_state(config, backbone, template, algorithm.discriminators)
+    return devices.put(state, jax.tree.map(devices.sliced, state) if config.machine.shard_state else devices.replicated)
+
+
+def _stored_frozen(run: RunFolder, devices: Devices) -> Frozen:
+    return put_frozen(run.base().backbone() if run.config.model.adapter_rank else run.embeddings(), devices)
