@@ -78,7 +78,7 @@ extras=${MPDL_EXTRAS:-}
 case "${1:-} ${2:-}" in
   " " | "-h "* | "--help "* | "help "*)
     sed -n '2,/^set /s/^# \{0,1\}//p' "$root/run.sh"
-    echo -e "\nPresets: tcfc_formal, sdgc, shakespeare, shakespeare_cpu, shakespeare_chat, sample"
+    echo -e "\nPresets: character, tcfc_formal, sdgc, shakespeare, shakespeare_cpu, shakespeare_chat, sample"
     exit 0
     ;;
   "test "*) extras+=,test ;;

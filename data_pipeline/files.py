@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from data_pipeline import limits
-from data_pipeline.encoding import decoded, encoding_of, is_wide
+from data_pipeline.encoding import decoded, encoding_of, is_utf8, is_wide
 from data_pipeline.errors import UserError
 from data_pipeline.storage import local_path
 
@@ -73,6 +73,8 @@ def stream_lines(stream: BinaryIO, name: str) -> Iterator[str]:
                 raise _too_long(name, number)
             if not (wide or line.isascii()):
                 encoding = encoding or _named_encoding(line.encode("latin-1"), name, number)
+                if encoding != "UTF-8" and is_utf8(line.encode("latin-1")):
+                    raise UserError(f"{name}, line {number}: this is UTF-8, but earlier lines are not. Make all UTF-8.")
                 line = decoded(line.encode("latin-1"), encoding, name, number)
             yield line.removeprefix("\ufeff")
     except (OSError, EOFError, zlib.error, UnicodeError) as error:

@@ -1,24 +1,35 @@
 """Finds what a model must not learn by heart: passwords, keys, phone numbers, e-mail addresses and bank details."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 _SUSPECT = re.compile(r"[\d@]|pass|pw|\S{20}|PRIVATE KEY|contraseña|senha|wachtwoord|парол|密码|密碼|パスワ|비밀", re.I)
 _EMAIL = re.compile(r"\w(?:@| ?[(\[]at[)\]] ?)[\w-]{1,63}(?:\.[\w-]{1,63}){0,8}\.[^\W\d]{2}")
-_CARD = re.compile(r"(?<![\d.+])(?=([2-6]\d{3}(?:(?:[ .-]\d{4}){3}|[ .-]\d{6}[ .-]\d{4,5}|\d{9,15}))(?!\d))")
-_IBAN = re.compile(r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){2,7}(?: ?[A-Z\d]{1,3})?\b")
+_CARD = re.compile(
+    r"(?<![\d+])(?<!\d\.)(?=([2-6]\d{3}(?:(?:[ .-]{1,3}\d{4}){3}|[ .-]\d{6}[ .-]\d{4,5}|\d{9,15}))(?!\d))"
+)
+_IBAN = re.compile(r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){2,7}(?: ?[A-Z\d]{1,3})?\b", re.I)
 _SOCIAL_SECURITY = re.compile(r"(?<![\d-])\d{3}-\d\d-\d{4}(?![\d-])")
 
-_DIGITS = re.compile(r"(?<![\w$€£.,/-])(?<!\d:)\+?\(?\d(?:[ ()./‐-–-]{0,2}\d){6,40}(?![\w%]|[:,]\d)", re.ASCII)
+_DIGITS = re.compile(r"(?<![\w$€£])(?<!\d[:.,/-])\+?\(?\d(?:[ ()./‐-–-]{0,2}\d){6,40}(?![\w%]|[:,]\d)", re.ASCII)
 _NOT_A_PHONE = re.compile(r"\d{4}[./-]\d\d?[./-]\d\d?\b|\d\d?[./-]\d\d?[./-]\d{4}\b|[\d ]*000 ?000$|\d+\.\d+$")
-_USUAL_PHONE = re.compile(r"(?<!\d)(?:\d{3}[ ).-]+\d{3}[ .-]\d{4}|^0[1-9](?:[ ./-]?\d){8,9})(?!\d)")
-_PHONE_CUE = re.compile(r"\b(?:call|ring|dial|phone|tel|mobile|cell|text me|whatsapp|(?:my|his|her|your) number)", re.I)
+_USUAL_PHONE = re.compile(
+    r"(?<!\d)(?:\d{3}[ ).-]+\d{3}[ .-]\d{4}|^[2-9]\d\d-(?!\d000)\d{4}$|^0[1-9](?:[ ./-]?\d){8,9})(?!\d)"
+)
+_PHONE_CUE = re.compile(
+    r"\b(?:call|(?<!the )(?<!a )ring|dial|(?:tele)?phone|tel|mobile|cell|text me|whatsapp|wa\.me|"
+    r"(?:my|his|her|your) number)\b",
+    re.I,
+)
 _REGIONS = ("US", "GB", "CN", "IN", "BR", "RU", "DE", "FR", "ES", "JP", "AU")  # For a number without its country.
 
 _PASSWORD = r"(?:pass ?(?:word|code|phrase|wort)s?|passwd|pwd?|contraseña|mot de passe|senha|wachtwoord|пароль)\b"
-_PASSWORD_CUE = re.compile(rf"(?<![^\W_]){_PASSWORD}|\bwi-?fi (?:key|pass)\b|密码|密碼|パスワード|비밀번호", re.I)
+_PASSWORD_CUE = re.compile(
+    rf"(?<![^\W_]){_PASSWORD}|\b(?:wi-?fi (?:key|pass|is)|(?:my|the) pass is)\b|密码|密碼|パスワード|비밀번호", re.I
+)
 _CODE_CUE = re.compile(
     r"\b(?:pin|cv[vc]|otp|(?:door|gate|safe|lock|alarm|access|security|verification|login|wi-?fi) code)\b", re.I
 )
@@ -26,23 +37,27 @@ _CODE = re.compile(r"(?<![\d$€£:.,])\d{3,8}(?![\w%]|[:.,]\d)", re.ASCII)
 _WORD_WITH_DIGIT = re.compile(r"(?<![!-~])(?!\d+(?:[:.]\d\d)?(?:st|nd|rd|th|[ap]m|s)?\W*(?![!-~]))(?=[!-~]*\d)[!-~]{4}")
 _PREDICATES = (
     "a|an|the|not|no|too|so|on|in|at|by|for|my|your|his|her|our|still|also|very|really|just|always|never|what|that|"
-    r"wrong|right|correct|incorrect|invalid|weak|strong|long|short|easy|hard|safe|secure|different|\w+(?:ed|ing)"
+    r"wrong|right|correct|incorrect|invalid|weak|strong|long|short|easy|hard|safe|secure|different|"
+    r"(?:chang|expir|sav|stor|requir|need|leak|hack|hash|encrypt|compromis|updat|reject|accept|lock|block)ed|"
+    r"working|missing|being|going|getting|expiring|reset|stolen|written|lost|gone|there|here|fine|good|bad"
 )
 _PASSWORD_GIVEN = re.compile(
     rf"(?<![^\W_]){_PASSWORD}(?: (?:for|to|of)(?: \S+){{1,4}}?)?"
-    rf"(?:\s*[:=]\s*|(?:'s| is| ist| es| est) (?:still |now |just )?(?!(?:{_PREDICATES})\b))\S{{3}}",
+    rf"(?:\s*[:=]\s*|(?:'s| is| was| to(?= \S+\W*$)| ist| es| est) "
+    rf"(?:still |now |just )?(?!(?:{_PREDICATES})\b))\S{{3}}",
     re.I,
 )
-_ONE_WORD = re.compile(r"\s*(?:it['’]?s |it is )?(?!thanks|sorry|nothing|dunno)\S{6,}\s*", re.I)
+_ONE_WORD = re.compile(r"\s*(?:it['’]?s |it is )?(?!thanks|sorry|nothing|dunno|\w+ly\b)\S{6,}\s*", re.I)
 _MIXED = r"(?<!\S)(?!\S*(?://|www\.|\.[a-z]{2,3}/))(?=\S*[a-z])(?=\S*[A-Z])(?=\S*\d)"
 _STRONG_PASSWORD = re.compile(rf"{_MIXED}(?=\S*\w[!#$%^&*@]\w|\S*\d[!#$%^&*@])\S{{9,}}", re.ASCII)
 _KEY = re.compile(rf"{_MIXED}\S*?[\w-]{{24}}|\b(?:sk|hf|pk)[_-][\w-]{{24}}", re.ASCII)
+PATIENCE = 4  # Messages after a question that may hold its answer.
 _LONG_WORD = re.compile(r"\S{16}|PRIVATE KEY")
 _ENDLESS_WORD = re.compile(r"(\S{300})\S+")  # The patterns would take the square of its length.
 
 
 def secret_in(text: str, before: str = "") -> str | None:
-    """The kind of secret that `text` holds, if any. It may answer a question for one in the message `before`."""
+    """The kind of secret that `text` holds, if any. It may answer a question for one in the text `before`."""
     if _PASSWORD_CUE.search(before) and (
         _WORD_WITH_DIGIT.search(text) or ("?" in before and _ONE_WORD.fullmatch(text))
     ):
@@ -67,11 +82,17 @@ def secret_in(text: str, before: str = "") -> str | None:
     return None
 
 
+def open_question(messages: Sequence[str]) -> str:
+    """The last of these messages, after a shortly earlier one that asks for a password: "hang on" may come between."""
+    asked = (text for text in messages[-PATIENCE:-1] if "?" in text and _PASSWORD_CUE.search(text))
+    return " ".join([*asked, *messages[-1:]])
+
+
 def _has_bank_details(text: str) -> bool:
     for kind, pattern in (("card", _CARD), ("iban", _IBAN)):
         for number in pattern.findall(text):
             with suppress(ValueError):  # Its check digits are wrong.
-                return bool(_validators()[kind].validate_python(re.sub(r"\W", "", number)))
+                return bool(_validators()[kind].validate_python(re.sub(r"\W", "", number).upper()))
     return bool(_SOCIAL_SECURITY.search(text))
 
 

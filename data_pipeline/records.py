@@ -1,13 +1,13 @@
 """What every reader fills: records, made from pairs or from conversations, and an account of all that was left out."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Literal, NamedTuple
 
 from data_pipeline.errors import UserError
-from data_pipeline.private import secret_in
+from data_pipeline.private import PATIENCE, open_question, secret_in
 from data_pipeline.spec import Reading
 from data_pipeline.text import restore, restore_lines
 
@@ -61,6 +61,7 @@ class Corpus:
     chats: set[str] = field(default_factory=set)  # The files that hold real people's messages, for all we know.
     with_breaks: dict[str, str] = field(default_factory=dict)  # A record's text -> the same with its line breaks.
     style_labels: dict[str, str] = field(default_factory=dict)  # 0 or 1 -> the word that a test file has for it.
+    last_texts: deque[str] = field(default_factory=lambda: deque(maxlen=PATIENCE))  # One may ask for a secret.
     left_out: Counter[str] = field(default_factory=Counter)
     first_left_out: dict[str, str] = field(default_factory=dict)  # reason -> where
 
@@ -68,10 +69,11 @@ class Corpus:
     def takes_conversations(self) -> bool:
         return self.kind in ("dialogue", "text")
 
-    def add(
-        self, cells: Sequence[str], where: str, conversation: int = -1, speaker: str | None = None, before: str = ""
-    ) -> None:
-        """`speaker` said the last cell, and the message `before` came before the first."""
+    def add(self, cells: Sequence[str], where: str, conversation: int = -1, speaker: str | None = None) -> None:
+        """`speaker` said the last cell."""
+        earlier = list(self.last_texts)
+        if self.kind == "text" or conversation >= 0:
+            self.last_texts.append(cells[0])
         if self.speaker and (_same_name(speaker) == _same_name(self.speaker.name)) == self.speaker.others:
             self.skip("said by the chosen speaker" if self.speaker.others else "said by another speaker", where)
             return
@@ -79,7 +81,7 @@ class Corpus:
         if not all(record):
             self.skip(f"empty {FIELDS[self.kind][record.index('')]}", where)
             return
-        if self.drops_private and (secret := next(filter(None, map(secret_in, record, (before, *record))), None)):
+        if self.drops_private and (secret := self._secret_in(record, earlier)):
             self.skip(f"holds {secret}, which --private keep would train on", where)
             return
         self.with_breaks |= {
@@ -93,6 +95,8 @@ class Corpus:
     def add_conversation(self, messages: Iterable[Turn], scripted: bool = False) -> None:
         """As dialogue, each turn with the next. As style text, each message. One that is not `scripted` is a chat."""
         spoken, messages = [], list(messages)
+        if self.kind != "text":
+            self.last_texts.clear()
         silent = _not_speakers(messages)
         for message in messages:
             if not self.takes_conversations:
@@ -109,16 +113,16 @@ class Corpus:
         if not scripted and (self.kind == "dialogue" or any(message.speaker for message in spoken)):
             self.chats.add(self.source)
         if self.kind == "text":
-            for earlier, message in pairwise([Turn("", ""), *spoken]):
-                self.add([message.text], message.where, speaker=message.speaker, before=earlier.text)
+            for message in spoken:
+                self.add([message.text], message.where, speaker=message.speaker)
             return
         turns = _merged(spoken)
         if len(turns) == 1:
             self.skip("conversation without a reply", turns[0].where)
         number = len(self.records) if len(turns) > 2 else -1
         for place, (context, reply) in enumerate(pairwise(turns), 1):
-            row, before = len(self.records), turns[place - 2].text if place > 1 else ""
-            self.add((context.text, reply.text), reply.where, number, reply.speaker, before)
+            row = len(self.records)
+            self.add((context.text, reply.text), reply.where, number, reply.speaker)
             if self.speaker and len(self.records) > row:
                 self.places[row] = turns, place
 
@@ -128,7 +132,11 @@ class Corpus:
             turns, place = self.places[row]
             first = place - 1
             while first > max(place - 1 - earlier, 0) and not (
-                self.drops_private and secret_in(turns[first - 1].text, turns[first - 2].text if first > 1 else "")
+                self.drops_private
+                and secret_in(
+                    turns[first - 1].text,
+                    open_question([turn.text for turn in turns[max(first - 1 - PATIENCE, 0) : first - 1]]),
+                )
             ):
                 first -= 1
             return [*(restore(turn.text) for turn in turns[first : place - 1]), self.records[row][0]]
@@ -146,7 +154,7 @@ class Corpus:
         """Evenly spaced records, each as lines to show."""
         rows = sorted({number * len(self.records) // count for number in range(count)})
         named = (zip(FIELDS[self.kind], self.records[row], strict=True) for row in rows)
-        return [[f"{name}: {text[:300]}{'…' * (len(text) > 300)}" for name, text in record] for record in named]
+        return [[f"{name}: {text[:300]}{'…' if text[300:] else ''}" for name, text in record] for record in named]
 
     def has_speaker(self, name: str) -> bool:
         return _same_name(name) in map(_same_name, self.speakers)
@@ -161,6 +169,10 @@ class Corpus:
     def style_number(self, label: str) -> str | None:
         styles = _STYLES | {name.lower(): str(number) for number, name in enumerate(self.style_names)}
         return styles.get(label.lower().removesuffix(".0"))
+
+    def _secret_in(self, record: Sequence[str], earlier: list[str]) -> str | None:
+        found = (secret_in(text, open_question([*earlier, *record[:place]])) for place, text in enumerate(record))
+        return next(filter(None, found), None)
 
     def _style(self, label: str, where: str) -> str:
         advice = "Use 0 for the everyday style and 1 for the other"

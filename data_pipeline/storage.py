@@ -8,6 +8,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,18 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a scratch path beside `path`. The folder that is made there gets that name once it is complete."""
+    scratch = path.absolute().with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    scratch.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield scratch
+        scratch.rename(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
@@ -77,20 +90,17 @@ def set_aside(paths: Sequence[Path], archive: Path, label: str) -> Path:
     """
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()
     if not (target := archive / f"{label}-{digest[:8]}").exists():
-        (scratch := archive / f".{uuid.uuid4().hex}").mkdir(parents=True)
         try:
-            for path in paths:
-                if path.is_dir():
-                    shutil.copytree(path, scratch / path.name, symlinks=True)
-                else:
-                    shutil.copy2(path, scratch / path.name)
+            with new_folder(target) as scratch:
+                scratch.mkdir()
+                for path in paths:
+                    copy = partial(shutil.copytree, symlinks=True) if path.is_dir() else shutil.copy2
+                    copy(path, scratch / path.name)  # type: ignore[operator]
         except OSError as error:
-            shutil.rmtree(scratch)
             raise UserError(
-                f"Cannot keep a copy of {path} in {archive} ({str(error)[-100:]}), so nothing was replaced. "
+                f"Cannot keep a copy of {paths[0]} in {archive} ({str(error)[-100:]}), so nothing was replaced. "
                 "Free some disk space, and run the same command again."
             ) from error
-        scratch.rename(target)
     for path in paths:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     return target

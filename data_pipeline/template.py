@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt
 
+from data_pipeline.errors import UserError
 from data_pipeline.spec import Settings
 
 Ids = tuple[NonNegativeInt, ...]
@@ -28,6 +29,12 @@ class Template(Settings):
     def plain(cls, end_id: int) -> Self:
         """DialoGPT's format, in which one token ends both turns."""
         return cls(suffix=(end_id,), end_id=end_id)
+
+    def room_in(self, positions: int, advice: str, needed: int = LEAST_ROOM) -> int:
+        """Returns the positions that are left for a source and its target. `advice` is for when they are too few."""
+        if (room := positions - len(self.prefix + self.suffix)) < needed:
+            raise UserError(f"The model has only {positions} positions, which leaves no room for the text. {advice}.")
+        return room
 
     @property
     def ends(self) -> Ids:

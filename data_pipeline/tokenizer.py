@@ -74,7 +74,7 @@ class Tokenizer:
             parts += [self.template.between_turns[number % 2], turn]
         return np.concatenate(parts).astype(np.int32)
 
-    def join_latest(self, turns: Sequence[Tokens], room: int) -> tuple[Tokens, int]:
+    def join_latest(self, turns: Sequence[Tokens], room: float) -> tuple[Tokens, int]:
         """As many whole turns as fit, and how many of the oldest went. The last stays, even if it does not fit."""
         joined, dropped = self.join_turns(turns), 0
         while len(joined) > room and dropped + 1 < len(turns):

@@ -14,8 +14,9 @@ from scipy.stats import spearmanr
 
 from data_pipeline.corpora import locate, obtain
 from data_pipeline.files import read_text, split_lines
-from mpdl_jax.cli.app import run_script
-from mpdl_jax.cli.scoring import DataDir
+from mpdl_jax.api.configs import settings_of
+from mpdl_jax.cli.options import DataDir
+from mpdl_jax.entry_point import run_script
 from mpdl_jax.evaluation.judges.relevance import relevance_judge
 from mpdl_jax.evaluation.judges.restyling import shuffled
 from mpdl_jax.evaluation.summary import Table, print_table
@@ -29,7 +30,7 @@ TWO_STYLES = Path(__file__).with_name("two_styles.tsv")
 
 def check_relevance(data_dir: DataDir = None) -> None:
     """Print the relevance judge's agreement with people, and its scores of replies whose worth is known."""
-    folder = Path(data_dir or "data").expanduser()
+    folder = Path(settings_of(None, data_dir=data_dir).get("machine.data_dir", "data")).expanduser()
     usr, fed = obtain("ratings", [folder / "ratings" / name for name in ("pc_usr_data.json", "fed_data.json")])
     judge, rows = relevance_judge(Evaluation().relevance_model, folder), []
     for name, rated in (("USR PersonaChat", read_usr(usr)), ("FED", read_fed(fed))):

@@ -17,13 +17,16 @@ from typer import Option
 from data_pipeline.corpora import locate
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text, split_lines
-from mpdl_jax.cli.app import run_script
-from mpdl_jax.cli.scoring import Assignments, DataDir, allowed_changes
-from mpdl_jax.cli.use import Run, open_generator
+from mpdl_jax.api.configs import settings_of
+from mpdl_jax.cli.options import Assignments, DataDir, Run, assigned
+from mpdl_jax.entry_point import run_script, start_devices
 from mpdl_jax.evaluation.evaluate import as_scored, rewrite_scores
 from mpdl_jax.evaluation.metrics.build import scorer_for_run
 from mpdl_jax.evaluation.predictions import Row
 from mpdl_jax.evaluation.summary import print_summary
+from mpdl_jax.inference.prompted import generator_for
+from mpdl_jax.inference.settings import scoring_changes
+from mpdl_jax.inference.weights import Weights
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.terminal import out, printable
 
@@ -41,21 +44,23 @@ def tune_decoding(
     assignments: Assignments = None,
 ) -> None:
     """Score a run's Shakespeare on validation data. Try a decoding with --set."""
-    opened = RunFolder.open(folder, allowed_changes(assignments, data_dir) | {"evaluation.split": "validation"})
+    changes = scoring_changes(settings_of(assigned(assignments), data_dir=data_dir))
+    opened = RunFolder.open(folder, changes | {"evaluation.split": "validation"})
     config = opened.config
     if config.data.transfer != ("shakespeare",):
         raise UserError(
             f"{folder} did not train on the `shakespeare` corpus. "
             "Use `mpdl evaluate RUN --set evaluation.split=validation`."
         )
-    generator, data = open_generator(opened), opened.data()
+    start_devices()
+    generator, data = generator_for(Weights(opened)), opened.data()
     scorer = scorer_for_run(opened, data)
     rows: list[Row] = []
     if rewrite:
         scores = scorer.scores([]) | {"rewrite": rewrite_scores(generator, scorer, data, [SHAKESPEARE])}
     else:
         rows = everyday_rows() if everyday else validation_rows(data_folder(config))
-        generator, settings = as_scored(generator)
+        settings = as_scored(generator)
         replies = generator.reply([row.context for row in rows], SHAKESPEARE, settings, config.seed).reported(settings)
         for row, reply in zip(rows, replies, strict=True):
             row.predictions[SHAKESPEARE].append(reply)

@@ -25,12 +25,16 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.toy")
 
 import mpdl_jax  # noqa: E402
+from experiments.ablation import runs  # noqa: E402
+from experiments.ablation.command import main as ablate_main  # noqa: E402
+from experiments.sfusion.__main__ import main as sfusion_main  # noqa: E402
 from mpdl_jax.cli import main  # noqa: E402
 from mpdl_jax.models.pretrained import locate_model  # noqa: E402
 from mpdl_jax.runs.folder import RunFolder  # noqa: E402
 from mpdl_jax.runtime.process import use_compilation_cache  # noqa: E402
 from mpdl_jax.settings.loading import with_overrides  # noqa: E402
-from tests.toy import write_toy  # noqa: E402
+from tests.chat_models import write_chat_model  # noqa: E402
+from tests.toy import CHAT_STEPS, SHORT, config_file, write_toy  # noqa: E402
 
 
 class Result(NamedTuple):
@@ -80,6 +84,21 @@ def toy(toy_run):
     return RunFolder.open(toy_run).config
 
 
+@pytest.fixture(scope="session")
+def chat(toy, made_once):
+    base = made_once("chat base", lambda folder: write_chat_model(folder, num_hidden_layers=1))
+    settings = {"model.base": str(base), "model.adapter_rank": 8, "model.system_prompt": "thou art a cat"}
+    settings |= {"model.dropout": 0.0, "model.attention_dropout": 0.0, "evaluation.gpt2": toy.model.base}
+    settings |= {"training.steps": CHAT_STEPS, "method.freeze_steps": 150, "training.adapter_rate_factor": 3}
+    settings |= {"generation.max_tokens": 9}  # An untrained base never ends a reply.
+    return with_overrides(toy, settings | {"machine.micro_batch_tokens": 128, "machine.save_every": CHAT_STEPS - 2})
+
+
+@pytest.fixture(scope="session")
+def chat_run(chat, made_once):
+    return made_once("chat run", lambda folder: mpdl_jax.train(with_overrides(chat, {"machine.out": str(folder)})))
+
+
 @pytest.fixture
 def run_copy(toy_run, tmp_path):
     return Path(shutil.copytree(toy_run, tmp_path / "run"))
@@ -102,6 +121,31 @@ def mpdl(capsys, monkeypatch, tmp_path):
     return run
 
 
+@pytest.fixture
+def ablate(mpdl, toy, tmp_path, monkeypatch):
+    """Its runs stay in this process, which spares their imports, and draw no report."""
+    trained = []
+
+    def call(module, config, folder):
+        trained.append(folder.name)
+        program = main if module[0] == "mpdl_jax" else sfusion_main
+        try:
+            mpdl(*module[1:], config_file(tmp_path / "configs", config), "--out", folder, program=program)
+        except AssertionError as failure:
+            print(failure)
+            return False
+        return True
+
+    def run(*arguments, code=0, preset=True):
+        trained.clear()
+        given = ("--preset", config_file(tmp_path, toy, SHORT)) if preset else ()
+        return mpdl(*given, *arguments, program=ablate_main, code=code), list(trained)
+
+    monkeypatch.setattr(runs, "_call", call)
+    monkeypatch.setattr("mpdl_jax.evaluation.report.page.write_report", lambda *_: None)
+    return run
+
+
 @pytest.fixture(scope="session")
 def real_data_dir():
     if not REAL_DATA_DIR or not (Path(REAL_DATA_DIR) / "sdgc").is_dir():
@@ -111,11 +155,18 @@ def real_data_dir():
 
 @pytest.fixture(scope="session")
 def hub():
+    """It skips only if the hub's own client cannot see the model either, so that a broken downloader fails."""
+    import huggingface_hub
+
     def locate(name):
         try:
             return locate_model(name)
-        except mpdl_jax.UserError as error:
-            pytest.skip(str(error))
+        except mpdl_jax.UserError:
+            try:
+                huggingface_hub.model_info(name, timeout=10)
+            except Exception as error:
+                pytest.skip(f"cannot reach {name}: {error}")
+            raise
 
     return locate
 

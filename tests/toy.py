@@ -15,7 +15,7 @@ from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.flat import named_arrays
-from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.config import Config, Decoding
 from mpdl_jax.settings.loading import to_yaml, with_overrides
 from mpdl_jax.training.state import checkpoint_items, state_layout
 from tests.tiny import write_tiny_model
@@ -28,6 +28,9 @@ STYLED = {"I": "thou", "the": "thy", "cat": "sun", "dog": "moon", "bird": "rain"
 COLOURS = ("red", "blue", "green", "gold")
 VERBS = ("like", "see", "have")
 CONTEXTS = [" ".join(words) for words in itertools.product(("what", "where", "how", "do you know"), COLOURS, ANSWERS)]
+CHAT, CHAT_STEPS, GREEDY = ["where cat", "I see the dog", CONTEXTS[5]], 320, Decoding()
+SHORT = {"training.steps": 4, "method.freeze_steps": 2, "machine.validate_every": 0, "evaluation.max_rewrites": 0}
+SHORT |= {"generation.max_tokens": 9}  # After so few steps, no reply ends.
 
 
 def everyday_replies(context):

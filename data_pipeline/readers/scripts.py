@@ -91,6 +91,9 @@ def read_script(lines: list[str], corpus: Corpus) -> None:
                 indent = own_indent if speech == [""] else indent  # Under a cue, action stands at the margin.
                 speech.append(text)
     is_chat = labels.names.keys() <= _ROLES
+    in_capitals = all(name.isupper() and len(name) > 2 for name, _ in labels.by_line.values())
+    if not (in_capitals or any(_SCENE.match(line.strip()) and line.strip(" -=*_") for line in lines)):
+        corpus.chats.add(corpus.source)  # Without a sign of a play, these may be real people.
     for scene in scenes:
         turns = [Turn(without_italics(" ".join(speech)), f"line {number}", name) for number, name, speech in scene]
         said = turns if is_chat else filter(None, (spoken(turn, corpus) for turn in turns))

@@ -167,7 +167,7 @@ def _columns_in_order(sample: list[list[str]], width: int, top: list[str], where
         advice = f"Choose with {columns_advice(corpus)}." if width >= len(fields) else "Add what is missing."
         raise corpus.error(
             where,
-            f"{len(texts)} column{'s' * (len(texts) != 1)} of text, starting {_shown(top)}, "
+            f"{len(texts)} column{'' if len(texts) == 1 else 's'} of text, starting {_shown(top)}, "
             f"but a {corpus.kind} record is {', '.join(fields)}. {advice}",
         )
     if corpus.kind == "dialogue" and _are_names(column(texts[0])) and not _are_names(column(texts[1])):

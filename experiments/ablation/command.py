@@ -12,12 +12,13 @@ from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import local_path
 from experiments.ablation import results, studies
 from experiments.ablation.cost import cost_table
+from experiments.ablation.full_model import CHAT, PAPER, full_model
 from experiments.ablation.prompts import missing_prompts
-from experiments.ablation.recipe import CHAT, PAPER, choose_recipe
 from experiments.ablation.runs import Run, execute, plan, rescorings
 from experiments.ablation.studies import Study, System
-from mpdl_jax.cli.app import run_script
-from mpdl_jax.cli.train_options import TrainOptions, with_train_options
+from mpdl_jax.api.configs import choose_source
+from mpdl_jax.cli.options import TrainOptions, with_option_groups
+from mpdl_jax.entry_point import run_script
 from mpdl_jax.evaluation.comparison.build import compare, system_notices
 from mpdl_jax.evaluation.comparison.systems import Replies, read_replies, warnings_about
 from mpdl_jax.evaluation.metrics.build import scorer_for_run
@@ -25,12 +26,11 @@ from mpdl_jax.evaluation.metrics.published import published_scores
 from mpdl_jax.evaluation.summary import print_table
 from mpdl_jax.inference.prompted import require_chat_base
 from mpdl_jax.models.pretrained import load_architecture, load_tokenizer
-from mpdl_jax.runs.begun import as_begun
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import load_config
-from mpdl_jax.terminal import err, printable, silenced, warn
-from mpdl_jax.training.initialization import fitted, resolve
+from mpdl_jax.settings.recipes import CHARACTER
+from mpdl_jax.terminal import err, printable, warn
+from mpdl_jax.training.initialization import fitted
 
 SWITCHES, BASELINES = "Switches, which combine into one variant", "Baselines, a row each"
 
@@ -39,7 +39,7 @@ def _flag(name: str, panel: str, description: str) -> Any:
     return Option(f"--{name}", help=description, rich_help_panel=panel)
 
 
-@with_train_options
+@with_option_groups
 def ablate(
     options: TrainOptions,
     no_dx: Annotated[bool, _flag("no-dx", SWITCHES, "Pseudo contexts all weigh 1.")] = False,
@@ -66,7 +66,7 @@ def ablate(
         Option(
             metavar="NAME",
             help=f"A preset or a config file; by default {PAPER}, with --prompted or --additions {CHAT}, "
-            "or that for your own files.",
+            f"and {CHARACTER} for your own files.",
         ),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs and estimate their cost.")] = False,
@@ -100,19 +100,20 @@ def ablate(
         raise UserError("Name a variant such as --no-dx, a baseline such as --srjt, or --table 8. See --help.")
 
     any_routed = routed or srjt or bool({9, 10} & set(table or ()))  # Those tables have an `srjt` row.
-    source, typed = choose_recipe(preset, options, CHAT if prompted or additions else PAPER, any_routed)
+    typed, scored = options.overrides, not options.no_eval
+    root = local_path(typed.get("machine.out") or "runs", "--out")
+    has_own_text = bool(typed.keys() & {"data.style_text", "data.transfer", "data.speaker"})
+    default = CHARACTER if has_own_text else CHAT if prompted or additions else PAPER
+    source = choose_source(preset or default, typed, root)
     if 10 in (table or ()):  # J needs both judges.
         typed |= {"evaluation.bert": True}
-    if (tra_size or figure or 9 in (table or ())) and load_config(source, typed).data.clearest_pairs:
+    if prompted and has_own_text and source == CHAT:
+        typed = {"generation.prompt_s1": ()} | typed  # The preset's prompt asks for Shakespeare.
+    config = full_model(source, typed, root, any_routed)
+    if (tra_size or figure or 9 in (table or ())) and config.data.clearest_pairs:
         warn("This study varies the number of transfer pairs, so its runs do not keep only the clearest.")
         typed |= {"data.clearest_pairs": None}
-    if prompted and typed.keys() & {"data.style_text", "data.transfer", "data.speaker"} and source == CHAT:
-        typed = {"generation.prompt_s1": ()} | typed  # The preset's prompt asks for Shakespeare.
-    config = resolve(load_config(source, typed))
-    root, scored = local_path(config.machine.out or "runs", "--out"), not options.no_eval
-    with silenced():
-        (first,) = plan(source, typed, [System()], 1, root)
-    config = as_begun(config, first.folder)
+        config = full_model(source, typed, root, any_routed)
     find_sources(config.data, data_folder(config))
     tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
     config = fitted(config, load_architecture(config.model.base), tokenizer)
@@ -135,7 +136,7 @@ def ablate(
         )
 
     systems = list(dict.fromkeys(system for study in chosen for system in study.systems))
-    runs = plan(source, typed, systems, seeds, root, config)
+    runs = plan(config, typed, systems, seeds, root)
     if dry_run:
         return print_table(cost_table(runs, data, scored))
     failed = [run for run in _share(runs, task) if not _complete(run, runs, scored)]

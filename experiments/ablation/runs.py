@@ -12,32 +12,22 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from data_pipeline.storage import write_text
+from data_pipeline.storage import new_folder, write_text
 from experiments.ablation.studies import NO_RERANK, PROMPTED, System
 from experiments.environment import child_environment
-from mpdl_jax.runs.begun import keeping
 from mpdl_jax.runs.best import keep_newest_and_best
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import RunFolder, format_1_config
+from mpdl_jax.runs.folder import RunFolder, read_config
 from mpdl_jax.runs.lock import in_turn, without_locks
 from mpdl_jax.runs.results import Result
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import (
-    CONFIG,
-    Flat,
-    flatten,
-    load_config,
-    read_config,
-    read_settings,
-    to_yaml,
-    with_overrides,
-)
+from mpdl_jax.settings.loading import CONFIG, Flat, flatten, read_settings, to_yaml, with_overrides
 from mpdl_jax.settings.variants import variant_settings
-from mpdl_jax.terminal import err, printable, silenced, warn
-from mpdl_jax.training.initialization import resolve
+from mpdl_jax.terminal import err, printable, warn
 
 NOT_THE_EXPERIMENT = ("name", "machine.", "generation.", "evaluation.")
 ONLY_AFTER_THE_FREEZE = (
@@ -54,7 +44,7 @@ class Run:
     folder: Path
 
     def __str__(self) -> str:
-        return f"{self.folder}{f' as {self.system.name}' * self.only_scores}"
+        return f"{self.folder} as {self.system.name}" if self.only_scores else str(self.folder)
 
     @property
     def is_sfusion(self) -> bool:
@@ -83,31 +73,18 @@ class Run:
         return next((result for result in Result.every(self.folder) if not result.differences(self.config)), None)
 
 
-def plan(
-    source: str | Path, typed: Flat, systems: Sequence[System], seeds: int, root: Path, full: Config | None = None
-) -> list[Run]:
-    """`full` is the full model's config as it begins or began, so that all runs train on the same rows."""
-    base, runs = load_config(source, typed), []
-    for seed in range(base.seed, base.seed + seeds):
-        for system in dict.fromkeys(system.trained for system in systems):
-            name = "-".join(
-                [base.name, *([system.name] if system != System() else []), *([f"seed{seed}"] if seed > 0 else [])]
-            )
-            sizes = {"data.transfer_size": system.transfer_size, "data.dialogue_size": system.dialogue_size}
-            own = {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size}
-            variants = [variant for variant in system.variants if variant != SFUSION]
-            with silenced():  # The sweep has said all that once.
-                config = with_overrides(resolve(load_config(source, typed, variants)), own)
-                config = keeping(config, full) if full else config
-            wanted = {key: value for variant in variants for key, value in variant_settings(variant, base).items()}
-            if beaten := [key for key, value in wanted.items() if typed.get(key, value) != value]:
-                earlier = with_overrides(config, wanted)
-                if format_1_config(_folder_for(earlier, root)):
-                    warn(f"{name} began when a variant beat a typed {beaten[0]}, so it keeps the variant's.")
-                    config = earlier
-                else:
-                    warn(f"{name} has the typed {', '.join(beaten)}, not the variant's.")
-            runs.append(Run(system, config, _folder_for(config, root)))
+def plan(full: Config, typed: Flat, systems: Sequence[System], seeds: int, root: Path) -> list[Run]:
+    """`full` is the full model's config. What was `typed` beats a variant."""
+    runs = []
+    for seed, system in product(range(full.seed, full.seed + seeds), dict.fromkeys(one.trained for one in systems)):
+        name = "-".join(filter(None, [full.name, system != System() and system.name, seed and f"seed{seed}"]))  # type: ignore[list-item]
+        sizes = {"data.transfer_size": system.transfer_size, "data.dialogue_size": system.dialogue_size}
+        own = {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size}
+        wanted = {k: v for one in system.variants if one != SFUSION for k, v in variant_settings(one, full).items()}
+        if beaten := [key for key, value in wanted.items() if typed.get(key, value) != value]:
+            warn(f"{name} has the typed {', '.join(beaten)}, not the variant's.")
+        config = with_overrides(full, {key: value for key, value in wanted.items() if key not in beaten} | own)
+        runs.append(Run(system, config, _folder_for(config, root)))
     return runs
 
 
@@ -158,7 +135,7 @@ def _share_freeze(run: Run, everything: Sequence[Run]) -> bool:
     group = next((group for group in sharing_the_freeze(everything) if run in group), None)
     if group is None:
         return True
-    trunk = run.folder.with_name(f"freeze-{_identity(run.config, ONLY_AFTER_THE_FREEZE)}")
+    trunk = _trunk_for(run)
     trunk.parent.mkdir(parents=True, exist_ok=True)
     with in_turn(trunk.with_name(f".{trunk.name}.lock")):  # Another task of a job array may be doing this.
         if run.folder.exists():
@@ -178,6 +155,16 @@ def _share_freeze(run: Run, everything: Sequence[Run]) -> bool:
     return True
 
 
+def _trunk_for(run: Run) -> Path:
+    """One that has begun is found by its config, since a release that adds a setting changes every identity."""
+    wanted = _identity(run.config, ONLY_AFTER_THE_FREEZE)
+    for path in sorted(run.folder.parent.glob(f"freeze-*/{CONFIG}")):
+        with suppress(UserError):
+            if _identity(read_config(path), ONLY_AFTER_THE_FREEZE) == wanted:
+                return path.parent
+    return run.folder.with_name(f"freeze-{wanted}")
+
+
 def _fork(trunk: Path, run: Run) -> None:
     def link_or_copy(source: str, target: str) -> None:
         try:  # Checkpoint files never change, so they can be shared.
@@ -185,11 +172,9 @@ def _fork(trunk: Path, run: Run) -> None:
         except OSError:
             shutil.copy(source, target)
 
-    scratch = run.folder.with_name(f".{run.folder.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    shutil.copytree(trunk, scratch, copy_function=link_or_copy, ignore=without_locks)
-    write_text(scratch / CONFIG, to_yaml(run.config))
-    scratch.rename(run.folder)
+    with new_folder(run.folder) as scratch:
+        shutil.copytree(trunk, scratch, copy_function=link_or_copy, ignore=without_locks)
+        write_text(scratch / CONFIG, to_yaml(run.config))
 
 
 def _call(module: list[str], config: Config, folder: Path) -> bool:
@@ -214,13 +199,16 @@ def _call(module: list[str], config: Config, folder: Path) -> bool:
     return process.returncode == 0
 
 
+def same_experiment(first: Config, second: Config) -> bool:
+    return _identity(first, ("data.test",)) == _identity(second, ("data.test",))  # The test file shapes no weight.
+
+
 def _folder_for(config: Config, root: Path) -> Path:
-    """The folder that holds this experiment. A new one gets the plain name, unless that is taken."""
+    """The folder whose stored config is this experiment. A new one gets the plain name, unless that is taken."""
     plain = root / config.name
     for folder in (*sorted(root.glob(f"{config.name}-{'[0-9a-f]' * 8}")), plain):
         with suppress(UserError):
-            stored, untested = read_config(folder / CONFIG), ("data.test",)  # The test file shapes no weight.
-            if _identity(stored, untested) == _identity(keeping(config, stored), untested):
+            if same_experiment(read_config(folder / CONFIG), config):
                 return folder
     return root / f"{config.name}-{_identity(config)}" if plain.exists() else plain
 

@@ -14,11 +14,13 @@ from experiments.compiling.cards import CARDS
 from experiments.compiling.cudnn import cudnn_obstacle
 from experiments.compiling.programs import Lowering
 from experiments.speed.workload import SIZES
-from mpdl_jax.cli.app import run_script
+from mpdl_jax import load_config
+from mpdl_jax.cli.options import Assignments, Json
+from mpdl_jax.entry_point import run_script
 from mpdl_jax.evaluation.summary import Table, print_table
 from mpdl_jax.models.pretrained import load_architecture, load_tokenizer
 from mpdl_jax.runtime.devices import Devices
-from mpdl_jax.settings.loading import load_config, parse_assignments
+from mpdl_jax.settings.loading import parse_assignments
 from mpdl_jax.terminal import out, warn
 from mpdl_jax.training.initialization import require_fitting
 from mpdl_jax.training.kernels import without_unusable_kernels
@@ -37,13 +39,13 @@ def compile_for(
     card: Annotated[str, Argument(metavar="|".join(CARDS), help="A T4, an A100 of 40 GB, or an H100 of 80 GB.")],
     devices: Annotated[int, Option(min=1, max=1024, help="How many cards share the run.")] = 1,
     preset: Annotated[str, Option(metavar="NAME", help="A preset or a config file.")] = "tcfc_formal",
-    assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+    assignments: Assignments = None,
     pair_tokens: Annotated[
         int | None,
         Option(min=2, help="In an average pair. By default three quarters of data.max_tokens, and the template's."),
     ] = None,
     hlo: Annotated[Path | None, Option(metavar="DIR", help="Write each program's scheduled text here.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Say whether a run fits a GPU, with which micro-batch, and what bounds it. Needs no GPU, corpora or weights."""
     if card not in CARDS:

@@ -10,7 +10,8 @@ from data_pipeline.errors import UserError
 from data_pipeline.prepare import prepare
 from data_pipeline.storage import write_text
 from experiments.sfusion.training import Baseline
-from mpdl_jax.cli.app import run_script
+from mpdl_jax import load_config
+from mpdl_jax.entry_point import run_script
 from mpdl_jax.evaluation.evaluate import Evaluated, answer, cases, describe, write_results
 from mpdl_jax.evaluation.metrics.build import scorer_for, scores_with_own_tokens
 from mpdl_jax.models.pretrained import load_base_model
@@ -18,7 +19,7 @@ from mpdl_jax.runs.folder import data_folder
 from mpdl_jax.runs.lock import claimed
 from mpdl_jax.runs.results import has_results
 from mpdl_jax.runtime import process
-from mpdl_jax.settings.loading import CONFIG, load_config, to_yaml
+from mpdl_jax.settings.loading import CONFIG, to_yaml
 
 CHECKSUMS = "sfusion.txt"
 

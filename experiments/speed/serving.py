@@ -22,7 +22,6 @@ from typer import Option
 from data_pipeline.corpora import locate
 from data_pipeline.errors import UserError
 from experiments.environment import child_environment
-from mpdl_jax.cli.app import run_script
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.terminal import err, out, warn
 
@@ -146,7 +145,3 @@ def _started(command: list[object]) -> Iterator[Server]:
             yield Server(client, models[-1]["id"], process.pid)
         finally:
             process.terminate()
-
-
-def main() -> None:
-    run_script(time_serving, "time_serving.py")

@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from data_pipeline.errors import UserError
-from mpdl_jax.cli.scoring import DataDir, Json
-from mpdl_jax.cli.systems import UNNAMED, Prefix, Test, name_systems, read_systems
-from mpdl_jax.cli.train_options import StyleNames
-from mpdl_jax.cli.use import Run, Seed, Style, open_generator
+from mpdl_jax.api.configs import settings_of
+from mpdl_jax.cli.options import DataDir, Json, Prefix, Run, Seed, Style, StyleNames, Test
+from mpdl_jax.cli.use import open_generator
+from mpdl_jax.entry_point import split_files
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import with_overrides
@@ -31,9 +31,11 @@ def rating_sheet(
     seed: Seed = 0,
 ) -> None:
     """Write a blind, shuffled sheet on which people rate several systems."""
+    from mpdl_jax.evaluation.comparison.contenders import UNNAMED, named_systems, read_systems
     from mpdl_jax.evaluation.human.rating_sheet import About, Scale, key_path, write_rating_sheet
 
-    chosen, found = Scale.parse(scale), read_systems(name_systems(systems), test, styles, style, data_dir)
+    typed = settings_of(None, test=split_files(test), styles=styles, data_dir=data_dir)
+    chosen, found = Scale.parse(scale), read_systems(named_systems(systems), typed, style)
     index = with_overrides(Config(), {"data.styles": found.styles}).style_index(style)
     if found.styles == UNNAMED:
         warn("The sheet cannot tell raters which style is meant. Name the styles, as in --styles informal formal.")
@@ -82,7 +84,7 @@ def context_sheet(
     """Start a test set: six guessed contexts for each held-out reply, for people to rewrite."""
     from mpdl_jax.evaluation.human.context_sheet import write_context_sheet
 
-    folder = RunFolder.open(run, {"machine.data_dir": data_dir} if data_dir else {})
+    folder = RunFolder.open(run, settings_of(None, data_dir=data_dir))
     held_out = folder.data().validation
     s0, s1 = (side.texts(replies) for side in (held_out.transfer_s0, held_out.transfer_s1))
     pairs = list(zip(s0, s1, strict=True)) or [("", text) for text in held_out.style_text.texts(replies)]

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+import mpdl_jax
 from data_pipeline.errors import UserError
-from data_pipeline.storage import local_path
+from mpdl_jax.cli.options import Run, Seed, Step, Style
 from mpdl_jax.cli.streams import print_each, read_lines, typed_lines
+from mpdl_jax.entry_point import start_devices
 from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Decoding
@@ -18,8 +20,6 @@ from mpdl_jax.terminal import err, out, printable, printable_lines, warn
 if TYPE_CHECKING:
     from mpdl_jax.inference.generator import Generator
 
-Run = Annotated[Path, Argument(help="A run folder.")]
-Style = Annotated[str, Option(metavar="NAME", help="One of the run's style names, or s0 or s1.")]
 Input = Annotated[Path | None, Option("--input", metavar="FILE", help="One text a line; by default standard input.")]
 Greedy = Annotated[bool, Option("--greedy", help="The plain argmax, with no blocking, minimum length or reranking.")]
 TopK = Annotated[int | None, Option(min=1, help="Sample among the K likeliest tokens.")]
@@ -31,9 +31,7 @@ Rerank = Annotated[int | None, Option(min=1, help="Sample N replies and keep the
 MaxTokens = Annotated[
     int | None, Option(min=1, metavar="N", help="Stop a text that the model has not ended by then; by default 512.")
 ]
-StepOption = Annotated[str | None, Option(metavar="N|best", help="A kept checkpoint; by default the newest.")]
 Persona = Annotated[str | None, Option(metavar="TEXT", help="On a chat base: a line that says who replies.")]
-Seed = Annotated[int, Option(min=0, help="Of sampling.")]
 
 
 def generate(
@@ -49,7 +47,7 @@ def generate(
     rerank: Rerank = None,
     max_tokens: MaxTokens = None,
     seed: Seed = 0,
-    step: StepOption = None,
+    step: Step = None,
     persona: Persona = None,
 ) -> None:
     """Reply to each line."""
@@ -73,7 +71,7 @@ def rewrite(
     strength: Strength = None,
     max_tokens: MaxTokens = None,
     seed: Seed = 0,
-    step: StepOption = None,
+    step: Step = None,
 ) -> None:
     """Say each line in a style, a sentence at a time."""
     folder = RunFolder.open(run)
@@ -91,7 +89,7 @@ def chat(
     rerank: Rerank = None,
     max_tokens: MaxTokens = None,
     seed: Seed = 0,
-    step: StepOption = None,
+    step: Step = None,
     persona: Persona = None,
 ) -> None:
     """Chat in the terminal, switching styles as you go."""
@@ -141,18 +139,16 @@ def serve(
     host: Annotated[str, Option(help="An address that others can reach needs a key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 7860,
     api_key: Annotated[
-        str | None, Option(envvar="MPDL_API_KEY", metavar="KEY", help="Every request must then bring it.")
+        str | None, Option(metavar="KEY", help="Every request must then bring it; by default MPDL_API_KEY.")
     ] = None,
     context: Annotated[
         int, Option(min=128, max=32768, help="Tokens of all running requests together. More is slower.")
     ] = 1024,
-    step: StepOption = None,
+    step: Step = None,
 ) -> None:
     """Serve a chat page, and an API that OpenAI's clients can use."""
-    folders = [RunFolder.open(run) for run in runs]
-    from mpdl_jax.serving.server import serve as listen
-
-    listen(folders, host, port, api_key, step, context)
+    start_devices()
+    mpdl_jax.serve(runs, host=host, port=port, api_key=api_key, context=context, step=step)
 
 
 def export(
@@ -161,7 +157,7 @@ def export(
     style: Style = "s1",
     rewrites: Annotated[bool, Option("--rewrite", help="The mapping that rewrites, not the one that replies.")] = False,
     strength: Strength = None,
-    step: StepOption = None,
+    step: Step = None,
     persona: Persona = None,
     kind: Annotated[
         Literal["transformers", "gguf"] | None,
@@ -170,33 +166,16 @@ def export(
     bits: Annotated[int | None, Option(metavar="16|8", help="Of a GGUF file's weights; by default 16.")] = None,
 ) -> None:
     """Write one style as a plain model, for transformers, llama.cpp or Ollama."""
-    folder = local_path(folder, "PATH")
-    kind = kind or ("gguf" if folder.suffix.lower() == ".gguf" else "transformers")
-    if bits is not None and (kind != "gguf" or bits not in (16, 8)):
-        raise UserError("--bits takes 16 or 8, and goes with --format gguf.")
-    from mpdl_jax.inference.export.folder import export_folder
-    from mpdl_jax.inference.export.gguf_file import export_gguf
-    from mpdl_jax.method.mappings import BACKWARD, FORWARD, REPLY, REWRITE, Mapping
-
-    opened = RunFolder.open(run).with_persona(persona)
-    index = opened.config.style_index(style)
-    mix = index * generation_with(opened.config, strength=strength).strength
-    mapping = Mapping(BACKWARD if rewrites and not index else FORWARD, REWRITE if rewrites else REPLY, mix)
-    if kind == "gguf":
-        _, *beside = export_gguf(opened, folder, mapping, step, bits or 16)
-        err.print(printable(f"Beside it are {' and '.join(path.name for path in beside)}."))
-    else:
-        export_folder(opened, folder, mapping, step)
-    out.print(printable(str(folder)))
+    how = {"format": kind, "bits": bits, "rewrite": rewrites, "strength": strength, "step": step, "persona": persona}
+    out.print(printable(str(mpdl_jax.export(run, folder, style=style, **how))))  # type: ignore[arg-type]
 
 
 def open_generator(run: RunFolder, step: str | None = None) -> Generator:
-    from mpdl_jax.inference.generator import Generator
+    from mpdl_jax.inference.prompted import generator_for
     from mpdl_jax.inference.weights import Weights
-    from mpdl_jax.runtime import process
 
-    process.start()
-    return Generator(Weights(run, step=step))
+    start_devices()
+    return generator_for(Weights(run, step=step))
 
 
 def _decoding(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mpdl_jax.decoding.text import Text
@@ -49,23 +50,31 @@ class TokenLoop(NamedTuple):
         return Text(kept, jnp.minimum(lengths, self.max_tokens) * whole, (lengths <= self.max_tokens) & whole)
 
 
-def are_finite(logits: Logits) -> Bool[Array, " rows"]:
-    """The padding's -inf is allowed. A vectorised maximum can lose a NaN, and a comparison cannot."""
+def are_finite(logits: Logits | np.ndarray) -> Any:
+    """For each row. The padding's -inf is allowed. A vectorised maximum can lose a NaN, and a comparison cannot."""
     return (logits < jnp.inf).all(1)
 
 
 def forbidden(
-    tokens: Int[Array, "rows steps"], step: Int[Array, ""], settings: Decoding, ends: tuple[int, ...]
+    tokens: Int[Array, "rows steps"], step: Int[Array, ""], settings: Decoding, ends: tuple[int, ...], xp: Any = jnp
 ) -> Int[Array, "rows places"]:
-    """An early end, and every token that would repeat an n-gram of the first `step` tokens. The rest is NO_TOKEN."""
-    banned = [jnp.tile(jnp.where(step < settings.min_tokens, jnp.array(ends), NO_TOKEN), (len(tokens), 1))]
+    """Returns an early end, and every token that would repeat an n-gram of the first `step`. The rest is NO_TOKEN.
+
+    The server applies the same rule on the host, with numpy as `xp`.
+    """
+    banned = [xp.tile(xp.where(step < settings.min_tokens, xp.array(ends), NO_TOKEN), (len(tokens), 1))]
     if size := settings.no_repeat_ngram:
-        places = jnp.arange(tokens.shape[1])
-        repeats = jnp.broadcast_to((places >= size - 1) & (places < step), tokens.shape)
+        places = xp.arange(tokens.shape[1])
+        repeats = xp.broadcast_to((places >= size - 1) & (places < step), tokens.shape)
         for back in range(1, min(size, tokens.shape[1])):
-            repeats &= jnp.roll(tokens, back, 1) == tokens[:, step - back, None]
-        banned.append(jnp.where(repeats, tokens, NO_TOKEN))
-    return jnp.concatenate(banned, 1)
+            repeats = repeats & (xp.roll(tokens, back, 1) == tokens[:, step - back, None])
+        banned.append(xp.where(repeats, tokens, NO_TOKEN))
+    return xp.concatenate(banned, 1)
+
+
+def in_nucleus(shares: Float[Array, "*rows choices"], top_p: float) -> Bool[Array, "*rows choices"]:
+    """Says which choices top-p sampling keeps. The likeliest must come first."""
+    return shares.cumsum(-1) - shares < top_p
 
 
 def has_said_enough(

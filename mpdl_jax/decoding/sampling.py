@@ -18,6 +18,7 @@ from mpdl_jax.decoding.loop import (
     forbid,
     forbidden,
     has_said_enough,
+    in_nucleus,
 )
 from mpdl_jax.decoding.top_k import top_k
 from mpdl_jax.settings.config import Decoding
@@ -101,8 +102,7 @@ def _draw(logits: Float[Array, "rows choices"], keys: Keys, settings: Decoding) 
     """Under top-p, the likeliest choice must come first."""
     logits /= settings.temperature
     if settings.top_p < 1:
-        shares = jax.nn.softmax(logits)
-        logits = jnp.where(shares.cumsum(1) - shares < settings.top_p, logits, -jnp.inf)
+        logits = jnp.where(in_nucleus(jax.nn.softmax(logits), settings.top_p), logits, -jnp.inf)
     return jax.vmap(jax.random.categorical)(keys, logits)
 
 

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,7 +38,7 @@ class Evaluated:
 def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
     run, config = generator.weights.run, generator.weights.run.config
     scorer = scorer_for_run(run, data)
-    generator, settings = as_scored(generator)
+    settings = as_scored(generator)
     cut = {}
 
     def reply(contexts: Sequence[str], style: int) -> list[str]:
@@ -48,7 +48,7 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
 
     rows = answer(cases(data, config), reply)
     scores: Scores = scorer.scores(rows) | {"cut_replies": cut}
-    trained = not config.generation.prompted  # The rest scores the towers, which a prompted base does not use.
+    trained = generator.is_trained  # The rest scores the towers, which a prompted base does not use.
     for style in STYLES if trained else ():
         if not (style and config.method.dual == "none") and (perplexity := _perplexity(generator, rows, style)):
             scores.setdefault("reference_perplexity", {})[f"s{style}"] = perplexity
@@ -63,13 +63,13 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
     return Evaluated(scores, rows)
 
 
-def as_scored(generator: Generator) -> tuple[Generator, Generation]:
-    """As users get it, unless the run is scored at the protocol's length."""
+def as_scored(generator: Generator) -> Generation:
+    """Returns the settings that users get. For a run that is scored by the protocol, it applies that instead."""
     config = generator.weights.run.config
-    if config.evaluation.max_tokens is None:
-        return generator, config.generation
-    settings = config.generation.model_copy(update={"max_tokens": config.evaluation.max_tokens})
-    return replace(generator, by_sentence=False), settings
+    generator.by_sentence = config.evaluation.max_tokens is None
+    return config.generation.model_copy(
+        update={"max_tokens": config.evaluation.max_tokens or config.generation.max_tokens}
+    )
 
 
 def write_results(run: Path, config: Config, evaluated: Evaluated) -> Evaluated:
@@ -130,7 +130,7 @@ def _perplexity(generator: Generator, rows: list[Row], style: int) -> float | No
 
 
 def rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData, styles: Sequence[int]) -> Scores:
-    run, scores, (generator, settings) = generator.weights.run, {}, as_scored(generator)
+    run, scores, settings = generator.weights.run, {}, as_scored(generator)
     held_out = [side.texts() for side in (data.validation.transfer_s0, data.validation.transfer_s1)]
     for style in styles:
         tested = run.config.evaluation.split == "test" and data.rewrite_test[style]

@@ -1,6 +1,6 @@
 """Sources of any length -> the model's texts, in batches of a few shapes. No row's text depends on another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -11,12 +11,14 @@ from jaxtyping import Bool, Int, UInt32
 
 from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokens
-from mpdl_jax.decoding.decoder import Decoder, Pass
+from mpdl_jax.decoding.decoder import Decoder, Pass, row_keys
 from mpdl_jax.decoding.text import as_sentences
 from mpdl_jax.inference.soft_limit import soft_end
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import Mapping
+from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.incremental import Decodable
+from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.flat import flatten_modules
 from mpdl_jax.settings.config import Decoding
 
@@ -40,11 +42,8 @@ def batch_rows(usual: int, slots: int, beams: int) -> int:
 @dataclass(frozen=True)
 class BatchDecoder:
     weights: Weights
-    prompted: Template | None = None  # If given, the untrained base decodes, under this template.
-
-    @cached_property
-    def template(self) -> Template:
-        return self.prompted or self.weights.run.tokenizer.template
+    template: Template
+    tower_and_base: Callable[[Mapping], tuple[Tower, Backbone | None]]  # Those that run a mapping.
 
     @cached_property
     def room(self) -> int:
@@ -61,10 +60,17 @@ class BatchDecoder:
         mapping: Mapping,
         sources: Sequence[Tokens],
         settings: Decoding,
-        keys: UInt32[np.ndarray, "rows 2"],
         max_tokens: int,
+        seed: int,
+        numbers: Int[np.ndarray, " rows"],
+        parts: Int[np.ndarray, " rows"] | int = 0,
     ) -> Decoded:
-        """Most texts are short, and a long cache slows every token. So only those that need more room get it."""
+        """A source's random draws depend on its text's number, and on which part of that text it is.
+
+        Most texts are short, and a long KV cache slows every token. So only those that need more room get it.
+        """
+        keys = row_keys(seed, f"generate {mapping.tower} {mapping.operation}", 0, len(sources))
+        keys[:, 0], keys[:, 1] = keys[:, 0] + np.asarray(parts, np.uint32), numbers
         decoded = Decoded(list(sources), np.zeros(len(sources), bool))
         limits = np.array([min(max_tokens, self.room - len(source)) for source in sources], int)
         widths = np.array([self._width(len(source)) for source in sources], int)
@@ -90,11 +96,7 @@ class BatchDecoder:
         steps: int,
     ) -> Decoded:
         weights, decoder = self.weights, Decoder(self.weights.devices, self.template, steps)
-        tower, base = flatten_modules(
-            (weights.untrained(self.prompted.prefix), None)
-            if self.prompted
-            else (weights.tower(mapping.tower), weights.base)
-        )
+        tower, base = flatten_modules(self.tower_and_base(mapping))
         rows, hard = next(size for size in BATCH_ROWS if size >= len(sources)), {"soft_max_tokens": 0}
         batch = decoder.put(sources, rows, width)
         asked = Pass(tower, mapping.tag, batch, np.resize(keys, (rows, 2)), settings.model_copy(update=hard))

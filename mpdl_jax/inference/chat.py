@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mpdl_jax.inference.context import fit_context
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.settings.config import Generation
 from mpdl_jax.terminal import warn
@@ -13,10 +14,10 @@ def remembered(generator: Generator, earlier: Sequence[str], message: str) -> li
     """The turns that the model gets to read, of which `message` is the last. It says what it has to leave out."""
     if not generator.tokenizer.template.between_turns:  # Without a chat template, it has only ever seen one turn.
         return [message]
-    ((_, dropped),) = generator.within_window([[*earlier, message]])
-    if dropped:
-        warn(f"The chat has outgrown {generator.window} tokens, so its {dropped} oldest turns are forgotten.")
-    return [*earlier[dropped:], message]
+    context = fit_context(generator.tokenizer, [*earlier, message], generator.window)
+    for note in context.notes:
+        warn(note)
+    return list(context.turns)
 
 
 def never_silent(settings: Generation) -> Generation:

@@ -1,8 +1,6 @@
 """Texts in, texts out. A text's result depends on the seed and its number alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +8,10 @@ from jaxtyping import Bool, Int
 
 from data_pipeline.errors import UserError
 from data_pipeline.sentences import split_sentences, split_to_fit, unframed
-from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokenizer, Tokens
-from mpdl_jax.decoding.decoder import row_keys
-from mpdl_jax.inference.batches import BatchDecoder, Decoded
+from mpdl_jax.inference.batches import BatchDecoder
+from mpdl_jax.inference.context import fit_context
 from mpdl_jax.inference.probe import Probe
-from mpdl_jax.inference.prompted import prompted_template
 from mpdl_jax.inference.rerank import best_candidates
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import FORWARD, REPLY, REWRITE, S_TO_X, S_TO_Y, X_TO_Y, Mapping
@@ -46,15 +42,13 @@ def at_limit(settings: Generation) -> str:
     )
 
 
-@dataclass(frozen=True)
 class Generator:
-    weights: Weights
-    prompted: Template | None = None  # If given, the untrained base decodes, under this template.
-    by_sentence: bool = True  # The paper's protocol rewrites each test text in one piece.
+    is_trained = True  # Whether its replies come from the run's towers.
 
-    @cached_property
-    def batches(self) -> BatchDecoder:
-        return BatchDecoder(self.weights, self.prompted)
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.batches = BatchDecoder(weights, self.tokenizer.template, lambda m: (weights.tower(m.tower), weights.base))
+        self.by_sentence = True  # The paper's protocol rewrites each test text in one piece.
 
     @property
     def window(self) -> int:
@@ -69,15 +63,12 @@ class Generator:
     ) -> Generated:
         if not contexts:
             return Generated([], np.ones(0, bool))
-        if settings.prompted and not self.prompted:
-            template = prompted_template(self.weights.run, (settings.prompt_s0, settings.prompt_s1)[style])
-            return replace(self, prompted=template).reply(contexts, style, settings, seed, first_row)
-        each, strength, most = settings.rerank, style * settings.strength, settings.max_tokens
-        sources = [source for source in self.encode(contexts, first_row) for _ in range(each)]
+        each, strength, batches = settings.rerank, style * settings.strength, self._replier(style, settings)
+        sources = [source for source in self.encode(contexts, first_row, batches.window) for _ in range(each)]
         rows = first_row * each + np.arange(len(sources))
-        is_pipeline = style and self.weights.run.config.method.dual == "none" and not self.prompted  # x → y → ỹ
+        is_pipeline = style and self.weights.run.config.method.dual == "none" and self.is_trained  # x → y → ỹ
         mapping = X_TO_Y if is_pipeline else Mapping(FORWARD, REPLY, strength)
-        replies, finished = self.decode(mapping, sources, settings.reply, most, seed, rows)
+        replies, finished = batches(mapping, sources, settings.reply, settings.max_tokens, seed, rows)
         texts = self.tokenizer.decode(replies)
         if is_pipeline:
             texts, whole = self._rewritten(Mapping(FORWARD, REWRITE, strength), texts, settings, seed, rows)
@@ -98,41 +89,23 @@ class Generator:
 
     def guess_contexts(self, replies: Sequence[str], settings: Decoding, seed: int) -> list[str]:
         generation, rows = self.weights.run.config.generation, np.arange(len(replies))
-        guessed, finished = self.decode(S_TO_X, self.encode(replies), settings, generation.max_tokens, seed, rows)
+        guessed, finished = self.batches(S_TO_X, self.encode(replies), settings, generation.max_tokens, seed, rows)
         return Generated(self.tokenizer.decode(guessed), finished).reported(generation)
 
-    def encode(self, texts: Sequence[str | Sequence[str]], first_row: int = 0) -> list[Tokens]:
-        """A text is one turn, or a conversation's."""
-        sources = []
-        for number, (source, dropped) in enumerate(self.within_window(texts), first_row + 1):
-            if dropped:
-                warn(f"Conversation {number} is over {self.window} tokens, so its {dropped} oldest turns are not read.")
-            if len(source) > self.window:
-                warn(f"Text {number} has {len(source)} tokens. The model reads only its last {self.window}.")
-            sources.append(source[-self.window :])
+    def encode(self, texts: Sequence[str | Sequence[str]], first_row: int = 0, window: int = 0) -> list[Tokens]:
+        """Each text is one turn, or a conversation's."""
+        sources, window = [], window or self.window
+        for number, text in enumerate(texts, first_row + 1):
+            context = fit_context(self.tokenizer, [text] if isinstance(text, str) else text, window)
+            for note in context.notes:
+                warn(f"Conversation {number}: {note}")
+            if len(context.source) > window:
+                warn(f"Text {number} has {len(context.source)} tokens. The model reads only its last {window}.")
+            sources.append(context.source[-window:])
         return sources
 
-    def within_window(self, texts: Sequence[str | Sequence[str]]) -> list[tuple[Tokens, int]]:
-        """Each as one source, with the number of its oldest turns that had to go."""
-        conversations = [[text] if isinstance(text, str) else text for text in texts]
-        encoded = iter(self.tokenizer.encode([turn.strip() for turns in conversations for turn in turns]))
-        return [self.tokenizer.join_latest([next(encoded) for _ in turns], self.window) for turns in conversations]
-
-    def decode(
-        self,
-        mapping: Mapping,
-        sources: Sequence[Tokens],
-        settings: Decoding,
-        max_tokens: int,
-        seed: int,
-        rows: Int[np.ndarray, " sources"],
-        parts: Int[np.ndarray, " sources"] | int = 0,
-    ) -> Decoded:
-        """A source's random draws depend on its row, and on which part of that row's text it is."""
-        keys = row_keys(seed, f"generate {mapping.tower} {mapping.operation}", 0, len(sources))
-        keys[:, 0] += np.asarray(parts, np.uint32)
-        keys[:, 1] = rows
-        return self.batches(mapping, sources, settings, keys, max_tokens)
+    def _replier(self, style: int, settings: Generation) -> BatchDecoder:
+        return self.batches
 
     def _rewritten(
         self,
@@ -152,7 +125,7 @@ class Generator:
             return Generated(results, finished)
         owners, places, _, words, _ = map(list, zip(*parts, strict=True))
         sources = self.encode(words)
-        tokens, whole = self.decode(
+        tokens, whole = self.batches(
             mapping, sources, settings.rewrite, settings.max_tokens, seed, rows[owners], np.array(places)
         )
         made = self.tokenizer.decode(tokens)

@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from scipy.special import expit
+
 from data_pipeline.errors import UserError
-from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.probe import Probe
+from mpdl_jax.inference.prompted import generator_for
 from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.runs.folder import RunFolder
@@ -15,11 +18,11 @@ NEEDS_A_LIST = 'Give a list of strings, such as ["How are you?"].'
 
 
 class Model:
-    """Settings that are left out take the run's values. A blank text gives an empty one."""
+    """A trained run. A setting that is left out comes from its `config`. A blank text gives an empty one."""
 
     def __init__(self, run: RunFolder, step: int | str | None = None) -> None:
         self.config: Config = run.config
-        self._generator = Generator(Weights(run, step=step))
+        self._generator = generator_for(Weights(run, step=step))
 
     def reply(
         self,
@@ -32,7 +35,17 @@ class Model:
         strength: float | None = None,
         max_tokens: int | None = None,
     ) -> list[str]:
-        """One reply for each context. On a chat base, a context may be a list of turns that ends with the user's."""
+        """Returns one reply for each context.
+
+        Args:
+            contexts: The messages. On a chat base, one may be a list of turns that starts and ends with the user's.
+            style: One of the run's style names, or "s0" or "s1".
+            seed: With a context's place in the list, it decides what is sampled.
+            decoding: How tokens are chosen. `Decoding()` is the plain argmax.
+            rerank: Sample so many replies, and keep the best.
+            strength: 0 is the everyday style and 1 the target style.
+            max_tokens: Stop a text that the model has not ended by then, with a warning.
+        """
         reply = decoding and decoding.model_dump()
         settings = self._settings(seed, reply=reply, rerank=rerank, strength=strength, max_tokens=max_tokens)
         made = self._generator.reply(_contexts(contexts), self.config.style_index(style), settings, seed)
@@ -48,10 +61,31 @@ class Model:
         strength: float | None = None,
         max_tokens: int | None = None,
     ) -> list[str]:
-        """Each text, said in `style` a sentence at a time. It keeps its lines and paragraphs."""
+        """Returns each text in another style. It is rewritten a sentence at a time, and keeps its paragraphs.
+
+        Args:
+            texts: What to rewrite.
+            style: The style to rewrite it into.
+            seed, decoding, strength, max_tokens: As for `reply`.
+        """
         rewrite = decoding and decoding.model_dump()
         settings = self._settings(seed, rewrite=rewrite, strength=strength, max_tokens=max_tokens)
         return self._generator.rewrite(_texts(texts), self.config.style_index(style), settings, seed).reported(settings)
+
+    def weigh(self, texts: Iterable[str], discriminator: str = "style") -> list[float]:
+        """Returns the weight, from 0 to 1, that each text would get as a pseudo sentence, as in the paper's Table 7.
+
+        Args:
+            texts: Any sentences.
+            discriminator: "style" is D_ỹ, which judges styled replies, and "context" is D_x, which judges contexts.
+        """
+        trained = {"multi_pass": ("style", "context"), "none": ("style",), "inverse": ()}[self.config.method.dual]
+        if discriminator not in trained:
+            raise UserError(
+                f"This run trained no discriminator {discriminator!r}. It has: {', '.join(trained) or 'none'}."
+            )
+        tokens = self._generator.tokenizer.encode([text.strip() for text in _texts(texts)])
+        return expit(Probe(self._generator.weights).logits(discriminator, tokens)).tolist() if tokens else []
 
     def _settings(self, seed: int, **given: Any) -> Generation:
         return generation_with(with_overrides(self.config, {"seed": seed}), **given)  # This checks the seed too.

@@ -1,4 +1,4 @@
-"""What the towers and D_ỹ make of given texts: likelihoods, states and style scores."""
+"""What the towers and the discriminators make of given texts: likelihoods, states and style scores."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -45,8 +45,8 @@ class Probe:
         )
         return sums / np.array([len(text) + 1 for text in texts])[:, None]
 
-    def style_logits(self, texts: Sequence[Tokens]) -> Float[np.ndarray, " texts"]:
-        network, parts = self.weights.discriminators["style"], []
+    def logits(self, discriminator: str, texts: Sequence[Tokens]) -> Float[np.ndarray, " texts"]:
+        network, parts = self.weights.discriminators[discriminator], []
         for start in range(0, len(texts), STYLE_ROWS):
             some = texts[start : start + STYLE_ROWS]
             text = as_text(some, STYLE_ROWS, _row_for(max(map(len, some))), self.weights.run.tokenizer.end_id)

@@ -1,14 +1,42 @@
-"""The baseline: a run's untrained base, given a system line and examples."""
+"""The prompted baseline: a run's untrained base, given a system line and examples."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from data_pipeline.chat_template import with_system_prompt
 from data_pipeline.errors import UserError
-from data_pipeline.template import LEAST_ROOM, Template
+from data_pipeline.packing import TAGS
+from data_pipeline.template import Template
+from mpdl_jax.inference.batches import BatchDecoder
+from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.weights import Weights
+from mpdl_jax.models.backbone import Backbone
+from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.settings.config import Config
+from mpdl_jax.runs.state import put_frozen
+from mpdl_jax.settings.config import Config, Generation
+
+
+class PromptedGenerator(Generator):
+    """It replies with the base. Its reranker and its rewriting are still the trained run's."""
+
+    is_trained = False
+
+    def _replier(self, style: int, settings: Generation) -> BatchDecoder:
+        weights = self.weights
+        template = prompted_template(weights.run, (settings.prompt_s0, settings.prompt_s1)[style])
+        tags = weights.devices.put(np.zeros((TAGS, weights.run.architecture.width), "f4"), weights.devices.replicated)
+        return BatchDecoder(weights, template, lambda _: (Tower(self._base, tags, None, prefix=template.prefix), None))
+
+    @cached_property
+    def _base(self) -> Backbone | None:
+        return self.weights.base or put_frozen(self.weights.run.base().backbone(), self.weights.devices).base
+
+
+def generator_for(weights: Weights) -> Generator:
+    return (PromptedGenerator if weights.run.config.generation.prompted else Generator)(weights)
 
 
 def require_chat_base(template: Template, config: Config) -> None:
@@ -28,7 +56,6 @@ def prompted_template(run: RunFolder, prompt: Sequence[str]) -> Template:
     system_line, *examples = prompt
     template = with_system_prompt(run.path, template, system_line)
     before = run.tokenizer.join_turns([*run.tokenizer.encode(examples), np.empty(0, np.int32)])
-    prefix = (*template.prefix, *before.tolist())
-    if len(prefix) + len(template.suffix) + LEAST_ROOM > run.architecture.positions:
-        raise UserError("The prompt leaves no room for a message in the model's positions. Give fewer examples.")
-    return template.model_copy(update={"prefix": prefix})
+    template = template.model_copy(update={"prefix": (*template.prefix, *before.tolist())})
+    template.room_in(run.architecture.positions, "Give the prompt fewer examples")
+    return template

@@ -36,7 +36,7 @@ def best_candidates(
     usable = finished & np.array([bool(text.strip()) for text in texts])
     style = np.zeros(len(replies))
     if probe.weights.run.config.method.use_dy:  # A run that is to lack D_ỹ must lack it here too.
-        style = probe.style_logits(replies) * np.clip(2 * strength - 1, -1, 1)
+        style = probe.logits("style", replies) * np.clip(2 * strength - 1, -1, 1)
     scores = candidate_scores(relevance, style, copied, usable)
     return scores.reshape(-1, each).argmax(1) + np.arange(0, len(scores), each)
 

@@ -1,11 +1,10 @@
 """A run's settings with a caller's changes, alike for the commands and for Python."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from data_pipeline.errors import UserError
 from mpdl_jax.settings.config import Config, Decoding, Generation, samples
-from mpdl_jax.settings.loading import Flat, flatten, with_overrides
+from mpdl_jax.settings.loading import Flat, flatten, from_flat, with_overrides
 
 
 def generation_with(config: Config, **given: Any) -> Generation:
@@ -20,9 +19,8 @@ def generation_with(config: Config, **given: Any) -> Generation:
     return with_overrides(config, flatten({"generation": changes})).generation
 
 
-def scoring_changes(given: Mapping[str, Any]) -> Flat:
-    changes = flatten(given)
-    with_overrides(Config(), changes)
+def scoring_changes(changes: Flat) -> Flat:
+    from_flat(changes, draft=True)
     free = (
         "evaluation.",
         "generation.",

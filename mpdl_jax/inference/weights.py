@@ -4,21 +4,20 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import Array, Float
 
 from data_pipeline.errors import UserError
-from data_pipeline.packing import TAGS
 from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.layers import cast_linears
+from mpdl_jax.models.tensors import blank_backbone
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.best import choose_step
 from mpdl_jax.runs.checkpoints import WEIGHTS, Checkpoints
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.runs.state import Frozen, initial_weights, put_frozen
+from mpdl_jax.runtime.devices import Devices, layout
 from mpdl_jax.runtime.process import use_compilation_cache
 from mpdl_jax.settings.loading import CONFIG
-from mpdl_jax.training.state import Frozen, put_frozen, state_layout
 
 
 class NotFiniteError(UserError):
@@ -46,28 +45,20 @@ class Weights:
             self.base = beside.base if beside else put_frozen(run.base().backbone(), self.devices).base
         else:
             self._check_size()
-        self._layout = state_layout(run.config, run.architecture, run.tokenizer.template, self.devices)
+        blank = initial_weights(run.config, blank_backbone(run.architecture), run.tokenizer.template)
+        self._tower_layouts, self._discriminator_layouts = layout(blank, self.devices.replicated)
         self._towers: dict[int, Tower] = {}
 
     def tower(self, side: int) -> Tower:
         if side not in self._towers:
-            stored = self._restore(WEIGHTS[side], self._layout.towers[side])
+            stored = self._restore(WEIGHTS[side], self._tower_layouts[side])
             self._towers[side] = cast_linears(stored, self.devices.platform.compute_type)
         return self._towers[side]
-
-    def untrained(self, prefix: tuple[int, ...]) -> Tower:
-        """The base as a tower, which no tag changes."""
-        tags = self.devices.put(np.zeros((TAGS, self.run.architecture.width), np.float32), self.devices.replicated)
-        return Tower(self._untrained, tags, None, prefix=prefix)
-
-    @cached_property
-    def _untrained(self) -> Backbone | None:
-        return self.base or put_frozen(self.run.base().backbone(), self.devices).base
 
     @cached_property
     def discriminators(self) -> dict[str, Any]:
         """The paper's two."""
-        return self._restore("discriminators", self._layout.discriminators)
+        return self._restore("discriminators", self._discriminator_layouts)
 
     @cached_property
     def embeddings(self) -> Float[Array, "vocabulary width"]:
@@ -82,8 +73,8 @@ class Weights:
         )
         return NotFiniteError(f"At step {self.step}, {self.run.path} gives numbers that are not finite. {advice}")
 
-    def _restore(self, item: str, layout: Any) -> Any:
-        return self._checkpoints.restore(self.step, item, layout)
+    def _restore(self, item: str, shapes: Any) -> Any:
+        return self._checkpoints.restore(self.step, item, shapes)
 
     def _check_size(self) -> None:
         """A forged manifest must not make us allocate far more than the checkpoint holds."""

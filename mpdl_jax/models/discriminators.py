@@ -56,7 +56,6 @@ class Encoder(nnx.Module):
         def drawn(_: str, linear: Linear) -> Linear:
             return linear.with_weight(0.02 * rng.standard_normal(linear.weight[...].shape[::-1], np.float32).T)
 
-        rng.standard_normal(2 * WIDTH, np.float32)  # Skipped, so that a seed gives the weights of earlier releases.
         sizes = GPT2Architecture(n_embd=WIDTH, n_head=HEADS)
         self.blocks = nnx.data([with_linears(GPT2Block(sizes), drawn) for _ in range(layers)])
         self.norm = LayerNorm(WIDTH, sizes.norm_epsilon)

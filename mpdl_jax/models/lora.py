@@ -1,4 +1,4 @@
-"""Low-rank adapters whose ranks are gated by the mapping's tag: ΔW = up · diag(tag · tags) · down.
+"""LoRA adapters whose ranks are gated by the mapping's tag: ΔW = up · diag(tag · tags) · down.
 
 So the rows of one batch can run different mappings, and any one mapping merges exactly into the base's weights.
 """

@@ -2,14 +2,25 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from data_pipeline.storage import is_stray, replacing
+from data_pipeline.in_memory import RECORDS
+from data_pipeline.storage import is_stray, new_folder, replacing
 from mpdl_jax.runs.checkpoints import Checkpoints, Condition
-from mpdl_jax.runs.folder import FIXED_FILES, MANIFEST, METRICS, PSEUDO, RunFolder
+from mpdl_jax.runs.folder import (
+    FIXED_FILES,
+    MANIFEST,
+    METRICS,
+    PSEUDO,
+    RunFolder,
+    read_config,
+    read_json,
+    read_manifest,
+)
 from mpdl_jax.runs.lock import check_folder, claimed, exclusive, refuse_links, results_lock, without_locks
+from mpdl_jax.runs.migration import FORMAT
 from mpdl_jax.runs.results import EARLIER, PARTS, copy_results, has_results, keep_results, same_results
 from mpdl_jax.runs.sameness import as_resumed, experiment_differences, refuse
 from mpdl_jax.settings.config import Config
@@ -66,10 +77,33 @@ def _restore(backup: Path, folder: Path, config: Config) -> None:
     elif Checkpoints.of(backup).steps() and not folder.exists():
         as_resumed(RunFolder.open(backup), config, "--backup")
         err.print(printable(f"Copying the run back from {backup}."))
-        _copy_whole(backup, folder, f".{folder.name}.partial")
+        _copy_whole(backup, folder)
     else:
-        _require_own(backup, folder)
+        repair_settings(folder, backup)
+        _require_own(backup, folder, may_lack_steps=not Checkpoints.of(folder).steps() and _same_log(folder, backup))
         _repair(folder, backup)
+
+
+def _same_log(folder: Path, backup: Path) -> bool:
+    """Losses to the last digit show that two folders hold one run, where no weights are left to show it."""
+    own, copy = (path.read_bytes() if path.is_file() else b"" for path in (folder / METRICS, backup / METRICS))
+    return bool(copy) and own.startswith(copy)
+
+
+def repair_settings(folder: Path, backup: Path) -> None:
+    with suppress(UserError):
+        if read_json(folder / MANIFEST).get("format") in range(FORMAT + 1, 1000):  # A later release's is not damaged.
+            return
+    for name, read in ((MANIFEST, read_manifest), (CONFIG, lambda run: read_config(run / CONFIG))):
+        try:
+            read(folder)
+        except UserError:
+            if _shares_weights(folder, backup):
+                read(backup)
+                with suppress(FileNotFoundError):
+                    (folder / name).replace(folder / f"{name}.damaged")
+                warn(f"{folder / name} cannot be read, so the copy from {backup} takes its place.")
+                _copy_file(backup / name, folder / name)
 
 
 def _holds_a_run(backup: Path) -> bool:
@@ -81,7 +115,7 @@ def _shares_weights(folder: Path, backup: Path) -> bool:
     return any((found := own.fingerprint(step)) and found == copies.fingerprint(step) for step in copies.steps())
 
 
-def _require_own(backup: Path, folder: Path) -> None:
+def _require_own(backup: Path, folder: Path, may_lack_steps: bool = False) -> None:
     own, copies = Checkpoints.of(folder), Checkpoints.of(backup)
     try:
         copy = RunFolder.open(backup)
@@ -98,7 +132,7 @@ def _require_own(backup: Path, folder: Path) -> None:
         own.fingerprint(step) != copies.fingerprint(step) and own.condition(step) and copies.condition(step)
         for step in set(own.steps()) & set(copies.steps())
     )
-    if later or other or not (folder / CONFIG).is_file():
+    if (later and not may_lack_steps) or other or not (folder / CONFIG).is_file():
         raise UserError(f"{backup} holds another run than {folder}, or a later step. Move one of the two away.")
 
 
@@ -130,6 +164,8 @@ def _copy_files(run: RunFolder, backup: Path) -> None:
     backup.mkdir(parents=True, exist_ok=True)
     for path in sorted(run.path.glob("[!.]*"), key=lambda path: path.name != MANIFEST):
         if not path.is_file() or path.name in PARTS or is_stray(path.name):
+            continue
+        if path.name.endswith(RECORDS) and (backup / path.name).exists():
             continue
         if path.name in FIXED_FILES and (run.at(backup).is_intact(path.name) or not run.is_intact(path.name)):
             continue
@@ -167,7 +203,7 @@ def _copy_checkpoints(source: Checkpoints, target: Checkpoints) -> None:
 def _copy_results(folder: Path, backup: Path) -> None:
     for earlier in (folder / EARLIER).glob("[!.]*"):
         if earlier.is_dir() and not (backup / EARLIER / earlier.name).exists():
-            _copy_whole(earlier, backup / EARLIER / earlier.name, ".partial")
+            _copy_whole(earlier, backup / EARLIER / earlier.name)
     if not same_results(folder, backup):
         keep_results(backup)
     copy_results(folder, backup)
@@ -178,6 +214,6 @@ def _copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, scratch)
 
 
-def _copy_whole(source: Path, target: Path, scratch_name: str) -> None:
-    shutil.rmtree(target.with_name(scratch_name), ignore_errors=True)
-    shutil.copytree(source, target.with_name(scratch_name), ignore=without_locks).rename(target)
+def _copy_whole(source: Path, target: Path) -> None:
+    with new_folder(target) as scratch:
+        shutil.copytree(source, scratch, ignore=without_locks)

@@ -2,18 +2,17 @@
 
 from pathlib import Path
 
+from mpdl_jax.runs.folder import has_checkpoint, read_config
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, flatten, given_keys, read_config, with_overrides
+from mpdl_jax.settings.loading import CONFIG, flatten, given_keys, with_overrides
 
-KEPT = ("model.keep_base", "data.max_tokens", "data.private", "data.version", "evaluation.max_tokens")
+KEPT = ("model.keep_base", "data.styles", "data.max_tokens", "data.private", "data.version", "evaluation.max_tokens")
 
 
 def as_begun(config: Config, *folders: Path | None) -> Config:
     """With the values of the first of `folders` that holds a run with a checkpoint."""
-    for folder in filter(None, folders):
-        if (folder / CONFIG).is_file() and any(folder.glob("checkpoints/[0-9]*")):
-            return keeping(config, read_config(folder / CONFIG))
-    return config
+    begun = next((folder for folder in folders if folder and has_checkpoint(folder)), None)
+    return keeping(config, read_config(begun / CONFIG)) if begun else config
 
 
 def keeping(config: Config, stored: Config) -> Config:

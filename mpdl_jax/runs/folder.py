@@ -20,16 +20,16 @@ from data_pipeline.files import checksum
 from data_pipeline.prepare import find_sources, prepare
 from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import local_path, read_json
-from data_pipeline.template import LEAST_ROOM, Template
-from data_pipeline.tokenizer import END_OF_TEXT, Tokenizer, read_backend
+from data_pipeline.template import Template
+from data_pipeline.tokenizer import Tokenizer, read_backend
+from mpdl_jax.runs.migration import FORMAT, format_1_template, misreading_note, upgraded_settings
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, Flat, out_path, read_config, with_overrides
+from mpdl_jax.settings.loading import CONFIG, Flat, from_flat, out_path, read_settings, with_overrides
 
 if TYPE_CHECKING:  # They import JAX, which `mpdl --help` must not wait for.
     from mpdl_jax.models.architecture import Architecture
     from mpdl_jax.models.pretrained import BaseModel
 
-FORMAT = 3
 MANIFEST, EMBEDDINGS = "run.json", "embeddings.safetensors"
 FIXED_FILES = ("tokenizer.json", EMBEDDINGS)  # They are written once.
 METRICS, PSEUDO = "metrics.jsonl", "pseudo.jsonl"
@@ -57,7 +57,7 @@ class Manifest(pydantic.BaseModel):
     format: int = FORMAT
     first_format: int = 1  # The one that the run began in.
     architecture: dict[str, Any]  # As in transformers' config.json.
-    template: Template | None = None  # None is DialoGPT's, with <|endoftext|>.
+    template: Template | None = None
     base: tuple[str, str | None] | None = None  # Its name when the run began, and its revision on the hub.
     init_step: int | None = None  # Of model.init_from.
     algorithm: dict[str, str] | None = None  # A researcher's own, as far as it can be described.
@@ -124,9 +124,8 @@ class RunFolder:
                 "This run has generation.prompted, which brings its own system line. Put the persona there."
             )
         prompt = "\n".join(filter(None, (self.config.model.system_prompt, persona)))
-        template, most = with_system_prompt(self.path, self.tokenizer.template, prompt), self.architecture.positions
-        if len(template.prefix) + len(template.suffix) + LEAST_ROOM > most:
-            raise UserError(f"The persona leaves no room for a message in the model's {most} positions. Shorten it.")
+        template = with_system_prompt(self.path, self.tokenizer.template, prompt)
+        template.room_in(self.architecture.positions, "Shorten the persona")
         config = with_overrides(self.config, {"model.system_prompt": prompt})
         return replace(self, manifest=self.manifest.model_copy(update={"template": template}), config=config)
 
@@ -139,11 +138,7 @@ class RunFolder:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         backend = read_backend(self.path)
-        if (template := self.manifest.template) is None:
-            if (end_id := backend.token_to_id(END_OF_TEXT)) is None:
-                raise UserError(f"The tokenizer in {self.path} has no {END_OF_TEXT} token. Copy the run again.")
-            template = Template.plain(end_id)
-        tokenizer = Tokenizer(backend, template)
+        tokenizer = Tokenizer(backend, self.manifest.template or format_1_template(backend, self.path))
         if tokenizer.rows_needed > self.architecture.vocabulary_size:
             raise UserError(f"The tokenizer in {self.path} has more tokens than its model. Copy the run again.")
         self._require_intact("tokenizer.json")
@@ -207,13 +202,7 @@ class RunFolder:
 
     def reading_note(self, role: str) -> str:
         """For a corpus whose records have changed."""
-        if self.manifest.first_format == FORMAT or role == "base_model":
-            return ""
-        return (
-            " (if its file is unchanged, this release reads it differently than the one that began the run. The run "
-            "still replies and exports. Check the file with `mpdl data`, and go on from the run's weights with "
-            f"--init-from {self.path} and another --out)"
-        )
+        return "" if role == "base_model" else misreading_note(self.manifest.first_format, self.path)
 
     def last_logged_step(self) -> int:
         return max((int(row["step"]) for row in self.log(METRICS)), default=0)
@@ -233,17 +222,13 @@ class RunFolder:
                     yield row
 
 
-def format_1_config(folder: Path) -> Config | None:
-    """Of a run that began in format 1, when a variant still beat some typed settings."""
-    if (folder / MANIFEST).is_file() and (folder / CONFIG).is_file() and read_manifest(folder).first_format == 1:
-        return read_config(folder / CONFIG)
-    return None
+def has_checkpoint(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and any(folder.glob("checkpoints/[0-9]*"))
 
 
-def preset_as_begun(source: str | Path, *folders: Path | None) -> str | Path:
-    """The sample's preset has changed since format 1. A run of it in one of `folders` keeps the one it began with."""
-    stored = (format_1_config(folder) for folder in folders if folder and source == "sample")
-    return "_sample_1" if any(stored) else source
+def read_config(path: Path) -> Config:
+    """Reads a run's stored config, of any format."""
+    return from_flat(upgraded_settings(read_settings(path)), f"{path}: ")
 
 
 def read_manifest(folder: Path) -> Manifest:

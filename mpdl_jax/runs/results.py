@@ -14,15 +14,17 @@ from typing import Any, Self
 from data_pipeline.corpora import is_path
 from data_pipeline.errors import UserError
 from data_pipeline.files import checksum
+from data_pipeline.in_memory import kept_in
 from data_pipeline.prepare import cases_checksum, checksums_of_tests
 from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import read_json, replacing, set_aside, write_text
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import MANIFEST, data_folder, read_manifest
+from mpdl_jax.runs.folder import MANIFEST, data_folder, read_config, read_manifest
 from mpdl_jax.runs.lock import results_lock
+from mpdl_jax.runs.migration import outdated_reranking, upgraded_scoring
 from mpdl_jax.runs.sameness import SCORING, experiment_settings
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, Flat, flatten, read_config, with_overrides, with_relevance
+from mpdl_jax.settings.loading import CONFIG, Flat, flatten, with_overrides
 from mpdl_jax.terminal import err, printable
 
 PREDICTIONS, REPLIES, SCORES = "predictions.jsonl", "replies.jsonl", "scores.json"
@@ -102,15 +104,13 @@ class Result:
     @property
     def scoring_settings(self) -> Flat:
         """As `mpdl evaluate --set` would repeat them. Older scores lack newer keys, which had their defaults."""
-        test = {"data.test": self.scores["test"]} if "test" in self.scores else {}
+        test = {"data.test": [kept_in(self.run, name) for name in self.scores["test"]]} if "test" in self.scores else {}
         test |= {f"data.reading.test.{key}": value for key, value in self.scores.get("test_reading", {}).items()}
-        made = with_relevance(_scoring_settings(self.scores))
-        if "evaluation.max_tokens" not in made:
-            made["evaluation.max_tokens"] = read_config(self.run / CONFIG).data.max_tokens
+        made = upgraded_scoring(_scoring_settings(self.scores), lambda: read_config(self.run / CONFIG))
         return _scoring_settings(Config().model_dump(mode="json")) | made | test
 
     def differences(self, config: Config | None = None, data_dir: str | None = None) -> list[str]:
-        """The one rule. Results are current if this finds nothing between them and the finished run as it now is.
+        """Lists how the results differ from the finished run as it now is. They are current if nothing does.
 
         `config` is what is wanted, if not the run's stored settings.
         """
@@ -129,8 +129,7 @@ class Result:
             for key, value in made.items()
             if wanted.get(key, value) != value
         ]
-        if not config.method.use_dy and made["generation.rerank"] > 1 and "max_tokens" not in scores["evaluation"]:
-            found.append("a reranker that asked D_ỹ, which the run lacks")  # As it did before format 3.
+        found += outdated_reranking(scores, config)
         if scores.get("replies_checksum", now := replies_checksum(self.folder)) != now:
             found.append("replies that were edited after they were scored")
         return found + self._test_differences(config)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from data_pipeline.errors import UserError
+from data_pipeline.in_memory import kept_in
 from data_pipeline.spec import Reading, Readings
 from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.runs.begun import keeping
@@ -45,7 +46,9 @@ def differences(was: Flat, now: Flat) -> list[str]:
 
 def as_resumed(stored: RunFolder, config: Config, option: str = "--out") -> RunFolder:
     """The run under `config`, with its stored values where none was given. Refuses another experiment's settings."""
-    config = keeping(config, stored.config)
+    flat = flatten(config.model_dump())
+    copies = {key: [kept_in(stored.path, name) for name in flat[key]] for key in SOURCES}
+    config = keeping(with_overrides(config, copies), stored.config)
     done, given = max(Checkpoints.of(stored.path).steps(), default=0), given_keys(config)
     was, now = flatten(stored.config.model_dump()), flatten(config.model_dump())
     kept = {

@@ -78,7 +78,10 @@ class Saver:
 
     def _remove_unfinished(self) -> None:
         if jax.process_index() == 0:
-            for folder in (*self._folder.glob(UNFINISHED), self._folder / "partial"):  # The last is format 1's.
+            for folder in (
+                *self._folder.glob(UNFINISHED),
+                self._folder / "partial",
+            ):  # The last is of a copy that was cut off.
                 shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
@@ -103,10 +106,7 @@ def _blank_markers(folder: Path, inside: str) -> None:
 
 @cache
 def _ignore_late_writes() -> None:
-    """When one write fails, Orbax closes its event loop under the others, and has no setting to keep them quiet.
-
-    Without this, eight saves of 40 arrays to a full disk printed 172 tracebacks.
-    """
+    """When one write fails, Orbax closes its event loop under the others, and has no setting to keep them quiet."""
     report = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:

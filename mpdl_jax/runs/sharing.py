@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from data_pipeline.corpora import is_from_a_chat, is_path
+from data_pipeline.corpora import is_path
 from data_pipeline.readers.tfds import PREFIX as TFDS_PREFIX
 from mpdl_jax.runs.folder import RunFolder, data_folder
+from mpdl_jax.runs.migration import chat_and_style
 from mpdl_jax.settings.loading import SOURCES, Flat, flatten, with_overrides
 
 OWN_FILE = "own file"
@@ -21,13 +22,12 @@ def shareable(run: RunFolder) -> RunFolder:
     changes: Flat = {key: [shown_source(name) for name in flat[key]] for key in SOURCES}
     changes |= {key: "a local model" for key in _MODELS if _is_local(flat[key])}
     changes |= {"model.init_from": config.model.init_from and "another run", "machine.data_dir": None}
-    is_chat = run.manifest.chat
-    if is_chat or (is_chat is None and is_from_a_chat(config.data, data_folder(config))):
-        changes |= {"name": "character", "data.speaker": config.data.speaker and "one speaker"}
-        everyday, style = config.data.styles
-        # Before format 3, a chat gave the style its name.
-        if is_chat is None and (style == config.data.own_name or config.name.startswith(style)):
-            changes["data.styles"] = [everyday, "styled"]
+    is_chat, (everyday, style) = run.manifest.chat, config.data.styles
+    if is_chat is None:
+        is_chat, style = chat_and_style(config, data_folder(config))
+    if is_chat:
+        speaker = config.data.speaker and "one speaker"
+        changes |= {"name": "character", "data.speaker": speaker, "data.styles": [everyday, style]}
     return replace(run, config=with_overrides(config, changes))
 
 

@@ -1,6 +1,7 @@
 """A run as the server offers it: from a conversation to replies that grow."""
 
 import asyncio
+import math
 import secrets
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.packing import TAGS
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.inference.chat import answer
+from mpdl_jax.inference.context import fit_context
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.rerank import best_candidates
@@ -59,7 +61,7 @@ class Reply(NamedTuple):
 
 
 class Character:
-    """Without a scheduler, it decodes as `mpdl chat` does: whole replies, one at a time, with the run's own settings."""
+    """Without a scheduler, it gives whole replies one at a time, with the run's own settings, as `mpdl chat` does."""
 
     def __init__(
         self, name: str, generator: Generator, scheduler: Scheduler | None, place: tuple[int, int] = (0, 1)
@@ -97,23 +99,20 @@ class Character:
         if len(turns) > 1 and not template.between_turns:
             notes.append("This model reads only the last message.")
             turns = turns[-1:]
-        encoded, around = tokenizer.encode([turn.strip() for turn in turns]), len(prefix) + len(template.suffix)
-        most = self.run.architecture.positions
+        around, most = len(prefix) + len(template.suffix), self.run.architecture.positions
         if self.scheduler:
             most = min(self.scheduler.forward.slots, most)
         else:
             reserved = max(reserved, self.generator.batches.room - self.generator.window)
         budget = most - around - max(reserved, (most - around) // 4)
-        source, dropped = tokenizer.join_latest(encoded, budget) if forget else (tokenizer.join_turns(encoded), 0)
-        if (needed := len(source) + around + reserved) > most:
+        context = fit_context(tokenizer, turns, budget if forget else math.inf)
+        if (needed := len(context.source) + around + reserved) > most:
             raise TooLongError(
                 f"The messages and the longest reply need {needed} tokens, and there is room for {most}. "
                 "Send less, lower max_tokens, or start the server with a larger --context."
             )
-        if dropped:
-            notes.append(f"The chat has outgrown {most} tokens, so its {dropped} oldest turns are forgotten.")
-        ids = [*prefix, *source.tolist(), *template.suffix]
-        return Prompt(turns[dropped:], ids, encoded[-1], notes, most - len(ids))
+        ids = [*prefix, *context.source.tolist(), *template.suffix]
+        return Prompt(context.turns, ids, context.last, notes + context.notes, most - len(ids))
 
     async def replies(self, question: Question) -> AsyncGenerator[list[Reply], None]:
         """Every choice, as often as one has grown. Closing this stops the work."""

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from data_pipeline.packing import TAGS
-from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.prompted import generator_for
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import FORWARD
 from mpdl_jax.models.lora import concatenate_adapters
@@ -17,7 +17,7 @@ from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import silenced, warn
 
 
-def load_characters(runs: Sequence[RunFolder], step: str | None, context: int) -> list[Character]:
+def load_characters(runs: Sequence[RunFolder], step: int | str | None, context: int) -> list[Character]:
     """Each is named after its folder."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for number, run in enumerate(runs):
@@ -32,7 +32,7 @@ def load_characters(runs: Sequence[RunFolder], step: str | None, context: int) -
         if not scheduler:
             warn(f"{first.run.path} gives whole replies, one at a time, with its own decoding.")
         for place, (number, own) in enumerate(zip(numbers, weights, strict=True)):
-            characters[number] = Character(names[number], Generator(own), scheduler, (place, len(numbers)))
+            characters[number] = Character(names[number], generator_for(own), scheduler, (place, len(numbers)))
             with silenced():
                 characters[number].warm_up()
     return [characters[number] for number in range(len(runs))]

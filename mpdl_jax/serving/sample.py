@@ -1,4 +1,4 @@
-"""One reply as it grows. It follows decoding/sampling.py's rules on the host, where each request has its own."""
+"""One reply as it grows. It applies the rules of `decoding` on the host, where each request has its own settings."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from data_pipeline.tokenizer import Tokenizer
+from mpdl_jax.decoding.loop import NO_TOKEN, are_finite, forbidden, in_nucleus
 from mpdl_jax.inference.soft_limit import soft_end
 from mpdl_jax.settings.config import Decoding
 
@@ -46,10 +47,11 @@ class Sample:
         self.notify()
 
     def accept(self, logits: Float[np.ndarray, " vocabulary"]) -> None:
-        if not (logits < np.inf).all():
+        if not are_finite(logits[None]):
             raise FloatingPointError
         ends, decoding = self.tokenizer.template.ends, self.decoding
-        token, ending = _choose(logits, self._forbidden(ends), decoding, self.rng), None
+        banned = forbidden(np.array([[*self.tokens, 0]]), len(self.tokens), decoding, ends, np)  # type: ignore[arg-type]
+        token, ending = _choose(logits, banned[banned != NO_TOKEN].tolist(), decoding, self.rng), None
         if token not in ends:
             self.tokens.append(token)
         if (end := soft_end(self.tokens, decoding, self.tokenizer)) is not None:
@@ -65,14 +67,6 @@ class Sample:
         self.ending = ending  # type: ignore[assignment]
         self.notify()
 
-    def _forbidden(self, ends: Sequence[int]) -> list[int]:
-        tokens, before = self.tokens, self.decoding.no_repeat_ngram - 1
-        last = tokens[len(tokens) - before :]
-        repeats = (
-            [tokens[n] for n in range(before, len(tokens)) if tokens[n - before : n] == last] if before >= 0 else []
-        )
-        return [*repeats, *(ends if len(tokens) < self.decoding.min_tokens else ())]
-
     def _certain(self, text: str) -> str:
         """Without half a character, or what may become a stop sequence."""
         text = text.rstrip("\ufffd")
@@ -81,10 +75,10 @@ class Sample:
 
 
 def _choose(
-    logits: Float[np.ndarray, " vocabulary"], forbidden: list[int], decoding: Decoding, rng: np.random.Generator
+    logits: Float[np.ndarray, " vocabulary"], banned: list[int], decoding: Decoding, rng: np.random.Generator
 ) -> int:
     logits = logits.copy()
-    logits[forbidden] = -np.inf
+    logits[banned] = -np.inf
     if decoding.top_k == 1:
         return int(logits.argmax())
     count = min(decoding.top_k or len(logits), len(logits))
@@ -92,5 +86,5 @@ def _choose(
     best = best[np.argsort(-logits[best])]
     shares = np.exp((logits[best] - logits[best[0]]).astype(np.float64) / decoding.temperature)
     shares /= shares.sum()
-    shares *= shares.cumsum() - shares < decoding.top_p
+    shares *= in_nucleus(shares, decoding.top_p)
     return int(rng.choice(best, p=shares / shares.sum()))

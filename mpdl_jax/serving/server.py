@@ -3,12 +3,15 @@
 import ipaddress
 import os
 import socket
+import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Self
 
 from data_pipeline.errors import UserError
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.runtime import process
 from mpdl_jax.serving.character import Character
 from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.terminal import err, out, printable
@@ -29,18 +32,47 @@ from mpdl_jax.serving.page import build_page
 BACKLOG = 2048
 
 
-def serve(runs: Sequence[RunFolder], host: str, port: int, key: str | None, step: str | None, context: int) -> None:
-    with reserve(host, port, key) as listener:
-        process.start()
-        err.print("Loading and compiling. Later starts are quicker.")
-        characters = load_characters(runs, step, context)
-        server = server_for(characters, listener, key)
+@dataclass(frozen=True)
+class Server:
+    """It runs on a thread of its own, since a notebook's main thread has an event loop already."""
+
+    url: str
+    _uvicorn: uvicorn.Server
+    _thread: threading.Thread
+
+    @classmethod
+    def start(
+        cls, runs: Sequence[RunFolder], host: str, port: int, key: str | None, step: int | str | None, context: int
+    ) -> Self:
+        with ExitStack() as on_failure:
+            listener = on_failure.enter_context(reserve(host, port, key))
+            err.print("Loading and compiling. Later starts are quicker.")
+            characters = load_characters(runs, step, context)
+            server = cls.of(characters, listener, key)
+            on_failure.pop_all()
         names = [f"{one.name}:{style}" for one in characters for style in one.run.config.data.styles]
         err.print(printable(f"The page is at this address, and the API under /v1 has {', '.join(names)}."))
+        out.print(printable(server.url))
+        return server
+
+    @classmethod
+    def of(cls, characters: Sequence[Character], listener: socket.socket, key: str | None) -> Self:
+        server, (host, port, *_) = _uvicorn_for(characters, listener, key), listener.getsockname()
         with _naming_the_address(host, port):  # A server that started at the same time may have taken it.
             listener.listen(BACKLOG)
-        out.print(printable(f"http://{f'[{host}]' if ':' in host else host}:{port}"))
-        server.run([listener])
+        (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
+        return cls(f"http://{f'[{host}]' if ':' in host else host}:{port}", server, thread)
+
+    def wait(self) -> None:
+        """Serves until Ctrl-C."""
+        with suppress(KeyboardInterrupt):
+            while self._thread.is_alive():
+                time.sleep(0.2)
+        self.close()
+
+    def close(self) -> None:
+        self._uvicorn.should_exit = True
+        self._thread.join()
 
 
 def reserve(host: str, port: int, key: str | None) -> socket.socket:
@@ -65,7 +97,7 @@ def _naming_the_address(host: str, port: int) -> Iterator[None]:
         raise UserError(f"Cannot listen on {host}:{port} ({error}). Choose another --port or --host.") from error
 
 
-def server_for(characters: Sequence[Character], listener: socket.socket, key: str | None) -> uvicorn.Server:
+def _uvicorn_for(characters: Sequence[Character], listener: socket.socket, key: str | None) -> uvicorn.Server:
     app = FastAPI(openapi_url=None)
     app.mount("/v1", build_api(characters))
     theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])

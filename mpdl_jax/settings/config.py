@@ -1,6 +1,6 @@
 """Every setting of a run, typed and validated. docs/configuration.md explains each key."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     model_validator,
 )
 
@@ -33,8 +34,8 @@ class Decoding(Settings):
     no_repeat_ngram: NonNegativeInt = 0
 
     @model_validator(mode="after")
-    def _check_combinations(self) -> Self:
-        if self.soft_max_tokens and self.beams > 1:
+    def _check_combinations(self, info: ValidationInfo) -> Self:
+        if self.soft_max_tokens and self.beams > 1 and info.context != "draft":
             raise ValueError("Beam search has no soft limit. Set soft_max_tokens to 0, or beams to 1")
         return self
 
@@ -43,15 +44,20 @@ def samples(decoding: Decoding) -> bool:
     return decoding.top_k != 1 and decoding.beams == 1
 
 
+def _usual_dropout(model: dict[str, Any]) -> float:
+    """A frozen base cannot learn to live with dropout, and small adapters need none."""
+    return 0.0 if model.get("adapter_rank") else 0.1
+
+
 class ModelConfig(Settings):
     base: str = "microsoft/DialoGPT-small"  # A hub name or a folder.
     init_from: str | None = None  # A run whose weights this one starts from.
-    adapter_rank: Annotated[int, Field(ge=0, le=1024)] = 0  # 0 trains every weight of both towers.
+    adapter_rank: Annotated[int, Field(ge=0, le=1024)] = 0  # Of LoRA. 0 trains every weight of both towers.
     keep_base: bool = False  # The adapters are off for everyday replies, which stay the base's own.
     system_prompt: str | None = None  # None: whatever a chat base's template does without one.
     form: Literal["joint", "routed"] = "joint"
-    dropout: Fraction = 0.1
-    attention_dropout: Fraction = 0.1
+    dropout: Fraction = Field(default_factory=_usual_dropout)
+    attention_dropout: Fraction = Field(default_factory=_usual_dropout)
 
 
 class Method(Settings):
@@ -103,7 +109,7 @@ class Generation(Settings):
     rerank: Annotated[int, Field(ge=1, le=256)] = 1
     rerank_backward: bool = True  # Whether the reranker asks the backward tower, which doubles its time.
     strength: float = 1.0
-    prompted: bool = False  # The untrained base replies, under these prompts. It is the baseline, not the product.
+    prompted: bool = False  # The untrained base replies, under these prompts.
     prompt_s0: Prompt = ()
     prompt_s1: Prompt = ()
 
@@ -131,7 +137,7 @@ class Machine(Settings):
     use_amx: bool = False  # On a CPU that has it, for the products with a frozen base.
     micro_batch_tokens: PositiveInt | None = None  # For each device; None fits the device.
     rematerialize: bool = False
-    shard_state: bool = False
+    shard_state: bool = False  # As FSDP does.
     save_every: PositiveInt = 1000
     save_minutes: PositiveFloat = 30.0
     keep_checkpoints: PositiveInt = 2
@@ -151,7 +157,9 @@ class Config(Settings):
     machine: Machine = Machine()
 
     @model_validator(mode="after")
-    def _check_combinations(self) -> Self:
+    def _check_combinations(self, info: ValidationInfo) -> Self:
+        if info.context == "draft":
+            return self
         if self.method.transfer == "none" and self.method.dual != "inverse":
             raise ValueError("method.transfer=none leaves no way to the style but method.dual=inverse")
         if self.model.keep_base and not self.model.adapter_rank:
@@ -176,6 +184,8 @@ class Config(Settings):
 
     def style_index(self, name: str) -> int:
         names = {"s0": 0, "s1": 1, self.data.styles[0]: 0, self.data.styles[1]: 1}
+        if name not in names and name == self.data.own_name:  # A chat's style is not named after its speaker.
+            return 1
         if name not in names:
             raise UserError(f"This run has no style {name!r}. Choose one of: {', '.join(names)}.")
         return names[name]

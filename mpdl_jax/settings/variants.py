@@ -1,6 +1,5 @@
 """The paper's variants and baselines, each a few settings of the one training step."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from data_pipeline.errors import UserError
@@ -36,7 +35,3 @@ def variant_settings(name: str, config: Config) -> dict[str, Any]:
     if name not in known:
         raise UserError(f"There is no variant {name!r}. Choose from: {', '.join(known)}.")
     return known[name]
-
-
-def needs_routing(names: Iterable[str]) -> bool:
-    return any(variant_settings(name, Config()).get("model.form") == "routed" for name in names)

@@ -3,18 +3,25 @@
 from pathlib import Path
 
 import jax
+import numpy as np
+from safetensors.numpy import save
 
+from data_pipeline.corpora import sources_of
 from data_pipeline.errors import UserError
+from data_pipeline.files import checksum
+from data_pipeline.in_memory import RECORDS
+from data_pipeline.storage import replacing, write_text
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import RunFolder, notices
+from mpdl_jax.runs.folder import EMBEDDINGS, FIXED_FILES, FORMAT, MANIFEST, RunFolder, notices, read_config
 from mpdl_jax.runs.lock import require_space, results_lock
 from mpdl_jax.runs.results import has_results, keep_results
 from mpdl_jax.runs.sameness import differences, experiment_settings
+from mpdl_jax.runtime.process import release_freed_memory
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, flatten, read_config
+from mpdl_jax.settings.loading import CONFIG, flatten, to_yaml
 from mpdl_jax.settings.schedule import describe_schedule, is_too_short_to_keep_base
-from mpdl_jax.terminal import err, printable
-from mpdl_jax.training.initialization import Start, write_start
+from mpdl_jax.terminal import err, printable, warn
+from mpdl_jax.training.initialization import Start
 
 
 def require_nothing_to_lose(folder: Path, config: Config) -> None:
@@ -46,8 +53,31 @@ def open_folder(start: Start, checkpoints: Checkpoints) -> None:
         for difference in differences(was, now):
             err.print(printable(f"In {folder / CONFIG}, {difference}."))
     checkpoints.set_aside_after(start.step)
-    write_start(start)
+    _write_files(start)
     _announce(start)
+
+
+def _write_files(start: Start) -> None:
+    run = start.run
+    manifest = run.manifest.model_copy(update={"format": FORMAT})
+    if start.state is not None:  # The manifest comes first: it marks the folder as a run, in the format to be written.
+        write_text(run.path / MANIFEST, manifest.model_dump_json(indent=1))
+    if start.step == 0 and start.frozen:
+        start.tokenizer.save(run.path)
+        if start.frozen.base is None:
+            with replacing(run.path / EMBEDDINGS) as scratch:
+                scratch.write_bytes(save({"embeddings": np.asarray(start.frozen.embeddings.addressable_data(0))}))
+    if start.state is not None and (start.step == 0 or not manifest.files):
+        files = {name: checksum([run.path / name]) for name in FIXED_FILES if (run.path / name).is_file()}
+        write_text(run.path / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json(indent=1))
+    for path in (Path(name) for names in sources_of(run.config.data).values() for name in names):
+        if path.name.endswith(RECORDS) and not (run.path / path.name).exists():
+            write_text(run.path / path.name, path.read_text(encoding="utf-8"))
+    if not (run.path / CONFIG).is_file() or to_yaml(read_config(run.path / CONFIG)) != to_yaml(run.config):
+        write_text(run.path / CONFIG, to_yaml(run.config))
+    for warning in start.data.warnings:
+        warn(warning)
+    release_freed_memory()  # The host's copies of the base model are no longer needed.
 
 
 def _announce(start: Start) -> None:

@@ -1,22 +1,20 @@
 """From a config to a state on the devices: a new run from a base model or another run, or an old one resumed."""
 
 import os
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from safetensors.numpy import save
 
 from data_pipeline.corpora import is_path
 from data_pipeline.errors import UserError
-from data_pipeline.files import checksum
 from data_pipeline.prepare import find_sources, prepare
 from data_pipeline.prepared import PreparedData
 from data_pipeline.sizing import needed_tokens
 from data_pipeline.spec import MOST_TOKENS
-from data_pipeline.storage import local_path, replacing, write_text
+from data_pipeline.storage import local_path
 from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.method.paper import paper_algorithm
@@ -27,24 +25,21 @@ from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_
 from mpdl_jax.models.tensors import blank_backbone
 from mpdl_jax.runs.best import choose_step
 from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS, Checkpoints
-from mpdl_jax.runs.folder import EMBEDDINGS, FIXED_FILES, FORMAT, MANIFEST, Manifest, RunFolder, data_folder
-from mpdl_jax.runs.migration import restore_optimizer
+from mpdl_jax.runs.folder import (
+    FORMAT,
+    Manifest,
+    RunFolder,
+    data_folder,
+)
+from mpdl_jax.runs.migration import upgraded_optimizer
 from mpdl_jax.runs.sameness import LOCATIONS, as_resumed, require_same, require_same_model
+from mpdl_jax.runs.state import Frozen, put_frozen
 from mpdl_jax.runtime.devices import Devices
-from mpdl_jax.runtime.process import release_freed_memory
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, SOURCES, flatten, given_keys, read_config, to_yaml, with_overrides
+from mpdl_jax.settings.loading import SOURCES, flatten, given_keys, with_overrides
 from mpdl_jax.terminal import err, printable, warn
 from mpdl_jax.training.kernels import training_devices
-from mpdl_jax.training.state import (
-    Frozen,
-    TrainState,
-    checkpoint_items,
-    from_items,
-    initial_state,
-    put_frozen,
-    state_layout,
-)
+from mpdl_jax.training.state import TrainState, checkpoint_items, from_items, initial_state, state_layout
 
 LIBRARIES = ("mpdl-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
@@ -163,7 +158,8 @@ def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None
             f"Start from its weights with --init-from {stored.path} and another --out."
         )
     items = {item: checkpoints.restore(step, item, tree) for item, tree in layout.items() if item != OPTIMIZER}
-    items[OPTIMIZER] = restore_optimizer(checkpoints, step, layout[OPTIMIZER], config.method.freeze_steps)
+    restore, freeze = partial(checkpoints.restore, step, OPTIMIZER), config.method.freeze_steps
+    items[OPTIMIZER] = upgraded_optimizer(restore, checkpoints.format(step), layout[OPTIMIZER], freeze)
     return Start(run, algorithm, tokenizer, data, devices, from_items(items), _stored_frozen(run, devices), step)
 
 
@@ -181,11 +177,9 @@ def library_versions() -> dict[str, str]:
 
 def fitted(config: Config, architecture: Architecture, tokenizer: Tokenizer) -> Config:
     """With a data.max_tokens that holds the user's own text, unless one is given."""
-    template = tokenizer.template
-    require_fitting(config, architecture, template)
+    most = min((require_fitting(config, architecture, tokenizer.template) - 1) // 2, MOST_TOKENS)
     if "data.max_tokens" in given_keys(config):
         return config
-    most = min((architecture.positions - len(template.prefix + template.suffix) - 1) // 2, MOST_TOKENS)
     if (needed := needed_tokens(config.data, tokenizer, data_folder(config), most)) > config.data.max_tokens:
         err.print(f"To hold your text, data.max_tokens is {needed} and not {config.data.max_tokens}.")
     return with_overrides(config, {"data.max_tokens": needed})
@@ -195,10 +189,10 @@ def _has_a_chats_style(data: PreparedData) -> bool:
     return any(corpus.contacts is not None for corpus in data.statistics if corpus.role in ("style_text", "transfer"))
 
 
-def require_fitting(config: Config, architecture: Architecture, template: Template) -> None:
-    if 2 * config.data.max_tokens + len(template.prefix + template.suffix) + 1 > architecture.positions:
-        advice = "Lower data.max_tokens" + (", or shorten model.system_prompt" if config.model.system_prompt else "")
-        raise UserError(f"{config.model.base} has only {architecture.positions} positions. {advice}.")
+def require_fitting(config: Config, architecture: Architecture, template: Template) -> int:
+    """Returns the positions that the template leaves."""
+    advice = "Lower data.max_tokens" + (", or shorten model.system_prompt" if config.model.system_prompt else "")
+    room = template.room_in(architecture.positions, advice, 2 * config.data.max_tokens + 1)
     default = 0 if config.model.adapter_rank else Config().model.dropout
     if not architecture.drops_states and config.model.dropout not in (0, default):
         warn(f"model.dropout has no effect on a {architecture.model_type} model. It has only model.attention_dropout.")
@@ -207,27 +201,7 @@ def require_fitting(config: Config, architecture: Architecture, template: Templa
             f"{config.model.base} needs its template's tokens before a source, and the routed form has no place for "
             "them. Add --set model.form=joint."
         )
-
-
-def write_start(start: Start) -> None:
-    run = start.run
-    manifest = run.manifest.model_copy(update={"format": FORMAT})
-    if start.state is not None:  # The manifest comes first: it marks the folder as a run, in the format to be written.
-        write_text(run.path / MANIFEST, manifest.model_dump_json(indent=1))
-    if start.step == 0 and start.frozen:
-        start.tokenizer.save(run.path)
-        if start.frozen.base is None:
-            embeddings = np.asarray(start.frozen.embeddings.addressable_data(0))
-            with replacing(run.path / EMBEDDINGS) as scratch:
-                scratch.write_bytes(save({"embeddings": embeddings}))
-    if start.state is not None and (start.step == 0 or not manifest.files):
-        files = {name: checksum([run.path / name]) for name in FIXED_FILES if (run.path / name).is_file()}
-        write_text(run.path / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json(indent=1))
-    if not (run.path / CONFIG).is_file() or to_yaml(read_config(run.path / CONFIG)) != to_yaml(run.config):
-        write_text(run.path / CONFIG, to_yaml(run.config))
-    for warning in start.data.warnings:
-        warn(warning)
-    release_freed_memory()  # The host's copies of the base model.
+    return room
 
 
 def _put_initial_state(

@@ -18,6 +18,7 @@ from mpdl_jax.method.batch import Batch
 from mpdl_jax.method.mappings import BACKWARD, FORWARD, Towers
 from mpdl_jax.method.pieces import Algorithm, Chain, Losses, Made, Sides
 from mpdl_jax.models.incremental import Decodable
+from mpdl_jax.runs.state import Frozen
 from mpdl_jax.runtime.flat import flatten_modules, restore_modules
 from mpdl_jax.runtime.process import ScratchMemory
 from mpdl_jax.settings.config import Config
@@ -26,7 +27,7 @@ from mpdl_jax.training.discrimination import as_labelled
 from mpdl_jax.training.examples import as_examples, require_short
 from mpdl_jax.training.memory import Fitted
 from mpdl_jax.training.programs import Outcome, Programs, Schedule, Totals
-from mpdl_jax.training.state import Frozen, TrainState
+from mpdl_jax.training.state import TrainState
 
 
 class Packed(NamedTuple):

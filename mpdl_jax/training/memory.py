@@ -15,11 +15,12 @@ from data_pipeline.errors import UserError
 from data_pipeline.packing import Packer, row_length
 from data_pipeline.template import Template
 from mpdl_jax.decoding.decoder import Decoder
+from mpdl_jax.runs.state import Frozen
 from mpdl_jax.runtime.devices import layout
 from mpdl_jax.runtime.flat import flatten_modules
 from mpdl_jax.settings.config import Config
 from mpdl_jax.training.programs import Programs, Schedule
-from mpdl_jax.training.state import Frozen, TrainState
+from mpdl_jax.training.state import TrainState
 
 USABLE_SHARE = 0.85  # The rest is left to fragmentation.
 STACKING_MARGIN = 1.15  # Over the weights and caches, for logits and the like.

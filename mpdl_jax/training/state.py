@@ -7,22 +7,21 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import ArrayLike, Float, Int
 
 from data_pipeline.batches import randomness
 from data_pipeline.errors import UserError
 from data_pipeline.template import Template
-from mpdl_jax.method.mappings import X_TO_Y, Towers
+from mpdl_jax.method.mappings import Towers
 from mpdl_jax.method.pieces import PAPER_DISCRIMINATORS, Discriminator
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.discriminators import Classifier
-from mpdl_jax.models.layers import MixedLinear, with_linears
 from mpdl_jax.models.tensors import blank_backbone
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS
+from mpdl_jax.runs.state import Frozen, in_compute_type, initial_weights
 from mpdl_jax.runtime.devices import Devices, layout
-from mpdl_jax.runtime.platform import Platform
 from mpdl_jax.settings.config import Config
 
 INITIAL_LOSS_SCALE = 2.0**14
@@ -42,26 +41,11 @@ class TrainState(NamedTuple):
     optimizer: Optimizer
 
 
-class Frozen(NamedTuple):
-    """What training reads and never changes."""
-
-    base: Backbone | None  # Only under adapters.
-    own_embeddings: Float[Array, "vocabulary width"] | None  # The base model's, where its backbone is not kept.
-
-    @property
-    def embeddings(self) -> Any:
-        return self.own_embeddings if self.base is None else jax.tree.leaves(self.base.embedding)[0]
-
-
 def initial_state(
     config: Config, backbone: Backbone, template: Template, discriminators: Mapping[str, Discriminator] | None = None
 ) -> TrainState:
-    """Algorithm 1, line 1. On the host, where the towers share their memory and the zeros take none."""
-    model, width, rng = config.model, backbone.sizes.width, randomness(config.seed, "discriminators")
-    tower = Tower.new(backbone, model.adapter_rank, randomness(config.seed, "adapters"), model.form, template.prefix)
-    networks: dict[str, Any] = {
-        name: Classifier(config.method.discriminator, width, rng) for name in PAPER_DISCRIMINATORS
-    }
+    """It is made on the host, where the zeros take no memory."""
+    (towers, networks), width = initial_weights(config, backbone, template), backbone.sizes.width
     for name, own in (discriminators or {}).items():
         rng = randomness(config.seed, f"discriminator {name}")
         if own.network:
@@ -73,7 +57,6 @@ def initial_state(
         zeros = jax.tree.map(lambda array: np.broadcast_to(np.float32(0), array.shape), parameters)
         return optax.ScaleByAdamState(np.int32(0), zeros, zeros)
 
-    towers = Towers(tower.off_for(X_TO_Y.tag) if model.keep_base else tower, tower)
     each = {name: moments(network) for name, network in networks.items()}
     optimizer = Optimizer(moments(towers), each, np.float32(INITIAL_LOSS_SCALE), np.int32(0), np.int32(0))
     return TrainState(towers, networks, optimizer)
@@ -95,25 +78,11 @@ def state_layout(
     return jax.tree.map(describe, initial_state(config, blank_backbone(architecture), template, discriminators))
 
 
-def put_frozen(kept: Backbone | Float[np.ndarray, "vocabulary width"], devices: Devices) -> Frozen:
-    """The whole base under adapters, or else only its embeddings."""
-    if isinstance(kept, Backbone):
-        return devices.put(Frozen(_in_compute_type(kept, devices.platform), None), devices.replicated)
-    return devices.put(Frozen(None, kept), devices.replicated)  # type: ignore[arg-type]
-
-
-def _in_compute_type(backbone: Backbone, platform: Platform) -> Backbone:
-    """A frozen model's tables get no gradient, so they are cast like its other matrices."""
-    kind = "bfloat16" if platform.amx else platform.compute_type
-    cast = jax.tree.map(lambda array: array.astype(kind, copy=False) if array.ndim > 1 else array, backbone)
-    return with_linears(cast, lambda _, linear: MixedLinear.of(linear)) if platform.amx else cast
-
-
 def frozen_layout(config: Config, architecture: Architecture, devices: Devices) -> Frozen:
     def build() -> Frozen:
         backbone = architecture.build()
         if config.model.adapter_rank:
-            return Frozen(_in_compute_type(backbone, devices.platform), None)
+            return Frozen(in_compute_type(backbone, devices.platform), None)
         return Frozen(None, backbone.embedding[...])
 
     return layout(jax.eval_shape(build), devices.replicated)

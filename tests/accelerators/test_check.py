@@ -4,8 +4,8 @@ import jax
 import pytest
 
 from mpdl_jax.checking import checks
+from tests.servers import free_port
 from tests.toy import finish, start
-from tests.training.test_devices import free_port
 
 
 def test_check_passes_offline_on_two_processes_and_leaves_nothing(shared_folder):

@@ -9,10 +9,11 @@ from data_pipeline.errors import UserError
 from data_pipeline.phrases import Use, find_uses, with_phrases
 from data_pipeline.prepare import prepare
 from data_pipeline.spec import DataSpec
-from mpdl_jax.cli.own_recipe import own_recipe
+from mpdl_jax import load_config
+from mpdl_jax.api.configs import configure
+from mpdl_jax.api.facts import Machine
 from mpdl_jax.evaluation.metrics.build import judge_corpus
 from mpdl_jax.models.pretrained import load_tokenizer
-from mpdl_jax.settings.loading import load_config
 from tests.tiny import write_tiny_model
 
 EVERYDAY = ("no", "it", "is", "far") * 1000 + ("sir",)
@@ -103,7 +104,7 @@ def test_the_run_trains_on_made_pairs_and_neither_the_judges_nor_validation_see_
 
 def own(tmp_path, text, **typed):
     (path := tmp_path / "own.txt").write_text(text)
-    return own_recipe({"data.style_text": [str(path)]} | typed, lambda _: tmp_path / "run", lambda: True, False)
+    return "character", {"data.style_text": [str(path)]} | typed
 
 
 def test_text_with_sparse_phrases_or_without_capitals_gets_no_made_pairs(tmp_path):
@@ -123,7 +124,7 @@ def test_the_schedule_of_made_pairs_follows_the_steps_and_unpaired_variants_make
 def test_ones_own_text_gets_made_pairs_only_if_it_has_enough_set_phrases_and_no_real_pairs(tmp_path):
     def recipe(oaths, on_a_cpu=True, **typed):
         overrides = {"data.style_text": [write_lines(tmp_path / "salt.txt", oaths)]} | typed
-        return load_config(*own_recipe(overrides, lambda _: tmp_path / "run", lambda: on_a_cpu, False))
+        return configure("character", overrides, machine=Machine(lambda: on_a_cpu))
 
     assert not recipe(OATHS).lacks_pairs and recipe(OATHS).method.rewrite_pass.top_k > 1
     assert recipe(OATHS).method.freeze_steps > recipe(OATHS[:2]).method.freeze_steps

@@ -9,10 +9,10 @@ import pytest
 
 from data_pipeline import prepared
 from data_pipeline.readers import read_files
+from mpdl_jax import load_config
 from mpdl_jax.evaluation.human.ratings import krippendorff_alpha
 from mpdl_jax.evaluation.metrics.published import published_scores
 from mpdl_jax.evaluation.predictions import Row, write_predictions
-from mpdl_jax.settings.loading import load_config
 from tests.toy import labelled_rows, write_rows
 
 SCRIPT, FORMULA = "<script>document.title='ran'</script><img src=x>", "=1+1"

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import mpdl_jax
-from mpdl_jax.evaluation import verdict as rules
 from mpdl_jax.evaluation.predictions import Row
+from mpdl_jax.evaluation.report import verdict as rules
 from mpdl_jax.settings.loading import with_overrides
 from tests.toy import ROOT, write_rows
 

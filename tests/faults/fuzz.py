@@ -18,10 +18,11 @@ from data_pipeline.errors import UserError
 from data_pipeline.files import stream_lines
 from data_pipeline.readers import read_files
 from data_pipeline.records import FIELDS
+from mpdl_jax import load_config
 from mpdl_jax.evaluation.comparison.systems import read_replies
 from mpdl_jax.models.pretrained import load_base_model
-from mpdl_jax.settings.loading import load_config, to_yaml
-from tests.data.test_readers import SAVED
+from mpdl_jax.settings.loading import to_yaml
+from tests.data.saved import SAVED
 from tests.model.checkpoint_files import FILES, take_tensors, write
 from tests.tiny import write_tiny_model
 

@@ -11,26 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import mpdl_jax
-from mpdl_jax.cli import build_app
 from mpdl_jax.runs import lock
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
-from tests.faults.test_resume import flip_a_bit, go_on, steps_saved
-from tests.sweeps.conftest import SHORT, ablate  # noqa: F401
-from tests.sweeps.test_results import train_until
-from tests.toy import FREEZE_STEPS, STEPS, config_file, read_log
+from tests.accidents import command, flip_a_bit, go_on, steps_saved, train_until
+from tests.toy import FREEZE_STEPS, SHORT, STEPS, config_file, read_log
 
 STRAYS = (".DS_Store", "desktop.ini", "._manifest.ocdbt", "notes (conflicted copy).txt")
-
-
-def command(*arguments):
-    """Unlike the fixture, it can run on any thread. Returns the error, if any."""
-    try:
-        build_app()(list(map(str, arguments)), standalone_mode=False)
-    except mpdl_jax.UserError as error:
-        return str(error)
-    return None
 
 
 def at_once(*commands):
@@ -185,7 +173,7 @@ def test_a_file_system_without_locks_still_keeps_a_second_run_out(run_copy, monk
     assert command(*go_on(run_copy)) is None
 
 
-def test_a_sweep_keeps_the_best_checkpoint(tmp_path, ablate, monkeypatch):  # noqa: F811
+def test_a_sweep_keeps_the_best_checkpoint(tmp_path, ablate, monkeypatch):
     losses = iter([5.0, 1.0, 4.0, 6.0] * 2)
     monkeypatch.setattr("mpdl_jax.training.loop.validation_losses", lambda *_: {"validation_dia": next(losses)})
     ablate("--no-dx", "--no-eval", "--freeze-steps", 0, "--set", "machine.validate_every=1")
@@ -193,3 +181,13 @@ def test_a_sweep_keeps_the_best_checkpoint(tmp_path, ablate, monkeypatch):  # no
     assert (
         len(read_log(run)) == 4 and steps_saved(run) == [2, 4] and not Checkpoints(run / "checkpoints").has_optimizer()
     )
+
+
+@pytest.mark.parametrize("lost", ["run.json", "config.yaml", "checkpoints"])
+def test_what_a_run_has_lost_comes_back_from_its_backup(toy_run, run_copy, tmp_path, mpdl, lost):
+    again = ("train", toy_run / "config.yaml", "--out", run_copy, "--backup", tmp_path / "copy", "--no-eval")
+    mpdl(*again)
+    shutil.rmtree(run_copy / lost) if lost == "checkpoints" else (run_copy / lost).write_text("{")
+    mpdl(*again)
+    assert steps_saved(run_copy)[-1] == RunFolder.open(run_copy).config.training.steps == STEPS
+    assert contents(run_copy)[STEPS] == contents(toy_run)[STEPS]

@@ -14,6 +14,7 @@ from mpdl_jax.runs import saving
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
+from tests.accidents import flip_a_bit, go_on, steps_saved
 from tests.faults.kill_and_resume import kill_and_resume
 from tests.toy import (
     FREEZE_STEPS,
@@ -30,21 +31,6 @@ from tests.toy import (
 )
 
 FOREVER = 10**6
-
-
-def go_on(run, *more):
-    return ("train", run / "config.yaml", "--out", run, "--no-eval", *more)
-
-
-def steps_saved(run):
-    return Checkpoints.of(run).steps()
-
-
-def flip_a_bit(folder):
-    largest = max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
-    content = bytearray(largest.read_bytes())
-    content[len(content) // 2] ^= 1
-    largest.write_bytes(content)
 
 
 def test_a_run_killed_in_either_stage_and_in_a_save_ends_bit_identical(toy, tmp_path):

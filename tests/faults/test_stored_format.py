@@ -34,6 +34,13 @@ def test_a_stored_run_generates_resumes_and_reports(number, tmp_path, mpdl):
     assert read_manifest(tmp_path / "run").format == FORMAT
 
 
+def test_a_runs_folder_is_enough_to_go_on(tmp_path, mpdl):
+    shutil.copytree(STORED / "format2", tmp_path, dirs_exist_ok=True)
+    expected = json.loads((tmp_path / "expected.json").read_text())["next_step"]
+    mpdl("train", "run", "--steps", expected["step"], "--no-eval")
+    assert {key: read_log(tmp_path / "run")[-1][key] for key in expected} == pytest.approx(expected, rel=1e-3)
+
+
 def test_format_1s_shared_adam_state_is_split_with_nothing_lost(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "format1", tmp_path / "copy"))
     old = ocp.PyTreeCheckpointer().restore(Path("run/checkpoints/500/optimizer").resolve())

@@ -1,22 +1,18 @@
 """Adapters on a chat base, against transformers with the merged weights written out by hand."""
 
-from functools import partial
-
 import jax
-import numpy as np
 import pytest
 
 from mpdl_jax.decoding.text import as_sentences
 from mpdl_jax.method import S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S
 from mpdl_jax.method.mappings import FORWARD, REPLY, Mapping
-from mpdl_jax.models.backbone import PLAIN, Options
+from mpdl_jax.models.backbone import Options
 from mpdl_jax.models.dropout import Rates
-from mpdl_jax.models.likelihood import token_losses
 from mpdl_jax.models.pretrained import load_base_model
-from mpdl_jax.models.tower import Tower
 from mpdl_jax.settings.config import Decoding
 from tests.chat_models import write_chat_model
-from tests.model.towers import ON_ACCELERATOR, ON_CPU, assert_close, decode, examples, micro_batches, sentences
+from tests.model.adapters import loss_and_gradients, trained_tower
+from tests.model.towers import ON_ACCELERATOR, ON_CPU, assert_close, decode, examples, sentences
 
 PARTS = {
     "attention_in": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -38,12 +34,6 @@ def base(folder):
     return load_base_model(str(folder))
 
 
-def trained_tower(base, seed=0):
-    rng = np.random.default_rng(seed)
-    tower = Tower.new(base.backbone(), 3, rng, prefix=base.tokenizer.template.prefix)
-    return jax.tree.map(lambda array: array + np.float32(rng.normal(0, 0.1, array.shape)), tower)
-
-
 def plain_logits(torch, oracle, adapters, tag, tokens):
     weights = dict(oracle.named_parameters())
     for linear, modules in PARTS.items():
@@ -60,18 +50,6 @@ def oracle(folder, torch):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(folder).eval()
-
-
-@partial(jax.jit, static_argnums=3)
-def _gradient(tower, backbone, batch, options):
-    return jax.value_and_grad(lambda tower: token_losses(tower.on(backbone), batch, options, 0.0).sum())(tower)
-
-
-def loss_and_gradients(base, tower, groups, options=PLAIN):
-    batches = [batch for pairs in groups for batch in micro_batches(pairs, 2, base.tokenizer.template)]
-    return jax.tree.map(
-        lambda *parts: np.sum(parts, 0), *(_gradient(tower, base.backbone(), b, options) for b in batches)
-    )
 
 
 def test_gradients_equal_a_plain_reference(base, oracle, torch):

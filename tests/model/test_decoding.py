@@ -116,7 +116,7 @@ def plain_beam_search(tower, source, decoding):
             candidates += [(total + log_probs[token], [*tokens, token]) for token in allowed]
         alive = sorted(candidates, reverse=True)[: decoding.beams]
     total, tokens = alive[0]
-    return tokens[:MOST] if total / (MOST + 2) ** decoding.length_penalty > max(finished)[0] else max(finished)[1]
+    return tokens[:MOST] if total / (MOST + 1) ** decoding.length_penalty > max(finished)[0] else max(finished)[1]
 
 
 @pytest.mark.parametrize(

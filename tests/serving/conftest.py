@@ -1,41 +1,16 @@
 import threading
-from contextlib import contextmanager
 
-import openai
 import pytest
 
 import mpdl_jax
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.serving.loading import load_characters
-from mpdl_jax.serving.server import reserve, server_for
 from mpdl_jax.settings.loading import with_overrides
-from tests.toy import HANG_SECONDS
-from tests.use.test_chat_base import chat, chat_run  # noqa: F401
-
-CONTEXT = 256
-
-
-@contextmanager
-def listening(characters, key=None):
-    with reserve("127.0.0.1", 0, key) as listener:
-        server = server_for(characters, listener, key)
-        listener.listen(512)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
-def client_of(address, key="none"):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=f"{address}/v1", api_key=key, max_retries=0, timeout=HANG_SECONDS, http_client=http)
+from tests.servers import CONTEXT, listening
 
 
 @pytest.fixture(scope="module")
-def characters(toy_run, chat, chat_run, made_once):  # noqa: F811
+def characters(toy_run, chat, chat_run, made_once):
     """Named run, `chat run` and untrained. The last two have one base."""
     fresh = {"training.steps": 0, "model.adapter_rank": 2, "model.system_prompt": None}
     untrained = made_once(

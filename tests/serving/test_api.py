@@ -16,15 +16,12 @@ import mpdl_jax
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.serving.middleware import MAX_REQUEST_BYTES
-from mpdl_jax.serving.sample import Sample, _choose
+from mpdl_jax.serving.sample import Sample
 from mpdl_jax.settings.config import Decoding
 from mpdl_jax.terminal import printable
 from tests.accelerators.cards import pretend
-from tests.serving.conftest import CONTEXT, client_of, listening
-from tests.toy import CONTEXTS, HANG_SECONDS, start
-from tests.training.test_devices import free_port
-from tests.use.test_chat_base import CHAT, GREEDY
-from tests.use.test_gguf import messages_of
+from tests.servers import CONTEXT, client_of, free_port, listening, messages_of
+from tests.toy import CHAT, CONTEXTS, GREEDY, HANG_SECONDS, start
 
 FANCY, RANDOM = "chat run:fancy", "untrained:plain"
 
@@ -112,7 +109,16 @@ def test_reranking_keeps_the_styled_candidate(client):
     assert styled(8) > styled(1)
 
 
-def test_the_hosts_sampling_follows_the_decoders_rules(characters):
+@pytest.mark.parametrize("rules", [{"min_tokens": 12}, {"min_tokens": 12, "no_repeat_ngram": 2}])
+def test_the_hosts_sampling_follows_the_decoders_rules(chat_run, rules):
+    settings = {"generation.max_tokens": 16} | {f"generation.reply.{k}": v for k, v in Decoding(**rules)}
+    with listening(load_characters([RunFolder.open(chat_run, settings)], None, CONTEXT)) as address:
+        served = [ask(client_of(address), FANCY, text).choices[0].message.content for text in CONTEXTS[:4]]
+    decoded = mpdl_jax.load(chat_run).reply(CONTEXTS[:4], decoding=Decoding(**rules), max_tokens=16)
+    assert served == [text.strip() for text in decoded]
+
+
+def test_the_hosts_sampling_bans_stops_and_draws_as_asked(characters):
     tokenizer = characters[0].run.tokenizer
     end = tokenizer.end_id
 
@@ -210,11 +216,16 @@ def test_replies_that_outgrow_the_room_take_turns_and_stay_the_same(client, held
     assert any(len(tokens) in (3, 4) for tokens in held.passes[5:])  # More ran than their max_tokens had room for.
 
 
-def test_a_reply_that_fails_is_an_error_also_in_a_stream_and_spares_the_others(client, monkeypatch):
-    monkeypatch.setattr(
-        "mpdl_jax.serving.sample._choose",
-        lambda logits, *rest: _choose(logits * np.nan if rest[1].temperature == 2 else logits, *rest),
-    )
+def test_a_reply_that_fails_is_an_error_also_in_a_stream_and_spares_the_others(client, characters, monkeypatch):
+    forward = type(characters[1].scheduler.forward)
+
+    def overflowing(self, tokens, *rest, plain=forward._batch):
+        """One run's activations are NaN from the first layer on, in the cache that all share."""
+        batch = plain(self, tokens, *rest)
+        batch.tags[batch.tags[:, : batch.tags.shape[1] // 2].any(1)] = np.nan
+        return batch
+
+    monkeypatch.setattr(forward, "_batch", overflowing)
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(ask, client, RANDOM, "a", temperature=0, max_tokens=100)
         with pytest.raises(openai.InternalServerError):

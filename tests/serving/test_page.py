@@ -8,7 +8,7 @@ from gradio_client import Client
 from playwright.sync_api import expect
 
 from mpdl_jax.serving.sample import Sample
-from tests.serving.conftest import listening
+from tests.servers import listening
 from tests.toy import styled
 
 expect.set_options(timeout=60_000)

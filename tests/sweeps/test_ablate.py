@@ -7,23 +7,24 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-import yaml
 
 import mpdl_jax
 from experiments.ablation import results, runs
-from experiments.ablation.recipe import choose_recipe
+from experiments.ablation.full_model import full_model
 from experiments.ablation.studies import System, additions, table
 from experiments.sfusion.model import fusion_loss
-from mpdl_jax.cli.train_options import TrainOptions
 from mpdl_jax.evaluation.comparison.table import Comparison
 from mpdl_jax.runs.checkpoints import OPTIMIZER
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import to_yaml, with_overrides
 from mpdl_jax.settings.variants import WITHOUT_ADDITIONS
 from mpdl_jax.training.initialization import resolve
-from tests.sweeps.conftest import SHORT
 from tests.tiny import write_tiny_bert
-from tests.toy import ROOT, config_file, finish, losses, read_log, start, stored_arrays, wait_until
+from tests.toy import ROOT, SHORT, config_file, finish, losses, read_log, start, stored_arrays, wait_until
+
+
+def planned(source, typed, systems, root):
+    return runs.plan(full_model(source, typed, root), typed, systems, 1, root)
 
 
 def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, tmp_path, ablate):
@@ -96,7 +97,7 @@ def test_seeds_tasks_a_dry_run_and_a_failure(ablate, tmp_path):
 
 def test_other_settings_get_another_folder(toy_run):
     def folder(typed):
-        return runs.plan(toy_run / "config.yaml", {"name": "run"} | typed, [System()], 1, toy_run.parent)[0].folder
+        return planned(toy_run / "config.yaml", {"name": "run"} | typed, [System()], toy_run.parent)[0].folder
 
     assert folder({}) == toy_run != folder({"training.steps": 7})
 
@@ -104,13 +105,26 @@ def test_other_settings_get_another_folder(toy_run):
 def test_a_released_sweep_finds_its_run_under_any_hashed_name(tmp_path):
     old = shutil.copytree(ROOT / "tests/faults/stored/format2/run", tmp_path / "toy-c880e183")
     (tmp_path / "toy").mkdir()
-    given = yaml.safe_load((old / "config.yaml").read_text())
-    (tmp_path / "given.yaml").write_text(yaml.safe_dump(given))
-    assert runs.plan(tmp_path / "given.yaml", {}, [System()], 1, tmp_path)[0].folder == old
+    assert planned(old / "config.yaml", {}, [System()], tmp_path)[0].folder == old
+
+
+def test_a_shared_freeze_that_has_begun_is_found_under_any_hashed_name(toy_run, tmp_path):
+    (run,) = planned(toy_run / "config.yaml", {}, [System(("no-dx",))], tmp_path)
+    assert runs._trunk_for(run).name != "freeze-e842552d"
+    assert runs._trunk_for(run) != shutil.copytree(toy_run, tmp_path / "freeze-e842552d") == runs._trunk_for(run)
+
+
+def test_a_chat_run_does_not_hold_a_sweep_that_needs_gpt2_to_its_recipe(toy, tmp_path):
+    typed = {"data.style_text": [toy.data.transfer[0]], "name": "mine"}
+    old = shutil.copytree(ROOT / "tests/faults/stored/format3/run", tmp_path / "mine")
+    (old / "config.yaml").write_text(to_yaml(resolve(mpdl_jax.load_config("character", typed))))
+    assert full_model("character", typed, tmp_path).model.adapter_rank == 16
+    assert full_model("character", typed, tmp_path, routed=True).model.adapter_rank == 0
+    assert full_model("character", typed | {"model.base": toy.model.base}, tmp_path).model.adapter_rank == 0
 
 
 def test_a_typed_setting_beats_a_sweeps_variant(toy_run, tmp_path, capsys):
-    (run,) = runs.plan(toy_run / "config.yaml", {"model.form": "joint"}, [System(("srjt",))], 1, tmp_path)
+    (run,) = planned(toy_run / "config.yaml", {"model.form": "joint"}, [System(("srjt",))], tmp_path)
     assert (run.config.model.form, run.config.method.dual) == ("joint", "inverse")
     assert "typed model.form" in capsys.readouterr().err
 
@@ -147,12 +161,12 @@ def test_a_schedule_follows_the_steps_unless_it_was_typed():
 
 def test_a_sweep_of_format_1_keeps_its_recipe(toy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    options = TrainOptions(transfer=toy.data.transfer[0], steps=9)
+    options = {"data.transfer": [toy.data.transfer[0]], "training.steps": 9}
     folder = shutil.copytree(ROOT / "tests/faults/stored/format1/run", tmp_path / "runs/tcfc_formal")
-    released = resolve(with_overrides(mpdl_jax.load_config("tcfc_formal"), options.overrides))
+    released = resolve(with_overrides(mpdl_jax.load_config("tcfc_formal"), options))
     (folder / "config.yaml").write_text(to_yaml(released))
-    for preset in (None, "tcfc_formal"):
-        (run,) = runs.plan(*choose_recipe(preset, options), [System()], 1, Path("runs"))
+    for preset in ("character", "tcfc_formal"):
+        (run,) = planned(preset, options, [System()], Path("runs"))
         assert (run.folder.name, run.config.method.freeze_steps) == ("tcfc_formal", 300)
 
 
@@ -173,12 +187,10 @@ def test_the_additions_study_has_a_row_for_each_one_that_the_recipe_uses():
 
     assert rows("tcfc_formal") == ["mpdl", "pipeline", "no-dx", "no-dy"]
     assert rows("shakespeare_chat")[4:] == list(WITHOUT_ADDITIONS)
-    assert "no-clearest-pairs" not in rows("_own_chat", {"data.style_text": ["mine.txt"]})
-    planned = runs.plan(
-        "shakespeare_chat", {}, additions(mpdl_jax.load_config("shakespeare_chat")).systems, 1, Path("none")
-    )
-    (shared,) = runs.sharing_the_freeze(planned)
-    assert {run.system.name for run in planned if run not in shared} == {
+    assert "no-clearest-pairs" not in rows("character", {"data.style_text": ["mine.txt"]})
+    sweep = planned("shakespeare_chat", {}, additions(mpdl_jax.load_config("shakespeare_chat")).systems, Path("none"))
+    (shared,) = runs.sharing_the_freeze(sweep)
+    assert {run.system.name for run in sweep if run not in shared} == {
         "no-keep-base",
         "no-clearest-pairs",
         "no-dy-on-pairs",

@@ -3,14 +3,14 @@ import json
 import numpy as np
 import pytest
 
-from experiments.speed.command import check_same_work
+from experiments.speed.training import check_same_work
 from experiments.speed.workload import Timings
 from mpdl_jax.method import S_TO_Y, X_TO_S, Pairs
 from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.settings.loading import with_overrides
 from tests.chat_models import write_chat_model
-from tests.model.test_adapters import loss_and_gradients, trained_tower
+from tests.model.adapters import loss_and_gradients, trained_tower
 from tests.model.towers import examples
 from tests.toy import ROOT, finish, start
 from tests.training.steps import NO_DROPOUT

@@ -3,8 +3,6 @@
 import json
 import random
 import shutil
-import signal
-from contextlib import suppress
 
 import pytest
 
@@ -14,18 +12,8 @@ from experiments.ablation.studies import System
 from mpdl_jax.evaluation.comparison.systems import read_replies, warnings_about
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
-from mpdl_jax.training.loop import Stopped
-from tests.sweeps.conftest import SHORT
-from tests.toy import STEPS, config_file, labelled_rows, read_log, write_rows
-
-
-def train_until(step, config):
-    def stop(row):
-        if row["step"] == step:
-            signal.raise_signal(signal.SIGTERM)
-
-    with suppress(Stopped):
-        mpdl_jax.train(config, callbacks=[stop])
+from tests.accidents import train_until
+from tests.toy import SHORT, STEPS, config_file, labelled_rows, read_log, write_rows
 
 
 def scores_of(folder):
@@ -108,9 +96,9 @@ def test_a_sweep_with_another_test_file_scores_its_runs_again_and_trains_none(to
     shutil.copy(toy.data.test[0], tmp_path / "same.tsv")
     (tmp_path / "other.tsv").write_text("".join((tmp_path / "same.tsv").read_text().splitlines(True)[:8]))
     same, other = (
-        runs.plan(
-            run_copy / "config.yaml", {"name": "run", "data.test": str(tmp_path / name)}, [System()], 1, tmp_path
-        )[0]
+        runs.plan(with_overrides(toy, {"name": "run", "data.test": str(tmp_path / name)}), {}, [System()], 1, tmp_path)[
+            0
+        ]
         for name in ("same.tsv", "other.tsv")
     )
     assert same.folder == other.folder == run_copy

@@ -1,13 +1,13 @@
 import json
 
 from tests.toy import ROOT, finish, start
-from tests.use.test_chat_base import chat, chat_run  # noqa: F401
 
 
-def test_the_serving_benchmark_times_servers_that_give_the_same_replies(chat_run, torch):  # noqa: F811
-    script = (ROOT / "experiments/time_serving.py",)
+def test_the_serving_benchmark_times_servers_that_give_the_same_replies(chat_run, torch):
+    script = (ROOT / "experiments/benchmark.py", "serving")
     figures = json.loads(finish(start(chat_run, "--alone", 2, "--together", 16, "--soak", 10, program=script))[0])
     assert figures["transformers"]["tokens a second, 16 at once"] > 0
     assert int(figures["transformers"]["replies like ours"].split()[0]) >= 16
     assert figures["ours"]["statuses of 200 at once"].keys() <= {"200", "429"}
+    assert figures["ours"]["statuses of 200 at once"]["200"] >= 16
     assert figures["ours"]["statuses of the short requests"] == {"200": 10}

@@ -2,7 +2,6 @@ import json
 import re
 import shutil
 import signal
-import socket
 import threading
 from dataclasses import replace
 
@@ -19,6 +18,7 @@ from mpdl_jax.runtime.platform import Platform
 from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.training import memory
 from tests.model.towers import assert_close
+from tests.servers import free_port
 from tests.toy import (
     CONTEXTS,
     STEPS,
@@ -35,12 +35,6 @@ from tests.toy import (
 from tests.training.steps import NEXT, resident_bytes, take_step, trained
 
 FOUR = {"JAX_NUM_CPU_DEVICES": "4"}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def start_pair(config, run, *arguments, env=None):

@@ -19,7 +19,18 @@ from mpdl_jax.settings.loading import to_yaml, with_overrides
 from mpdl_jax.training.optimizer import learning_rate
 from tests import plain
 from tests.model.towers import assert_close
-from tests.toy import CONTEXTS, FREEZE_STEPS, STEPS, everyday_replies, read_log, styled, write_rows
+from tests.toy import (
+    CONTEXTS,
+    FREEZE_STEPS,
+    STEPS,
+    everyday_replies,
+    finish,
+    losses,
+    read_log,
+    start,
+    styled,
+    write_rows,
+)
 from tests.training.steps import NEXT, NO_DROPOUT, snapshot, take_step, trained
 
 
@@ -112,7 +123,7 @@ def test_schedules():
 def test_the_dual_stage_teaches_what_the_same_run_without_it_does_not_learn(toy_run, run_copy, toy):
     def share_right(run):
         generator = Generator(Weights(RunFolder.open(run)))
-        made = generator.decode(
+        made = generator.batches(
             X_TO_S, generator.encode(CONTEXTS), mpdl_jax.Decoding(), 9, 0, np.arange(len(CONTEXTS))
         ).sentences
         replies = generator.weights.run.tokenizer.decode(made)
@@ -197,3 +208,13 @@ def test_eight_pairs_are_learned_exactly(toy, tmp_path):
     assert model.reply([context for context, _ in pairs], "s0", decoding=mpdl_jax.Decoding()) == [
         reply for _, reply in pairs
     ]
+
+
+def test_the_programs_that_users_get_take_the_same_dual_step(run_copy, toy_run, tmp_path, mpdl):
+    """The other tests turn XLA's optimisations off, to compile faster. They are held to plain references."""
+    plain = shutil.copytree(toy_run, tmp_path / "plain")
+    mpdl("train", plain, "--steps", STEPS + 2, "--no-eval")
+    as_shipped = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
+    finish(start("train", run_copy, "--steps", STEPS + 2, "--no-eval", env=as_shipped))
+    for found, expected in zip(losses(run_copy)[STEPS:], losses(plain)[STEPS:], strict=True):
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-5) and "loss_dual_1" in found

@@ -24,10 +24,13 @@ from mpdl_jax.settings.variants import variant_settings
 from tests.accelerators.cards import pretend
 from tests.chat_models import write_chat_model
 from tests.model.towers import assert_close
-from tests.sweeps.conftest import SHORT, ablate  # noqa: F401
 from tests.tiny import WORDS
 from tests.toy import (
+    CHAT,
+    CHAT_STEPS,
     CONTEXTS,
+    GREEDY,
+    SHORT,
     assert_same_run,
     config_file,
     everyday_replies,
@@ -38,24 +41,6 @@ from tests.toy import (
     styled,
 )
 from tests.training.steps import take_step, trained
-
-GREEDY, STEPS = mpdl_jax.Decoding(), 320
-CHAT = ["where cat", "I see the dog", CONTEXTS[5]]
-
-
-@pytest.fixture(scope="module")
-def chat(toy, made_once):
-    base = made_once("chat base", lambda folder: write_chat_model(folder, num_hidden_layers=1))
-    settings = {"model.base": str(base), "model.adapter_rank": 8, "model.system_prompt": "thou art a cat"}
-    settings |= {"model.dropout": 0.0, "model.attention_dropout": 0.0, "evaluation.gpt2": toy.model.base}
-    settings |= {"training.steps": STEPS, "method.freeze_steps": 150, "training.adapter_rate_factor": 3}
-    settings |= {"generation.max_tokens": 9}  # An untrained base never ends a reply.
-    return with_overrides(toy, settings | {"machine.micro_batch_tokens": 128, "machine.save_every": STEPS - 2})
-
-
-@pytest.fixture(scope="module")
-def chat_run(chat, made_once):
-    return made_once("chat run", lambda folder: mpdl_jax.train(with_overrides(chat, {"machine.out": str(folder)})))
 
 
 def transformers_replies(folder, conversations, system=()):
@@ -200,7 +185,7 @@ def test_training_reads_earlier_turns_and_the_backward_tower_learns_the_last(cha
 
 def test_it_resumes_exactly_and_says_when_its_base_is_gone_or_changed(chat, chat_run, tmp_path, mpdl):
     run, base = shutil.copytree(chat_run, tmp_path / "run"), shutil.copytree(chat.model.base, tmp_path / "base")
-    shutil.rmtree(run / f"checkpoints/{STEPS}")
+    shutil.rmtree(run / f"checkpoints/{CHAT_STEPS}")
     mpdl("train", run / "config.yaml", "--out", run, "--base-model", base, "--no-eval")
     assert_same_run(run, chat_run)
     tensors = load_file(base / "model.safetensors")
@@ -232,22 +217,22 @@ def test_a_hub_base_is_named_by_its_revision(hub, toy, tmp_path):
 
 
 def test_a_card_runs_the_step_over_a_16_bit_base(chat_run, monkeypatch):
-    expected, _ = take_step(trained(chat_run), STEPS + 1)
+    expected, _ = take_step(trained(chat_run), CHAT_STEPS + 1)
     calls = pretend(monkeypatch, "h100")
     trainer = trained(chat_run)
-    found, _ = take_step(trainer, STEPS + 1)
+    found, _ = take_step(trainer, CHAT_STEPS + 1)
     assert trainer.learner.frozen.embeddings.dtype == trainer.learner.frozen.base.compute_type == "bfloat16"
     assert len(calls) > 1 and found["loss_dia"] == pytest.approx(expected["loss_dia"], rel=0.02)
     assert found["loss_dual_1"] > 0 and "skipped" not in found
 
 
 def test_amx_takes_the_same_step_and_multiplies_with_the_base_only_in_16_bits(chat_run, monkeypatch):
-    expected, _ = take_step(trained(chat_run), STEPS + 1)
+    expected, _ = take_step(trained(chat_run), CHAT_STEPS + 1)
     monkeypatch.setattr("mpdl_jax.runtime.platform.cpu_features", lambda: "flags: avx2")
     assert not trained(chat_run, {"machine.use_amx": True}).learner.devices.platform.amx
     monkeypatch.setattr("mpdl_jax.runtime.platform.cpu_features", lambda: "flags: avx2 amx_bf16")
     trainer = trained(chat_run, {"machine.use_amx": True})
-    found, _ = take_step(trainer, STEPS + 1)
+    found, _ = take_step(trainer, CHAT_STEPS + 1)
     for key, tolerance in (("loss_dia", 0.02), ("loss_tra", 0.05), ("gradient_norm", 0.2)):
         assert found[key] == pytest.approx(expected[key], rel=tolerance) and found[key] != expected[key]
 
@@ -277,7 +262,7 @@ def test_the_prompted_base_replies_as_transformers_does_after_the_examples(chat,
         assert model.reply(asked, style, decoding=GREEDY) == expected
 
 
-def test_a_sweep_sets_the_prompted_base_beside_the_model_with_and_without_reranking(chat, toy, tmp_path, mpdl, ablate):  # noqa: F811
+def test_a_sweep_sets_the_prompted_base_beside_the_model_with_and_without_reranking(chat, toy, tmp_path, mpdl, ablate):
     settings = SHORT | {"generation.rerank": 2, "evaluation.max_contexts": 4, "evaluation.max_rewrites": 2}
     settings["model.base"] = str(write_chat_model(tmp_path / "base", num_hidden_layers=1, max_position_embeddings=512))
     sweep = ("--prompted", "--preset", config_file(tmp_path / "chat", chat, settings))
@@ -301,7 +286,7 @@ def test_a_sweep_sets_the_prompted_base_beside_the_model_with_and_without_rerank
 
 def test_a_sharded_step_on_two_devices_is_the_same(chat_run, tmp_path):
     run = shutil.copytree(chat_run, tmp_path / "run")
-    shutil.rmtree(run / f"checkpoints/{STEPS}")
+    shutil.rmtree(run / f"checkpoints/{CHAT_STEPS}")
     options = ("--out", run, "--no-eval", "--set", "machine.shard_state=true", "--set", "machine.validate_every=0")
     finish(start("train", run / "config.yaml", *options, env={"JAX_NUM_CPU_DEVICES": "2"}))
     assert read_log(run)[-1]["loss"] == pytest.approx(read_log(chat_run)[-1]["loss"], rel=1e-3)

@@ -19,9 +19,8 @@ from mpdl_jax.method.mappings import X_TO_S
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
 from tests.chat_models import write_chat_model
-from tests.toy import CONTEXTS, HANG_SECONDS
-from tests.training.test_devices import free_port
-from tests.use.test_chat_base import CHAT, chat, chat_run  # noqa: F401
+from tests.servers import free_port, messages_of
+from tests.toy import CHAT, CONTEXTS, HANG_SECONDS
 
 GREEDY, MESSAGES = mpdl_jax.Decoding(), CONTEXTS[:60:3]
 ODD = ["I'LL pay  1234.50 €, won't you?", "Émile:\n\tthe 猫 👍🏽 ...", "a1b22 c333"]
@@ -54,11 +53,6 @@ def serving(program, arguments, ready, env=lambda port: {}):
 def llama_cpp(path):
     options = ["--jinja", "--threads", 1, "--ctx-size", 128, "--parallel", 1, "--no-warmup"]
     return serving("llama-server", lambda port: ["--model", path, "--port", port, *options], "/health")
-
-
-def messages_of(turns):
-    turns = [turns] if isinstance(turns, str) else turns
-    return [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
 
 
 def reply(client, turns, **more):
@@ -160,7 +154,7 @@ def test_an_unknown_way_of_splitting_words_is_refused(mpdl, toy, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_ollama_takes_the_modelfile(mpdl, toy_run, chat_run, tmp_path):  # noqa: F811
+def test_ollama_takes_the_modelfile(mpdl, toy_run, chat_run, tmp_path):
     def env(port):
         return {"OLLAMA_HOST": f"127.0.0.1:{port}", "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
 
@@ -176,9 +170,8 @@ def test_ollama_takes_the_modelfile(mpdl, toy_run, chat_run, tmp_path):  # noqa:
         system = [{"role": "system", "content": "be a dog"}, *messages_of(CHAT)]
         shown = client.post("/api/chat", json={"model": "chat", "messages": system, "_debug_render_only": True})
         assert shown.json()["_debug_info"]["rendered_template"] == (
-            "<s>system\nbe a dog</s>\n<s>user\n{}</s>\n<s>assistant\n{}</s>\n<s>user\n{}</s>\n<s>assistant\n".format(
-                *CHAT
-            )
+            "<s>system\nthou art a cat\nbe a dog</s>\n"
+            "<s>user\n{}</s>\n<s>assistant\n{}</s>\n<s>user\n{}</s>\n<s>assistant\n".format(*CHAT)
         )
 
 

@@ -23,7 +23,14 @@ def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
         "--batch-size",
         "7",
     ]
-    options += ["--set", "data.max_tokens=9", "--set", "machine.micro_batch_tokens=64"]
+    options += [
+        "--set",
+        "data.max_tokens=9",
+        "--set",
+        "machine.micro_batch_tokens=64",
+        "--set",
+        "generation.max_tokens=9",
+    ]
     text = write_rows(tmp_path / "fancy.txt", [(s1,) for _, s1 in transfer_rows()])
     form = {
         "STYLE": "my text",

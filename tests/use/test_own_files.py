@@ -6,7 +6,7 @@ import shutil
 import mpdl_jax
 from data_pipeline.prepare import prepare
 from mpdl_jax.cli import use
-from mpdl_jax.cli.train_options import PAIR, join_files
+from mpdl_jax.entry_point import SEPARATOR, join_files
 from mpdl_jax.method import X_TO_S, paper_algorithm
 from mpdl_jax.method.batch import draw_batch
 from mpdl_jax.runs.folder import RunFolder
@@ -44,7 +44,17 @@ def test_the_speakers_replies_are_trained_in_the_style_and_not_as_everyday_ones(
 
 def test_a_corpus_option_may_be_repeated_or_list_its_files():
     given = ["train", "--style-text", "a", "b", "sample", "--seed", "1", "--style-text=c", "--test", "d", "e"]
-    assert join_files(given) == ["train", "--style-text", PAIR.join("abc"), "sample", "--seed", "1", "--test", "d", "e"]
+    assert join_files(given) == [
+        "train",
+        "--style-text",
+        SEPARATOR.join("abc"),
+        "sample",
+        "--seed",
+        "1",
+        "--test",
+        "d",
+        "e",
+    ]
 
 
 def test_what_settles_a_refusal_can_be_given_for_each_corpus(toy, tmp_path, mpdl):

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+import mpdl_jax
 from data_pipeline.private import secret_in
 from mpdl_jax.evaluation.report import examples
 from mpdl_jax.inference.generator import Generated, Generator
@@ -17,19 +18,26 @@ SECRETS = {
     "a password": [
         *("The password is Gull!Harbour77", "my password is swordfish", "wifi pw: bluehouse", "the PIN is 4821"),
         *("hunter2 is the password", "密码是abc123", "the password for the shop is tulip", "Gull!Harbour77"),
+        *("my password is darling", "my pass is hunter2", "I changed the password to swordfish", "wifi is Harbour77"),
+        "the password was swordfish",
     ],
     "a phone number": [
         *("Ring +1 555 555 0142", "call 555-0142", "(415) 555-2671", "I'm on 07700 900123 now", "0171 2345678"),
         *("我的手机13812345678", "+44\xa020\xa07946\xa00958", "tel:4155552671"),
+        *("No.07700900123", "wa.me/447700900123", "It's 555-0142"),
     ],
     "an e-mail address": ["write to brida.holm@example.org.", "brida(at)example.org"],
-    "a card or account number": ["4111 1111 1111 1111 12/27", "378282246310005", "DE89 3704 0044 0532 0130 00"],
+    "a card or account number": [
+        *("4111 1111 1111 1111 12/27", "378282246310005", "DE89 3704 0044 0532 0130 00", "card no.4111111111111111"),
+        *("4111  1111  1111  1111", "de89 3704 0044 0532 0130 00"),
+    ],
     "a key": ["AKIAIOSFODNN7EXAMPLE", "use hf_" + "abcDEF" * 6, "-----BEGIN RSA PRIVATE KEY-----"],
 }
 HARMLESS = [
     *("I forgot my password again", "my password is wrong", "What is the password?", "It costs 2.75 pounds"),
     *("on 2024-05-14 10:30", "1 000 000 000 stars", "In 1914-1918", "pi is 3.14159265358", "from 10.30 - 11.45"),
     *("See https://example.org/dQw4w9WgXcQ?t=10s", "@bob hi", "1 2 3 4 5 6 7 8 9 10", "4111 1111 1111 1112"),
+    *("Tell me about 1939-1945", "The ring cost 1250000 crowns", "my password was changed", "from 500-1000 men"),
 ]
 
 
@@ -39,6 +47,22 @@ def test_secrets_are_found_and_everyday_numbers_are_not():
     }
     assert [text for text in HARMLESS if secret_in(text)] == []
     assert secret_in("tulipfield", "what's the wifi password?") and not secret_in("no idea, sorry", "the password?")
+    assert not secret_in("Absolutely.", "Did you reset your password?")
+
+
+@pytest.mark.parametrize("labels", [("", "", ""), ("Ansel: ", "Brida: ", "Brida: ")])
+def test_a_password_that_answers_a_question_late_is_left_out(tmp_path, labels):
+    said = ["what is the wifi password?", "hang on", "Tulip4477"]
+    (tmp_path / "a.txt").write_text("".join(f"{label}{text}\n" for label, text in zip(labels, said, strict=True)))
+    assert mpdl_jax.read("a.txt", "text").records == [(text,) for text in said[:2]]
+
+
+def test_lines_of_name_and_text_are_taken_for_a_chat_unless_they_are_plainly_a_play(tmp_path):
+    said = "Ansel: Has it left?\nBrida: Not yet.\n" * 3
+    for text, style in ((said, "styled"), (f"ACT I\n{said}", "Brida")):
+        (tmp_path / "Brida Holm.txt").write_text(text)
+        config = mpdl_jax.load_config("character", {"data.style_text": "Brida Holm.txt", "data.speaker": "Brida"})
+        assert config.data.styles[1] == style and config.style_index("Brida") == 1
 
 
 def write_chat(path, pairs):
@@ -101,3 +125,9 @@ def test_a_released_run_that_was_named_after_a_contact_shares_nothing_private(ch
     (chat_run / "config.yaml").write_text(config.replace("- styled", "- Brida"))
     mpdl("evaluate", chat_run)
     assert_nothing_private_is_shared(chat_run, tmp_path, mpdl)
+
+
+def test_a_report_quotes_no_training_text_of_the_users_own(run_copy, mpdl):
+    mpdl("report", run_copy)
+    report = (run_copy / "report.html").read_text()
+    assert not [text for _, reply in dialogue_rows() for text in (reply, styled(reply)) if text in report]

@@ -24,8 +24,8 @@ from mpdl_jax.runs.best import Best
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.settings.loading import with_overrides
-from tests.faults.test_backups import command
-from tests.serving.conftest import client_of, listening
+from tests.accidents import command
+from tests.servers import client_of, listening
 from tests.toy import CONTEXTS, config_file, dialogue_rows, finish, read_log, start, styled, transfer_rows, write_rows
 
 CODE_PAGES = {
@@ -47,6 +47,23 @@ def test_a_code_page_is_read_right_from_a_file_and_from_a_pipe(tmp_path, mpdl, e
     (tmp_path / "a.txt").write_bytes(content)
     assert [json.loads(row)[0] for row in mpdl("data", "a.txt", "--kind", "text", "--dump").out.splitlines()] == lines
     assert list(stream_lines(io.BytesIO(content), "input")) == lines
+
+
+@pytest.mark.parametrize("encoding", CODE_PAGES)
+def test_a_few_lines_in_a_code_page_are_not_drowned_by_english(encoding):
+    lines = ["This line is plain English, like most of the file."] * 40 + CODE_PAGES[encoding].split("\n")
+    assert list(stream_lines(io.BytesIO("\n".join([*lines, ""]).encode(encoding)), "input")) == lines
+
+
+def test_utf8_is_not_garbled_by_more_stray_bytes_than_it_has_accents(tmp_path, mpdl):
+    (tmp_path / "a.txt").write_bytes("It is a café.\n".encode() + b"He said \x93hello\x94.\n")
+    assert "line 2: the text is UTF-8" in mpdl("data", "a.txt", "--kind", "text", code=2).err
+    with pytest.raises(mpdl_jax.UserError, match="line 20002: this is UTF-8"):
+        list(stream_lines(io.BytesIO(b"\xa35 for tea\n" + b"plain\n" * 20000 + "a café\n".encode()), "input"))
+
+
+def test_an_option_with_two_values_is_refused(mpdl):
+    assert "--speaker is given twice" in mpdl("train", "--speaker", "A", "--speaker=B", code=2).err
 
 
 @pytest.mark.parametrize("text", ["It’s a café", "Привет, как дела?", "Hello there.\n" * 9000 + "naïve"], ids=len)
@@ -215,7 +232,7 @@ def test_a_run_without_the_style_discriminator_reranks_without_it(run_copy, monk
     (run_copy / "config.yaml").write_text(
         (run_copy / "config.yaml").read_text().replace("use_dy: true", "use_dy: false")
     )
-    monkeypatch.setattr(Probe, "style_logits", lambda *_: pytest.fail("D_ỹ was asked."))
+    monkeypatch.setattr(Probe, "logits", lambda _, name, *__: pytest.fail(f"{name} was asked."))
     assert all(mpdl_jax.load(run_copy).reply(CONTEXTS[:4], rerank=4))
 
 

@@ -6,16 +6,18 @@ from types import SimpleNamespace
 import pytest
 
 import mpdl_jax
-from experiments.ablation.recipe import choose_recipe
-from mpdl_jax.cli.own_recipe import own_recipe
-from mpdl_jax.cli.train_options import TrainOptions
+from mpdl_jax import load_config
+from mpdl_jax.api.configs import configure
+from mpdl_jax.api.facts import Machine
 from mpdl_jax.cli.use import _decoding
 from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runs.logger import MetricsLogger
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import flatten, load_config, preset_names, to_yaml
+from mpdl_jax.settings.loading import flatten, to_yaml
+from mpdl_jax.settings.recipes import preset_names
+from mpdl_jax.training.initialization import resolve
 from tests.chat_models import write_chat_model
 from tests.data.layouts import write_data_folder, write_gyafc
 from tests.toy import ROOT, STEPS, finish, losses, read_log, start, transfer_rows, write_rows
@@ -45,8 +47,9 @@ def short(toy):
     ]
 
 
-def test_there_are_six_valid_presets():
-    assert [load_config(name).name for name in preset_names()] == [
+def test_there_are_seven_valid_presets():
+    assert [load_config(name, {"data.style_text": "character.txt"}).name for name in preset_names()] == [
+        "character",
         "sample",
         "sdgc",
         "shakespeare",
@@ -162,24 +165,34 @@ def test_a_typed_setting_wins_over_a_variant(mpdl, trained):
     assert load_config("shakespeare_cpu", variants=["srjt"]).method.dual_weight == 0.5  # The preset has 1.
 
 
-def test_the_command_of_a_format_1_run_resumes_it_though_its_variant_beat_a_typed_form(mpdl, tmp_path, trained):
-    run = shutil.copytree(ROOT / "tests/faults/stored/format1/run", tmp_path / "old")
-    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("form: joint", "form: routed"))
-    result = mpdl("train", "sample", "--variant", "srjt", "--set", "model.form=joint", "--out", run, "--no-eval")
-    assert trained[0].model.form == "routed" and "stays routed" in result.err
-
-
-def test_a_sample_of_format_1_keeps_the_preset_that_it_began_with(mpdl, tmp_path, trained):
+def test_a_run_that_has_begun_keeps_its_config_though_its_preset_has_changed(mpdl, tmp_path, trained):
     def dialogues(*options):
         mpdl("train", "sample", "--no-eval", *options)
-        in_a_sweep = load_config(*choose_recipe("sample", TrainOptions()))
-        return [config.data.dialogue[0] for config in (trained[-1], mpdl_jax.load_config("sample"), in_a_sweep)]
+        return [config.data.dialogue[0] for config in (trained[-1], load_config("sample"))]
 
-    assert dialogues() == ["sample"] * 3
+    assert dialogues() == ["sample"] * 2
     old = shutil.copytree(ROOT / "tests/faults/stored/format1/run", tmp_path / "drive")
-    assert dialogues("--backup", old) == ["chitchat", "sample", "sample"]
+    (old / "config.yaml").write_text(to_yaml(load_config("sample", {"data.dialogue": "chitchat"})))
+    assert dialogues("--backup", old) == ["chitchat", "sample"]
     shutil.copytree(old, tmp_path / "runs/sample")
-    assert dialogues() == ["chitchat"] * 3 and trained[-1].name == "sample"
+    assert dialogues() == ["chitchat"] * 2 and trained[-1].name == "sample"
+
+
+def test_the_command_python_and_a_file_that_extends_give_one_config(mpdl, tmp_path, trained):
+    write_rows(tmp_path / "mine.txt", [(s1,) for _, s1 in transfer_rows()])
+    (tmp_path / "mine.yaml").write_text("extends: character\ndata: {style_text: mine.txt}\ntraining: {steps: 33}")
+    for arguments in (("--style-text", "mine.txt", "--steps", 33), ("mine.yaml",)):
+        mpdl("train", *arguments, "--no-eval")
+    in_python = load_config("character", {"data.style_text": "mine.txt", "training.steps": 33})
+    assert trained[0] == trained[1] == resolve(in_python) == resolve(load_config("mine.yaml"))
+    assert (in_python.name, in_python.model.adapter_rank, in_python.method.freeze_steps) == ("mine", 16, 13)
+
+
+def test_settings_are_merged_before_they_are_validated_and_mean_the_same_in_a_config():
+    assert load_config("sample", {"method.transfer": "none"}, ["srjt"]).method.dual == "inverse"
+    direct = Config(model={"adapter_rank": 4}).model
+    loaded = load_config("tcfc_formal", {"model.adapter_rank": 4}).model
+    assert (direct.dropout, direct.attention_dropout) == (loaded.dropout, loaded.attention_dropout) == (0, 0)
 
 
 def test_ones_own_text_takes_the_chat_recipe_unless_it_needs_gpt2(mpdl, toy, toy_run, trained):
@@ -205,24 +218,18 @@ def test_beam_search_lifts_a_runs_soft_limit():
     assert config.generation.reply.soft_max_tokens and (reply.beams, reply.soft_max_tokens) == (4, 0)
 
 
-def test_a_chat_run_does_not_hold_a_sweep_that_needs_gpt2_to_its_recipe(toy, tmp_path):
-    old = shutil.copytree(ROOT / "tests/faults/stored/format2/run", tmp_path / "mine")
-    (old / "config.yaml").write_text(to_yaml(load_config("_own_chat_cpu", {"data.style_text": ["mine.txt"]})))
-
-    def preset(typed, routed):
-        return own_recipe({"data.style_text": ["mine.txt"]} | typed, lambda _: old, lambda: True, routed)[0]
-
-    assert preset({}, False) == "_own_chat_cpu"
-    assert preset({}, True) == preset({"model.base": toy.model.base}, False) == "_own_cpu"
-
-
 @pytest.mark.parametrize(
     ("folder", "options"),
     [("runs/mine", []), ("runs/mine-no-dx", ["--variant", "no-dx"]), ("drive", ["--backup", "drive"])],
 )
-@pytest.mark.parametrize("preset", ["_own_cpu", "_own"])
-def test_a_run_on_ones_own_text_keeps_the_recipe_that_it_began_with(mpdl, tmp_path, trained, preset, folder, options):
-    began = load_config(preset, {"name": "mine", "data.style_text": ["mine.txt"], "data.styles": ["everyday", "mine"]})
+@pytest.mark.parametrize("cpu", [True, False])
+def test_a_run_on_ones_own_text_keeps_the_recipe_that_it_began_with(mpdl, tmp_path, trained, cpu, folder, options):
+    began = configure(
+        "character",
+        {"data.style_text": ["mine.txt"]},
+        options[1:] if "dx" in folder else (),
+        Machine(cpu.__bool__, True),
+    )
     old = shutil.copytree(ROOT / "tests/faults/stored/format1/run", tmp_path / folder)
     (old / "config.yaml").write_text(to_yaml(began))
     mpdl("train", "--style-text", "mine.txt", "--no-eval", *options)
@@ -248,7 +255,7 @@ def test_help_imports_nothing_slow():
 def test_training_leaves_an_installed_pytorch_unimported_and_importable(run_copy, torch):
     script = """
 import importlib.util, sys, mpdl_jax
-from mpdl_jax.settings.loading import load_config
+from mpdl_jax import load_config
 mpdl_jax.train(load_config(sys.argv[1] + "/config.yaml", {"machine.out": sys.argv[1], "training.steps": sys.argv[2]}))
 print("torch" in sys.modules, bool(importlib.util.find_spec("torch")))
 """

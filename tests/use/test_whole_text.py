@@ -14,7 +14,7 @@ from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.settings.loading import with_overrides
 from tests.chat_models import write_chat_model
-from tests.serving.conftest import client_of, listening
+from tests.servers import client_of, listening
 from tests.tiny import WORDS
 from tests.toy import write_rows
 

@@ -1,9 +1,8 @@
-"""A comparison as Markdown, LaTeX, CSV and JSON."""
+"""Saves a comparison as Markdown, LaTeX, CSV and JSON."""
 
 import csv
 import io
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,24 +13,12 @@ from data_pipeline.storage import local_path, read_json, set_aside, write_text
 from mpdl_jax.evaluation.comparison.significance import mark
 from mpdl_jax.evaluation.comparison.table import Comparison, with_spread
 from mpdl_jax.evaluation.human.spreadsheets import as_cell
-from mpdl_jax.evaluation.summary import Table, number
+from mpdl_jax.evaluation.summary import number
 from mpdl_jax.runs.sharing import without_folders
 from mpdl_jax.terminal import err, printable
 
 SUFFIXES = ("md", "tex", "csv", "json")
 EARLIER = "earlier-tables"
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "|": r"\textbar{}",
-    '"': "''",
-    "±": r"$\pm$",
-    "<": "$<$",
-    ">": "$>$",
-    "[": "{[}",
-    "*": "{*}",
-}
 
 
 def table_paths(prefix: Path) -> list[Path]:
@@ -54,7 +41,7 @@ def save(comparison: Comparison, prefix: Path, plots: Sequence[Path] = ()) -> No
         "made_from": comparison.origins,
         "notes": comparison.caption(),
     }
-    texts = (markdown(comparison), latex(comparison), _csv(comparison), json.dumps(content, indent=1) + "\n")
+    texts = (comparison.markdown(), comparison.latex(), _csv(comparison), json.dumps(content, indent=1) + "\n")
     documents = dict(zip(table_paths(prefix), texts, strict=True))
     if any(path.exists() and path.read_bytes() != text.encode() for path, text in documents.items()):
         earlier = [path for path in (*plots, *documents) if path.exists()]
@@ -73,55 +60,6 @@ def _without_folders(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_without_folders, value))
     return without_folders(value) if isinstance(value, str) else value
-
-
-def markdown(comparison: Comparison) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r"([\\`*_<>\[\]|&$~#])", r"\\\1", printable(text).strip())
-
-    lines = []
-    for table in comparison.tables():
-        rule = ["---"] + ["---:"] * (len(table.header) - 1)
-        rows = [[("&emsp;" if cell.startswith("  ") else "") + escape(cell) for cell in row] for row in table.rows]
-        body = [f"| {' | '.join(row)} |" for row in (list(map(escape, table.header)), rule, *rows)]
-        lines += [f"**{escape(table.title)}**", "", *body, ""]
-    return "\n".join([*lines, *(f"- {escape(line)}" for line in comparison.caption()), ""])
-
-
-def latex(comparison: Comparison) -> str:
-    """It needs no package. With graphicx, a table that is too wide shrinks to fit."""
-    return "\n".join(_latex_table(table, comparison.caption()) for table in comparison.tables())
-
-
-def _latex_table(table: Table, notes: Sequence[str]) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r'[\\~^|"±<>\[*&%$#_{}]', lambda sign: _LATEX.get(sign[0], f"\\{sign[0]}"), printable(text))
-
-    def line(label: str, *cells: str) -> str:
-        figures = (escape(cell).replace("-", "$-$") for cell in cells)
-        return " & ".join([(r"\quad" if label.startswith("  ") else "") + escape(label), *figures]) + r" \\"
-
-    return "\n".join(
-        [
-            r"\begin{table}",
-            r"\centering\scriptsize\setlength{\tabcolsep}{3pt}",
-            rf"\caption{{{escape(table.title)}.}}",
-            r"\setbox0\hbox{%",
-            rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
-            r"\hline",
-            " & ".join(map(escape, table.header)) + r" \\",
-            r"\hline",
-            *(line(*row) for row in table.rows),
-            r"\hline",
-            r"\end{tabular}}%",
-            r"\ifdim\wd0>\linewidth\ifdefined\resizebox\setbox0\hbox{\resizebox{\linewidth}{!}{\box0}}\fi\fi",
-            r"\leavevmode\box0",
-            r"\par\smallskip\raggedright",
-            *map(escape, notes),
-            r"\end{table}",
-            "",
-        ]
-    )
 
 
 def _csv(comparison: Comparison) -> str:

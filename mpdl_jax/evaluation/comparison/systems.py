@@ -1,5 +1,7 @@
 """Any system's replies, from a run, a file in SRJT's format or plain lines, with what must be said about them."""
 
+import hashlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +11,8 @@ from typing import Any, NamedTuple
 
 from data_pipeline.corpora import locate
 from data_pipeline.errors import UserError
-from data_pipeline.files import checksum, read_text, split_lines
+from data_pipeline.files import read_text, split_lines
+from data_pipeline.in_memory import as_json_lines
 from data_pipeline.prepared import TestRow
 from data_pipeline.spec import Reading
 from mpdl_jax.evaluation.comparison.spelling import unlike
@@ -29,6 +32,13 @@ from mpdl_jax.settings.config import Config
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
+class InMemory(NamedTuple):
+    """A reply for each test row, or records in SRJT's format."""
+
+    name: str
+    items: list[Any]
+
+
 class Replies(NamedTuple):
     """Of one system under one seed."""
 
@@ -38,8 +48,12 @@ class Replies(NamedTuple):
     wanted: Config | None = None  # The settings that they should have, if not the run's own.
 
     @property
+    def checksum(self) -> str:
+        return hashlib.sha256(json.dumps(self.rows).encode()).hexdigest()
+
+    @property
     def origin(self) -> dict[str, Any]:
-        return {"path": str(self.path)} | (self.result.origin if self.result else {"checksum": checksum([self.path])})
+        return {"path": str(self.path)} | (self.result.origin if self.result else {"checksum": self.checksum})
 
 
 Systems = Mapping[str, Sequence[Replies]]
@@ -72,8 +86,15 @@ def result_at(path: Path) -> Result | None:
     return None
 
 
-def read_replies(path: Path, test: TestFile | None = None, style: int | None = None) -> Replies:
+def read_replies(path: Path | InMemory, test: TestFile | None = None, style: int | None = None) -> Replies:
     """`test` and `style` say what plain lines answer."""
+    if isinstance(path, InMemory):
+        name, items = Path(path.name), path.items
+        if items and all(isinstance(item, Mapping) for item in items):
+            return Replies(name, parse_predictions(as_json_lines(items), name), None)
+        if not all(isinstance(item, str) for item in items):
+            raise UserError(f"{name} must be a list of strings, or of dictionaries in SRJT's format.")
+        return _answering(name, items, test, style)
     if (result := result_at(path)) or path.is_dir():
         return Replies(path, read_predictions(path / REPLIES if path.is_dir() else path), result)
     text = read_text(path, long_lines=True)
@@ -82,6 +103,10 @@ def read_replies(path: Path, test: TestFile | None = None, style: int | None = N
     lines = split_lines(text)
     if ".csv" in path.suffixes or 2 * sum("\t" in line.strip() for line in lines) > len(lines):
         raise UserError(f"{path} has columns. Give only the replies, one a line in a text file, or SRJT's format.")
+    return _answering(path, lines, test, style)
+
+
+def _answering(path: Path, lines: list[str], test: TestFile | None, style: int | None) -> Replies:
     if test is None:
         raise UserError(f"{path} holds plain lines. Name the test file that they answer, with --test FILE.")
     asked = _asked(path, len(lines), test, style)

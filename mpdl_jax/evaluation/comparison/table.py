@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mpdl_jax.evaluation.comparison import markup
 from mpdl_jax.evaluation.comparison.significance import MARKS_NOTE, mark
 from mpdl_jax.evaluation.metrics.scorer import COLUMNS, Scores
 from mpdl_jax.evaluation.summary import Table, number, print_table
+from mpdl_jax.runs.sharing import without_folders
 from mpdl_jax.terminal import out, printable
 
 
@@ -53,6 +55,14 @@ class Comparison:
             return origin["path"] + (f" (step {origin['step']}, seed {origin['seed']})" if "step" in origin else "")
 
         return ", ".join(map(source, self.origins.get(system, ())))
+
+    def markdown(self) -> str:
+        return markup.markdown(self.tables(), list(map(without_folders, self.caption())))
+
+    def latex(self) -> str:
+        return "\n".join(markup.latex(table, list(map(without_folders, self.caption()))) for table in self.tables())
+
+    _repr_markdown_ = markdown  # A notebook shows the table.
 
     def print(self) -> None:
         for table in self.tables():

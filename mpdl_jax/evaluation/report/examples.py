@@ -13,7 +13,7 @@ from data_pipeline.text import words_of
 from mpdl_jax.evaluation.evaluate import Evaluated, as_scored
 from mpdl_jax.evaluation.predictions import STYLES, Row
 from mpdl_jax.evaluation.summary import random_rows
-from mpdl_jax.inference.generator import Generator
+from mpdl_jax.inference.prompted import generator_for
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.settings.config import Config
 
@@ -36,7 +36,7 @@ class Examples(NamedTuple):
 def shown_replies(config: Config, data: PreparedData, evaluated: Evaluated, weights: Weights | None) -> Examples:
     is_own = evaluated.scores["split"] != "test" and not data.validation_rows and is_path(config.data.dialogue[0])
     rows = _answer_the_sample(weights) if is_own else random_rows(evaluated.rows, EXAMPLES)
-    is_private = _private_test(data)
+    is_private = _private_test(config, data)
     kept = [
         row
         for row in rows
@@ -53,7 +53,7 @@ def _answer_the_sample(weights: Weights | None) -> list[Row]:
         return []
     contexts = dict.fromkeys(context for _, context, _ in read().records)
     rows = random_rows([Row(context, ([], []), ([], [])) for context in contexts], EXAMPLES)
-    generator, settings = as_scored(Generator(weights))
+    settings = as_scored(generator := generator_for(weights))
     for style in STYLES:
         texts, finished = generator.reply([row.context for row in rows], style, settings, weights.run.config.seed)
         for row, text, whole in zip(rows, texts, finished, strict=True):
@@ -61,14 +61,15 @@ def _answer_the_sample(weights: Weights | None) -> list[Row]:
     return rows
 
 
-def _private_test(data: PreparedData) -> Callable[[str], bool]:
-    """A text is private if it holds a secret, names someone from a chat, or repeats words of one."""
+def _private_test(config: Config, data: PreparedData) -> Callable[[str], bool]:
+    """A text is private if it holds a secret, names someone from a chat, or repeats the user's own text."""
     chats = [corpus for corpus in data.statistics if corpus.contacts is not None]
     names = {word for corpus in chats for name in corpus.contacts or () for word in words_of(name) if len(word) > 1}
-    said = "\n".join(
-        f" {' '.join(words_of(text))} "
-        for corpus in chats
-        for side in _SIDES.get(corpus.role, ())
+    said = "".join(
+        f"\n {' '.join(words_of(text))} \n"
+        for role, sides in _SIDES.items()
+        if any(map(is_path, getattr(config.data, role)))
+        for side in sides
         for split in (data.whole, data.validation)
         for text in getattr(split, side).texts()
     )
@@ -76,7 +77,8 @@ def _private_test(data: PreparedData) -> Callable[[str], bool]:
     def is_private(text: str) -> bool:
         words = words_of(text)
         runs = [words[start : start + TELLING_WORDS] for start in range(max(len(words) - TELLING_WORDS, 0) + 1)]
-        repeats = len(words) >= LEAST_WORDS and any(f" {' '.join(run)} " in said for run in runs)
+        edge = "" if chats or len(words) >= TELLING_WORDS else "\n"  # Any book holds "I don't know" somewhere.
+        repeats = len(words) >= LEAST_WORDS and any(f"{edge} {' '.join(run)} {edge}" in said for run in runs)
         return repeats or bool(secret_in(text) or (names - _ROLES) & set(re.findall(r"\w+", text.lower())))
 
     return is_private

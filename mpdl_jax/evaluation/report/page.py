@@ -19,15 +19,15 @@ from mpdl_jax.evaluation.report.examples import shown_replies
 from mpdl_jax.evaluation.report.methods import methods_table
 from mpdl_jax.evaluation.report.verdict import verdict
 from mpdl_jax.evaluation.summary import Table, cautions, remarks, score_tables
-from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
+from mpdl_jax.inference.prompted import generator_for
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import METRICS, PSEUDO, RunFolder
+from mpdl_jax.runs.folder import METRICS, PSEUDO, RunFolder, read_config
 from mpdl_jax.runs.lock import results_lock
 from mpdl_jax.runs.results import FIGURES, REPLIES, REPORT, Result
 from mpdl_jax.runs.sharing import shareable, shown_source, without_files
-from mpdl_jax.settings.loading import CONFIG, read_config, to_yaml
+from mpdl_jax.settings.loading import CONFIG, to_yaml
 from mpdl_jax.terminal import err, printable
 
 PLOTTED_TEXTS = 200
@@ -39,7 +39,7 @@ def evaluate_and_report(
     run: RunFolder, step: int | str | None = None, show: Callable[[Evaluated], object] = lambda _: None
 ) -> Evaluated:
     """The scores are written and shown even if the report then fails."""
-    generator, data = Generator(Weights(run, step=step)), run.data()
+    generator, data = generator_for(Weights(run, step=step)), run.data()
     evaluated = evaluate_run(generator, data)
     with results_lock(run.path):
         evaluated = write_results(run.path, run.config, evaluated)

@@ -1,8 +1,6 @@
 """One mapping as a plain model folder, which transformers loads with none of our code."""
 
 import json
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from data_pipeline.errors import UserError
-from data_pipeline.storage import explaining_failure
+from data_pipeline.storage import explaining_failure, new_folder
 from mpdl_jax.inference.export.card import model_card
 from mpdl_jax.inference.export.merged import Merged, merge
 from mpdl_jax.method.mappings import REPLY, Mapping
@@ -37,19 +35,14 @@ def export_folder(run: RunFolder, folder: Path, mapping: Mapping, step: int | st
         raise UserError(f"{folder} exists and is not empty, so it is left alone. Name a new folder.")
     model = merge(run, mapping, step)
     card = model_card(model, "transformers", USAGE, licence_of(run.config.model.base))
-    scratch = folder.absolute().with_name(f".{folder.name}.{uuid.uuid4().hex}")
-    with explaining_failure(folder):
-        try:
-            scratch.mkdir(parents=True)
-            save_weights(model.backbone, scratch)
-            run.tokenizer.save(scratch)
-            for name, document in _documents(model).items():
-                (scratch / name).write_text(json.dumps(document, indent=1))
-            (scratch / "chat_template.jinja").write_text(model.chat_template, encoding="utf-8")
-            (scratch / "README.md").write_text(card, encoding="utf-8")
-            scratch.rename(folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    with explaining_failure(folder), new_folder(folder) as scratch:
+        scratch.mkdir()
+        save_weights(model.backbone, scratch)
+        run.tokenizer.save(scratch)
+        for name, document in _documents(model).items():
+            (scratch / name).write_text(json.dumps(document, indent=1))
+        (scratch / "chat_template.jinja").write_text(model.chat_template, encoding="utf-8")
+        (scratch / "README.md").write_text(card, encoding="utf-8")
 
 
 def save_weights(backbone: Backbone, folder: Path) -> None:

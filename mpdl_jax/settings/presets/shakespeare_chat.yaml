@@ -34,7 +34,7 @@ generation:
   strength: 0.8
   rerank_backward: false
   rerank: 4
-  # Only for the rival of `ablate.py --prompted`. The examples are model-written.
+  # Only for the baseline of `ablate.py --prompted`. The examples are model-written.
   prompt_s0:
     - You are chatting with a friend. Reply in one short sentence.
     - My car broke down this morning.

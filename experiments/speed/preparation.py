@@ -1,27 +1,23 @@
-"""Times the preparation of corpora of the paper's size, or SCALE times that: time_preparation.py [SCALE]
+"""Times the preparation of corpora of the paper's size.
 
 The text is Chit-Chat's, recombined so that rows differ, in TCFC's and GYAFC's layouts.
 """
 
-if __name__ == "__main__":
-    from environment import enter
-
-    enter(__file__)
-
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from typer import Argument
 
 from data_pipeline.corpora import FILES, locate
 from data_pipeline.prepare import prepare
 from experiments.environment import peak_host_bytes
+from mpdl_jax import load_config
 from mpdl_jax.models.pretrained import load_tokenizer
-from mpdl_jax.settings.loading import load_config
 
 DIALOGUE_PAIRS, TRANSFER_PAIRS, STYLE_SENTENCES, TEST_ROWS = 217_222, 104_562, 500_000, 2934
 
@@ -47,7 +43,8 @@ def write_corpora(folder: Path, scale: float) -> None:
             file.writelines(content)
 
 
-def main(scale: float) -> None:
+def time_preparation(scale: Annotated[float, Argument(min=0.001, help="Times the paper's size.")] = 1) -> None:
+    """Time the reading and tokenising of corpora of the paper's size."""
     tokenizer, spec = load_tokenizer("distilbert/distilgpt2"), load_config("tcfc_formal").data
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["MPDL_CACHE_DIR"] = scratch
@@ -57,7 +54,3 @@ def main(scale: float) -> None:
             prepare(spec, tokenizer, Path(scratch), 0)
             print(f"{label}: {time.perf_counter() - began:.1f} s")
     print(f"peak memory: {peak_host_bytes() / 1e9:.2f} GB")
-
-
-if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 1)

@@ -1,18 +1,15 @@
-"""Times the reading of each layout, and of ten times as much: time_reading.py [CONVERSATIONS]"""
-
-if __name__ == "__main__":
-    from environment import enter
-
-    enter(__file__)
+"""Times the reading of each layout, and of ten times as much."""
 
 import gc
 import random
-import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 from timeit import repeat
+from typing import Annotated
+
+from typer import Argument
 
 from data_pipeline.readers import read_files
 from data_pipeline.records import Kind
@@ -21,7 +18,8 @@ from experiments.speed.corpus_files import FORMATS, book, random_conversations, 
 REPEATS = 3
 
 
-def main(count: int) -> None:
+def time_reading(count: Annotated[int, Argument(min=1, help="Conversations.")] = 1000) -> None:
+    """Time the reading of each layout, and of ten times as much."""
     talks = random_conversations(random.Random(0), 10 * count)
     gc.freeze()  # Or the collector would walk through these while a file is read.
     print(f"{'layout':24}{count:>9,}{10 * count:>9,}{'ratio':>7}   (conversations; the least CPU seconds of {REPEATS})")
@@ -34,7 +32,3 @@ def main(count: int) -> None:
                 for path in paths
             )
         print(f"{name:24}{small:9.3f}{large:9.3f}{large / small:7.1f}")
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 1000)

@@ -1,4 +1,4 @@
-"""The benchmark's options, its checks and its table."""
+"""The benchmark of training: its options, its checks and its table."""
 
 import json
 import multiprocessing
@@ -21,12 +21,13 @@ from experiments.environment import child_environment
 from experiments.speed.host import narrowed, time_host
 from experiments.speed.systems import Ours, run_ours, run_torch
 from experiments.speed.workload import SIZES, Timings, useful_flops, write_random_base
-from mpdl_jax.cli.app import run_script
+from mpdl_jax import load_config
+from mpdl_jax.cli.options import Assignments, Json
 from mpdl_jax.evaluation.summary import Table, print_table
 from mpdl_jax.models.pretrained import load_architecture
 from mpdl_jax.runs.folder import METRICS
 from mpdl_jax.settings.config import Config, Generation
-from mpdl_jax.settings.loading import load_config, parse_assignments, to_yaml
+from mpdl_jax.settings.loading import parse_assignments, to_yaml
 from mpdl_jax.terminal import err, out, warn
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ LOSS_TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
 LIKE_AMOUNTS = 0.25
 
 
-def benchmark(
+def time_training(
     base_model: Annotated[str, Option(metavar="NAME_OR_DIR", help="Any supported model.")] = "distilbert/distilgpt2",
     random_weights: Annotated[
         str | None, Option(metavar="SIZE", help=f"Offline, on a model of this size: {', '.join(SIZES)}.")
@@ -61,8 +62,8 @@ def benchmark(
     tuned_compile: Annotated[bool, Option(help="Let the tuned baseline use torch.compile.")] = True,
     only_ours: Annotated[bool, Option("--only-ours", help="Leave PyTorch out, as on a TPU.")] = False,
     host: Annotated[bool, Option("--host", help="Time only the host work of an accelerator's dual step.")] = False,
-    assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    assignments: Assignments = None,
+    as_json: Json = False,
 ) -> None:
     """Time mpdl-jax against plain and tuned PyTorch, on the same sentences, weights, precision and dropout."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -220,7 +221,3 @@ def _print(results: dict[str, Any]) -> None:
     out.print(f"Useful FLOPs: {useful_flops.__doc__}")
     out.print(f"Compiles after the first dual step: {results['compiles_after_first_dual_step']}.")
     out.print(f"A repeated run logs its first step after {results['seconds_to_first_step']} s.")
-
-
-def main() -> None:
-    run_script(benchmark, "benchmark.py")

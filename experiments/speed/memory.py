@@ -4,11 +4,6 @@ It compiles for the device at hand and allocates nothing. JAX_NUM_CPU_DEVICES=8 
 compile_for.py does the same for a GPU that is not at hand.
 """
 
-if __name__ == "__main__":
-    from environment import enter
-
-    enter(__file__)
-
 from typing import Annotated
 
 import jax
@@ -18,10 +13,11 @@ from data_pipeline.errors import UserError
 from data_pipeline.template import Template
 from experiments.compiling.programs import Lowering
 from experiments.speed.workload import SIZES
-from mpdl_jax.cli.app import run_script
+from mpdl_jax import load_config
+from mpdl_jax.cli.options import Assignments
 from mpdl_jax.evaluation.summary import Table, print_table
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import load_config, parse_assignments
+from mpdl_jax.settings.loading import parse_assignments
 from mpdl_jax.training.kernels import training_devices
 from mpdl_jax.training.memory import scratch_bytes
 
@@ -29,8 +25,9 @@ from mpdl_jax.training.memory import scratch_bytes
 def device_memory(
     size: Annotated[list[str] | None, Option(help="small, medium or large; by default all.")] = None,
     tokens: Annotated[int, Option(min=1, help="In one device's micro-batch.")] = 3072,
-    assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+    assignments: Assignments = None,
 ) -> None:
+    """Give the memory that each DialoGPT size needs on the devices at hand."""
     config = load_config("tcfc_formal", parse_assignments(assignments or ()))
     rows = [
         [name, *(f"{part / 2**30:.1f}" for part in _bytes(config, name, tokens))]
@@ -50,7 +47,3 @@ def _bytes(config: Config, name: str, tokens: int) -> tuple[int, int, int, int]:
     decoding = max(scratch_bytes(run.decoding(settings).compile()) for settings in loops)
     resident = run.planner.resident_bytes()
     return resident, gradient, decoding, resident + max(gradient, decoding)
-
-
-if __name__ == "__main__":
-    run_script(device_memory, "device_memory.py")

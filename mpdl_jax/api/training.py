@@ -1,0 +1,70 @@
+"""Training, and checking that a machine can."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from data_pipeline.errors import UserError
+from data_pipeline.storage import local_path
+from mpdl_jax.api.configs import configure, settings_of
+from mpdl_jax.api.data import fetch_judges
+from mpdl_jax.method import Algorithm
+from mpdl_jax.runs.folder import out_folder
+from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.settings.recipes import CHARACTER
+from mpdl_jax.terminal import out
+
+
+def train(
+    config: Config | str | Path = CHARACTER,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    variants: Sequence[str] = (),
+    algorithm: Algorithm | None = None,
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
+    backup: str | Path | None = None,
+    profile: bool = False,
+    check_judges: bool = False,
+    **options: Any,
+) -> Path:
+    """Trains a run, or goes on with it, and returns its folder. `evaluate` then scores it.
+
+    Args:
+        config: A config, a preset's name, a YAML file, or the folder of a run that has begun.
+        overrides: Settings by dotted key, as for `--set`.
+        variants: Names such as "no-dx", for a preset or a file.
+        algorithm: Takes the place of `method.paper_algorithm(config)`.
+        callbacks: Each gets every step's row of metrics.jsonl.
+        backup: A folder that gets a copy of the run, from which a lost run comes back.
+        profile: Write a trace of three steps into the run's folder.
+        check_judges: Fetch the models that `evaluate` will need before training begins.
+        options: Those of `mpdl train`. The corpora are dialogue, transfer, style_text and test, and each may be
+            files or an iterable of records. The others are styles, speaker, private, columns, header, layout, prose,
+            markup, out, data_dir, base_model, init_from, steps, freeze_steps, batch_size, save_every and seed.
+    """
+    typed, copy = settings_of(overrides, **options), local_path(backup, "--backup") if backup else None
+    if not isinstance(config, Config):
+        config = configure(config, typed, variants, backup=copy)
+    elif variants:
+        raise UserError("A Config has its variants already. Give them to load_config.")
+    elif overrides or options:
+        config = with_overrides(config, typed)
+
+    from mpdl_jax.runs.backup import backed_up_after, claimed_backup
+    from mpdl_jax.training import loop
+    from mpdl_jax.training.initialization import resolve
+
+    config, check = resolve(config), fetch_judges if check_judges else None
+    with claimed_backup(copy, out_folder(config), config):
+        folder = loop.train(config, algorithm, callbacks, profile=profile, check=check, backup=copy)
+        with backed_up_after(folder, copy):
+            return folder
+
+
+def check() -> dict[str, Any]:
+    """Trains a small random model, and prints and returns what `mpdl check` finds. Its key "ok" has the verdict."""
+    from mpdl_jax.checking.report import as_lines, check_machine
+
+    out.print("\n".join(as_lines(report := check_machine())))
+    return report

@@ -1,0 +1,79 @@
+# For your own text. The run and its style are named after that text.
+# The sections under `when` apply in order, each if all the facts in its name hold. docs/configuration.md lists them.
+when:
+  chat_base:  # The recipe of shakespeare_chat, with more text.
+    model:
+      base: HuggingFaceTB/SmolLM2-360M-Instruct
+      adapter_rank: 16
+      keep_base: true
+      system_prompt: Reply briefly.
+    data: {dialogue: sample, max_tokens: 44, clearest_pairs: 3000, validation_size: 100}
+    method:
+      freeze_steps: 100
+      dual_ramp_steps: 0
+      dual_weight: 1.0
+      pseudo_context_weight: 0.4
+      dy_on_pairs: true
+      real_replies: true
+      reply_pass: {top_k: 10, temperature: 0.5, min_tokens: 1, soft_max_tokens: 10}
+    training:
+      steps: 200
+      batch_size: 32
+      learning_rate: 2.0e-4
+      warmup_steps: 10
+      decay_steps: 240
+      tag_rate_factor: 50
+      label_smoothing: 0.0
+    generation:
+      reply: {top_k: 20, temperature: 0.5, min_tokens: 1, no_repeat_ngram: 3}
+      rewrite: {beams: 3, min_tokens: 1, no_repeat_ngram: 3}
+      strength: 0.8
+      rerank_backward: false
+      rerank: 8
+    machine: {save_every: 50, save_minutes: 5, validate_every: 50}
+
+  chat_base and cpu:
+    data: {max_tokens: 31, clearest_pairs: 1000, validation_size: 32}
+    method: {freeze_steps: 26}
+    training: {steps: 66, batch_size: 10, warmup_steps: 5, decay_steps: 80}
+    generation: {rerank: 4}
+    evaluation: {bert: false}
+    machine: {use_amx: true, micro_batch_tokens: 672, validate_every: 33}
+
+  chat_base and set_phrases:
+    data: {phrase_pairs: true}
+    method:
+      rewrite_pass: {top_k: 20, temperature: 0.6}  # Greedy rewriting would add the same set phrase to every reply.
+
+  chat_base and set_phrases and cpu:  # Made replies teach the style from the first step, so the dual stage is shorter.
+    method: {freeze_steps: 46}
+    training: {steps: 56, batch_size: 8, learning_rate: 4.0e-4, decay_steps: 60}
+    machine: {validate_every: 28}
+
+  not chat_base and not cpu:  # The paper's method with nothing added, on DialoGPT-small.
+    method: {freeze_steps: 500, dual_ramp_steps: 200}
+    training: {steps: 2000, batch_size: 64, warmup_steps: 200}
+    generation:
+      reply: {top_k: 20, temperature: 0.7, min_tokens: 1, no_repeat_ngram: 3}
+      rerank: 8
+    machine: {save_every: 500, validate_every: 250}
+
+  not chat_base and cpu:
+    model: {base: distilbert/distilgpt2}
+    data: {max_tokens: 31, validation_size: 100}
+    method: {freeze_steps: 60, dual_ramp_steps: 0}
+    training:
+      steps: 90
+      batch_size: 12
+      learning_rate: 3.0e-4
+      warmup_steps: 5
+      decay_steps: 100
+      tag_rate_factor: 80
+      label_smoothing: 0.0
+    generation:
+      reply: {top_k: 20, temperature: 0.7, min_tokens: 1, no_repeat_ngram: 2}
+    evaluation: {bert: false}
+    machine: {save_every: 60, validate_every: 30}
+
+  not sampling:  # There is nothing to choose among.
+    generation: {rerank: 1}
