@@ -17,7 +17,7 @@ from mpdl_jax.runtime.platform import Platform, choose_platform, cpu_features
 from mpdl_jax.terminal import warn
 
 ACCELERATOR_PLUGINS = ("jax_plugins", "libtpu")
-# Kept scratch memory fragments: SmolLM2-360M needed over 8.5 GB. A model this wide does so much arithmetic on each
+# Kept scratch memory fragments, which costs a wide model gigabytes. One this wide does so much arithmetic on each
 # page that it can afford to fault it in again.
 WIDE = 960
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # glibc's names for mallopt's settings.
