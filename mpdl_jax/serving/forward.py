@@ -54,6 +54,9 @@ class Forward:
         size = next(size for size in SIZES if size >= len(tokens))
         return self._run(self._batch(tokens, wanted, size))[: len(wanted), : self._vocabulary]
 
+    def forget(self) -> None:
+        self._cache = None
+
     def _blank_cache(self) -> KeysValues:
         """Each array is its own, since all are updated in place."""
         blank = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), self._cache_layout)

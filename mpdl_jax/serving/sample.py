@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from data_pipeline.tokenizer import Tokenizer
-from mpdl_jax.decoding.loop import NO_TOKEN, are_finite, forbidden, in_nucleus
+from mpdl_jax.decoding.loop import NO_TOKEN, forbidden, in_nucleus
 from mpdl_jax.inference.soft_limit import soft_end
 from mpdl_jax.settings.config import Decoding
 
@@ -47,8 +47,6 @@ class Sample:
         self.notify()
 
     def accept(self, logits: Float[np.ndarray, " vocabulary"]) -> None:
-        if not are_finite(logits[None]):
-            raise FloatingPointError
         ends, decoding = self.tokenizer.template.ends, self.decoding
         banned = forbidden(np.array([[*self.tokens, 0]]), len(self.tokens), decoding, ends, np)  # type: ignore[arg-type]
         token, ending = _choose(logits, banned[banned != NO_TOKEN].tolist(), decoding, self.rng), None

@@ -3,7 +3,9 @@
 import threading
 from collections import deque
 from collections.abc import Iterable
+from weakref import WeakSet
 
+from mpdl_jax.decoding.loop import are_finite
 from mpdl_jax.serving.forward import MOST_SEQUENCES, SIZES, Forward, Token
 from mpdl_jax.serving.kv_cache import KVSlots
 from mpdl_jax.serving.sample import Sample
@@ -13,6 +15,7 @@ class Scheduler:
     def __init__(self, forward: Forward) -> None:
         self.forward, self._slots = forward, KVSlots(forward.slots)
         self._waiting, self._running = deque[Sample](), list[Sample]()
+        self._suspects = WeakSet[Sample]()  # They were running when a NaN appeared.
         self._arrived = threading.Event()
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -52,6 +55,8 @@ class Scheduler:
         """In order, and only with room for all to grow, so that few are ever put back."""
         while self._waiting and len(self._running) < MOST_SEQUENCES:
             sample = self._waiting[0]
+            if self._running and (sample in self._suspects or self._running[0] in self._suspects):
+                break
             if not sample.cancelled:
                 self._slots.share(sample.slots, sample.tag, (sample.prompt + sample.tokens)[:-1])
                 if sum(one.slots_to_come for one in (sample, *self._running)) > self._slots.free:
@@ -71,8 +76,24 @@ class Scheduler:
                 tokens.append(Token(ids[len(sample.slots) - 1], sample.tag, sample.slots.copy()))
             if len(sample.slots) == len(ids):
                 wanted[len(tokens) - 1] = sample
-        for sample, logits in zip(wanted.values(), self.forward(tokens, list(wanted)), strict=True):
+        logits = self.forward(tokens, list(wanted))
+        if not are_finite(logits).all():
+            return self._start_over()
+        for sample, own in zip(wanted.values(), logits, strict=True):
             try:
-                sample.accept(logits)
-            except (ValueError, FloatingPointError) as error:  # One run's broken weights must not fail the others.
+                sample.accept(own)
+            except ValueError as error:  # Its settings forbid every token.
                 sample.fail(error)
+        return None
+
+    def _start_over(self) -> None:
+        """A NaN in the cache spreads to every sequence. So all read their tokens again, alone, to find whose it is."""
+        if self._running[0] in self._suspects:
+            self._running[0].fail(FloatingPointError())
+        else:
+            self._suspects |= {*self._running}
+            for sample in reversed(self._running):
+                sample.slots.clear()
+                self._waiting.appendleft(sample)
+        self._running, self._slots = [], KVSlots(self.forward.slots)
+        self.forward.forget()

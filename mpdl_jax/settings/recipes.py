@@ -61,7 +61,9 @@ def merge(
     preset = flatten(stored.model_dump()) if stored else _preset_settings(recipe.preset, asked, facts)
     # A run's own config.yaml says what it inherited, so only a newly typed init_from outranks the file.
     files = recipe.written | inherited if "model.init_from" in typed else inherited | recipe.written
-    untyped, plain = (from_flat(preset | files | more, draft=True) for more in ({}, typed))
+    # A file's steps scale the schedule of a preset that it extends, as typed steps do.
+    length = {"training.steps": preset.get("training.steps", Config().training.steps)} if recipe.preset else {}
+    untyped, plain = (from_flat(preset | files | more, draft=True) for more in (length, typed))
 
     # What follows from other settings. A run that has begun keeps its schedule when it is made longer.
     steps, following = plain.training.steps, Flat()

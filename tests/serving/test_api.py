@@ -230,9 +230,10 @@ def test_a_reply_that_fails_is_an_error_also_in_a_stream_and_spares_the_others(c
         other = pool.submit(ask, client, RANDOM, "a", temperature=0, max_tokens=100)
         with pytest.raises(openai.InternalServerError):
             ask(client, FANCY, "a", temperature=2)
-        with pytest.raises(openai.APIError, match="The server failed"):
+        with pytest.raises(openai.APIError, match="not finite"):
             list(ask(client, FANCY, "a", temperature=2, stream=True))
         assert other.result().usage.completion_tokens == 100
+    assert other.result().choices[0].message.content == said(client, RANDOM, "a", temperature=0, max_tokens=100)
 
 
 @pytest.mark.parametrize("moment", ["before the pass", "in the pass", "when the logits are read"])

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -104,6 +105,8 @@ def test_other_settings_get_another_folder(toy_run):
 
 def test_a_released_sweep_finds_its_run_under_any_hashed_name(tmp_path):
     old = shutil.copytree(ROOT / "tests/faults/stored/format2/run", tmp_path / "toy-c880e183")
+    paths = (old / "config.yaml").read_text()  # A real run has absolute ones.
+    (old / "config.yaml").write_text(re.sub(r"- (\w+\.tsv)", rf"- {tmp_path}/\1", paths))
     (tmp_path / "toy").mkdir()
     assert planned(old / "config.yaml", {}, [System()], tmp_path)[0].folder == old
 

@@ -125,7 +125,7 @@ def test_a_persona_that_cannot_work_is_refused(chat_run, toy_run, mpdl):
     for run, persona, cause in (
         (toy_run, "Tom", "Only a chat base"),
         (chat_run, f"Tom{end}", "special tokens"),
-        (chat_run, "cat " * 3000, "Shorten it"),
+        (chat_run, "cat " * 3000, "Shorten the persona"),
         (chat_run, " ", "a line of text"),
     ):
         assert cause in mpdl("chat", run, "--persona", persona, code=2).err

@@ -54,14 +54,16 @@ def test_secrets_are_found_and_everyday_numbers_are_not():
 def test_a_password_that_answers_a_question_late_is_left_out(tmp_path, labels):
     said = ["what is the wifi password?", "hang on", "Tulip4477"]
     (tmp_path / "a.txt").write_text("".join(f"{label}{text}\n" for label, text in zip(labels, said, strict=True)))
-    assert mpdl_jax.read("a.txt", "text").records == [(text,) for text in said[:2]]
+    assert mpdl_jax.read(tmp_path / "a.txt", "text") == [(text,) for text in said[:2]]
 
 
 def test_lines_of_name_and_text_are_taken_for_a_chat_unless_they_are_plainly_a_play(tmp_path):
     said = "Ansel: Has it left?\nBrida: Not yet.\n" * 3
     for text, style in ((said, "styled"), (f"ACT I\n{said}", "Brida")):
         (tmp_path / "Brida Holm.txt").write_text(text)
-        config = mpdl_jax.load_config("character", {"data.style_text": "Brida Holm.txt", "data.speaker": "Brida"})
+        config = mpdl_jax.load_config(
+            "character", {"data.style_text": tmp_path / "Brida Holm.txt", "data.speaker": "Brida"}
+        )
         assert config.data.styles[1] == style and config.style_index("Brida") == 1
 
 
@@ -116,7 +118,7 @@ def test_a_run_on_a_chat_shares_nothing_private(chat_run, tmp_path, mpdl, monkey
     monkeypatch.setattr(Generator, "reply", recite)
     mpdl("report", chat_run)
     report = (chat_run / "report.html").read_text()
-    assert "3 more are left out" in report and report.count("I am a cat") == 2 * (examples.EXAMPLES - 3)
+    assert report.count(examples.WITHHELD) == 2 * 3 and report.count("I am a cat") == 2 * (examples.EXAMPLES - 3)
 
 
 def test_a_released_run_that_was_named_after_a_contact_shares_nothing_private(chat_run, tmp_path, mpdl):

@@ -79,7 +79,7 @@ def test_the_papers_presets_run_on_files_in_the_real_layouts(preset, tmp_path, m
     assert len(first["pred_style1"]) == len(first["resp_style1"]) == (2 if preset == "tcfc_formal" else 1)
 
 
-def test_without_data_the_sample_runs_and_everything_says_so(tmp_path, mpdl, short):
+def test_without_data_the_sample_runs_and_everything_says_so(tmp_path, mpdl, short, toy_run):
     result = mpdl(
         "train",
         "tcfc_formal",
@@ -97,7 +97,10 @@ def test_without_data_the_sample_runs_and_everything_says_so(tmp_path, mpdl, sho
         *((tmp_path / "runs/sample" / name).read_text() for name in ("scores.json", "report.html")),
     ):
         assert "cannot be compared with the paper" in text
-    assert "Pseudo contexts" in text and " high</td>" in text
+    pseudo = "".join(json.dumps(row | {"step": 3}) + "\n" for row in read_log(toy_run, "pseudo.jsonl"))
+    (tmp_path / "runs/sample/pseudo.jsonl").write_text(pseudo)  # So short a run makes none.
+    mpdl("report", "runs/sample")
+    assert " high</td>" in (tmp_path / "runs/sample/report.html").read_text()
     assert "bleu1" in mpdl_jax.evaluate(tmp_path / "runs/sample", {"evaluation.split": "validation"})["s1"]
     validation = (ROOT / "data_pipeline/sample/validation.tsv").read_text()
     assert all(row["post"] in validation for row in read_log(tmp_path / "runs/sample", "replies.jsonl"))
@@ -184,7 +187,8 @@ def test_the_command_python_and_a_file_that_extends_give_one_config(mpdl, tmp_pa
     for arguments in (("--style-text", "mine.txt", "--steps", 33), ("mine.yaml",)):
         mpdl("train", *arguments, "--no-eval")
     in_python = load_config("character", {"data.style_text": "mine.txt", "training.steps": 33})
-    assert trained[0] == trained[1] == resolve(in_python) == resolve(load_config("mine.yaml"))
+    configs = [to_yaml(config) for config in (*trained, resolve(in_python), resolve(load_config("mine.yaml")))]
+    assert configs[0] == configs[1] == configs[2] == configs[3]
     assert (in_python.name, in_python.model.adapter_rank, in_python.method.freeze_steps) == ("mine", 16, 13)
 
 
@@ -202,7 +206,7 @@ def test_ones_own_text_takes_the_chat_recipe_unless_it_needs_gpt2(mpdl, toy, toy
 
     assert recipe() == ("HuggingFaceTB/SmolLM2-360M-Instruct", 16, True)
     shorter = {"training.steps": 66, "training.decay_steps": 80, "training.warmup_steps": 5, "method.freeze_steps": 26}
-    measured = load_config("shakespeare_chat", shorter)
+    measured = load_config("shakespeare_chat", shorter | {"method.transfer": "unpaired"})
     assert (trained[0].method, trained[0].training) == (measured.method, measured.training)
     assert (trained[0].model, trained[0].generation.reply) == (measured.model, measured.generation.reply)
     assert recipe("--set", "model.adapter_rank=0")[1] == 0 and not trained[-1].model.keep_base

@@ -18,6 +18,7 @@ from mpdl_jax.inference.weights import Weights
 from mpdl_jax.settings.config import Config
 
 EXAMPLES = 12
+WITHHELD = "[left out: it holds a secret, or repeats your own text]"
 LEAST_WORDS = 3  # A shorter reply is nobody's own.
 _ROLES = {"user", "human", "assistant", "gpt", "bot", "system", "you", "the", "and"}
 _SIDES = {
@@ -37,12 +38,14 @@ def shown_replies(config: Config, data: PreparedData, evaluated: Evaluated, weig
     is_own = evaluated.scores["split"] != "test" and not data.validation_rows and is_path(config.data.dialogue[0])
     rows = _answer_the_sample(weights) if is_own else random_rows(evaluated.rows, EXAMPLES)
     is_private = _private_test(config, data)
+
+    def shown(texts: list[str]) -> list[str]:
+        return [WITHHELD if is_private(text) else text for text in texts]
+
     kept = [
-        row
+        Row(row.context, *((shown(s0), shown(s1)) for s0, s1 in (row.references, row.predictions)))
         for row in rows
-        if not any(
-            map(is_private, [row.context, *(text for side in (*row.references, *row.predictions) for text in side)])
-        )
+        if not is_private(row.context)
     ]
     return Examples(kept, is_own, len(rows) - len(kept))
 
