@@ -1,6 +1,7 @@
 """A chat model's own template, applied once by transformers and kept as token ids."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -16,10 +17,13 @@ from data_pipeline.tokenizer import Tokenizer, read_backend
 PROBES = ("47 quokkas (or so)", "the zebras hum, don't they?", '"Émile" owes us 9')
 # Qwen3 would think aloud before it replies, and Llama 3.2 would get another prompt every day.
 PREAMBLE = '{%- set enable_thinking = false -%}{%- set date_string = "26 Jul 2024" -%}'
+FIXED_DATE = "{%- macro strftime_now(format) -%}26 July 2025{%- endmacro -%}"  # For SmolLM3, which asks the clock.
+NO_THOUGHTS = '{%- if add_generation_prompt -%}{{ "\\n</think>\\n\\n" }}{%- endif -%}'  # DeepSeek-R1 has no switch.
 SYSTEM_TURN = (
     '{%- if messages[0]["role"] != "system" -%}'
     '{%- set messages = [{"role": "system", "content": PROMPT}] + messages -%}{%- endif -%}'
 )
+_TAG = re.compile(r"<\S+>")
 
 
 def chat_tokenizer(folder: Path, system_prompt: str | None, end_ids: Sequence[int]) -> Tokenizer:
@@ -28,7 +32,11 @@ def chat_tokenizer(folder: Path, system_prompt: str | None, end_ids: Sequence[in
 
     def load() -> Any:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        loaded.chat_template = PREAMBLE + loaded.get_chat_template()
+        jinja = loaded.get_chat_template()
+        loaded.chat_template = PREAMBLE + (FIXED_DATE if "strftime_now" in jinja else "") + jinja
+        opening = loaded.apply_chat_template(_messages(PROBES[:1]), add_generation_prompt=True, tokenize=False)
+        if opening.rstrip().endswith("<think>"):
+            loaded.chat_template += NO_THOUGHTS
         return loaded
 
     return _prompted(load, folder, system_prompt, end_ids, "model.system_prompt")
@@ -65,7 +73,11 @@ def _prompted(
     for token in loaded.added_tokens_decoder.values():
         if token.special and token.content in (system_prompt or ""):
             raise UserError(f"{token.content} is one of the model's special tokens. Take it out of {option}.")
-    return Tokenizer(tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str()), template)
+    backend = tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+    # Tokens such as <think> are not marked special, so a message that spelled one would steer the model.
+    added = backend.get_added_tokens_decoder().values()
+    backend.add_special_tokens([one.content for one in added if not one.special and _TAG.fullmatch(one.content)])
+    return Tokenizer(backend, template)
 
 
 def _read_template(loaded: Any, end_ids: Sequence[int]) -> Template:

@@ -55,7 +55,9 @@ class Tokenizer:
 
     @cached_property
     def sentence_ends(self) -> tuple[int, ...]:
-        return tuple(number for number in map(self._backend.token_to_id, ".!?") if number is not None)
+        """Llama 3's tokenizer joins a mark with the line breaks after it, which byte-level BPE spells Ċ."""
+        spelt = (mark + breaks for breaks in ("", "Ċ", "ĊĊ") for mark in ".!?")
+        return tuple(number for number in map(self._backend.token_to_id, spelt) if number is not None)
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         """Each text as one turn, without the template's tokens around it."""

@@ -32,7 +32,7 @@ class PromptedGenerator(Generator):
 
     @cached_property
     def _base(self) -> Backbone | None:
-        return self.weights.base or put_frozen(self.weights.run.base().backbone(), self.weights.devices).base
+        return self.weights.base or put_frozen(self.weights.run.base(), self.weights.devices).base
 
 
 def generator_for(weights: Weights) -> Generator:

@@ -42,7 +42,7 @@ class Weights:
         self._checkpoints, self.step = Checkpoints.of(run.path), choose_step(run, step)
         self.base: Backbone | None = None  # The frozen model under the towers' adapters.
         if run.config.model.adapter_rank:
-            self.base = beside.base if beside else put_frozen(run.base().backbone(), self.devices).base
+            self.base = beside.base if beside else put_frozen(run.base(), self.devices).base
         else:
             self._check_size()
         blank = initial_weights(run.config, blank_backbone(run.architecture), run.tokenizer.template)

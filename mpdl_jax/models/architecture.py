@@ -1,10 +1,15 @@
 """What every family of models says of itself: its sizes, how to build it, and its tensors' names."""
 
-from typing import Annotated, Any, ClassVar, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from mpdl_jax.models.backbone import Backbone
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 Size = Annotated[int, Field(ge=1, le=2**24)]
 Depth = Annotated[int, Field(ge=1, le=1024)]
@@ -62,6 +67,17 @@ class Architecture(BaseModel):
     def with_attention_bias(self) -> Self:
         """The same model with a bias after attention, which an exported tag needs."""
         return self
+
+    def gguf_obstacle(self) -> str | None:
+        """Why llama.cpp could not run this model. A family that it can run also says what it must be told."""
+        return f"{self.model_type} has no export to GGUF"
+
+    def write_gguf_sizes(self, writer: "GGUFWriter") -> None:
+        """Those that not every family has."""
+
+    def gguf_tensors(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Iterable[tuple[str, np.ndarray]]:
+        """In llama.cpp's order of features, with any that it needs besides. They have its names already."""
+        return tensors
 
     def describe(self) -> dict[str, Any]:
         """As a config.json."""

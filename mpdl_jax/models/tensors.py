@@ -1,7 +1,7 @@
 """A backbone's arrays under transformers' names, and back, by its family's one table of names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -45,9 +45,17 @@ def to_tensors(backbone: Backbone) -> Tensors:
 
 
 def from_tensors(architecture: Architecture, tensors: Mapping[str, np.ndarray]) -> Backbone:
-    def joined(name: str) -> np.ndarray:
-        pieces = [_turned(architecture, name, tensors[part]) for part in parts_of(architecture, name)]
-        return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+    return assemble(architecture, tensors.__getitem__, lambda array: array)
+
+
+def assemble(
+    architecture: Architecture, take: Callable[[str], np.ndarray], place: Callable[[np.ndarray], Any]
+) -> Backbone:
+    """One array at a time, from the tensors that `take` gives by name to wherever `place` puts it."""
+
+    def joined(name: str) -> Any:
+        pieces = [_turned(architecture, name, take(part)) for part in parts_of(architecture, name)]
+        return place(np.concatenate(pieces) if len(pieces) > 1 else pieces[0])
 
     shapes = _shapes(architecture)
     return jax.tree.unflatten(jax.tree.structure(shapes), map(joined, named_arrays(shapes)))

@@ -13,6 +13,7 @@ from mpdl_jax.method.pieces import PAPER_DISCRIMINATORS
 from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.discriminators import Classifier
 from mpdl_jax.models.layers import MixedLinear, with_linears
+from mpdl_jax.models.pretrained import BaseModel
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.platform import Platform
@@ -38,15 +39,20 @@ def initial_weights(config: Config, backbone: Backbone, template: Template) -> t
     return Towers(tower.off_for(X_TO_Y.tag) if model.keep_base else tower, tower), networks
 
 
-def put_frozen(kept: Backbone | Float[np.ndarray, "vocabulary width"], devices: Devices) -> Frozen:
-    """`kept` is the whole base under adapters, or else only its embeddings."""
-    if isinstance(kept, Backbone):
-        return devices.put(Frozen(in_compute_type(kept, devices.platform), None), devices.replicated)
+def put_frozen(kept: BaseModel | Float[np.ndarray, "vocabulary width"], devices: Devices) -> Frozen:
+    """`kept` is the whole base under adapters, which is emptied into the devices, or else only its embeddings."""
+    if isinstance(kept, BaseModel):
+        base = kept.move_backbone(lambda array: devices.put(_frozen(array, devices.platform), devices.replicated))
+        return Frozen(in_compute_type(base, devices.platform), None)
     return devices.put(Frozen(None, kept), devices.replicated)  # type: ignore[arg-type]
 
 
 def in_compute_type(backbone: Backbone, platform: Platform) -> Backbone:
+    cast = jax.tree.map(lambda array: _frozen(array, platform), backbone)
+    return with_linears(cast, lambda _, linear: MixedLinear.of(linear)) if platform.amx else cast
+
+
+def _frozen(array: Any, platform: Platform) -> Any:
     """A frozen model's tables get no gradient, so they are cast like its other matrices."""
     kind = "bfloat16" if platform.amx else platform.compute_type
-    cast = jax.tree.map(lambda array: array.astype(kind, copy=False) if array.ndim > 1 else array, backbone)
-    return with_linears(cast, lambda _, linear: MixedLinear.of(linear)) if platform.amx else cast
+    return array.astype(kind if array.ndim > 1 else "float32", copy=False)

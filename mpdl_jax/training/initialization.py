@@ -94,9 +94,10 @@ def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None) 
         checksums=data.checksums | {"base_model": base.checksum()},
         versions=library_versions(),
     )
-    algorithm, backbone = algorithm or paper_algorithm(config), base.backbone()
+    algorithm = algorithm or paper_algorithm(config)
+    backbone = blank_backbone(base.architecture) if config.model.adapter_rank else base.backbone()
     devices = training_devices(config, base.architecture, tokenizer.template)
-    frozen = put_frozen(backbone if config.model.adapter_rank else base.embeddings, devices)
+    frozen = put_frozen(base if config.model.adapter_rank else base.embeddings, devices)
     state = _put_initial_state(config, backbone, tokenizer.template, devices, algorithm)
     return Start(RunFolder(folder, manifest, config), algorithm, tokenizer, data, devices, state, frozen, 0)
 
@@ -212,4 +213,4 @@ def _put_initial_state(
 
 
 def _stored_frozen(run: RunFolder, devices: Devices) -> Frozen:
-    return put_frozen(run.base().backbone() if run.config.model.adapter_rank else run.embeddings(), devices)
+    return put_frozen(run.base() if run.config.model.adapter_rank else run.embeddings(), devices)

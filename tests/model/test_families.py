@@ -22,6 +22,8 @@ TINY = {
     "llama with biases": {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "linear", "factor": 2.0}},
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "pad_token_id": None},
+    "smollm3 with a list": {"model_type": "smollm3", "no_rope_layers": [0, 1], "pad_token_id": None},
     "gpt2": {"model_type": "gpt2"},
 }
 
@@ -100,6 +102,7 @@ def test_a_tiny_model_equals_transformers_and_so_does_its_tagged_export(name, tm
         ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_key_value_heads": 3}, "heads"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "one number for each layer"),
         ({"hidden_size": "32"}, "hidden_size"),
     ],
 )

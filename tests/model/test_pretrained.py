@@ -3,14 +3,18 @@ import os
 import pickle
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import tokenizers
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizer import END_OF_TEXT
 from mpdl_jax.models.pretrained import load_base_model, load_tokenizer
+from mpdl_jax.runs.state import put_frozen
+from mpdl_jax.runtime.devices import Devices
+from tests.chat_models import write_chat_model
 from tests.model.checkpoint_files import take_tensors, write
 from tests.tiny import write_tiny_model
 from tests.toy import finish, start
@@ -187,3 +191,20 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(tmp_p
     with pytest.raises(UserError, match=r"someone/model describes a 'gemma3' model.*gpt2, llama, qwen2, qwen3"):
         load_base_model("someone/model")
     assert fetched == ["config.json"]
+
+
+def test_a_frozen_base_goes_to_the_device_in_its_final_type_and_keeps_its_checksum(tmp_path):
+    halves = {
+        name: tensor.astype("bfloat16")
+        for name, tensor in load_file(write_chat_model(tmp_path) / "model.safetensors").items()
+    }
+    save_file({name: tensor.astype(np.float32) for name, tensor in halves.items()}, tmp_path / "model.safetensors")
+    wide = load_base_model(str(tmp_path))
+    save_file(halves, tmp_path / "model.safetensors")
+    base = load_base_model(str(tmp_path))
+    assert base.checksum() == wide.checksum() and {tensor.itemsize for tensor in base.stored.values()} == {2}
+    placed = put_frozen(base, Devices.of(jax.devices()[:1], "bfloat16")).base
+    assert not base.stored
+    for found, expected in zip(jax.tree.leaves(placed), jax.tree.leaves(wide.backbone()), strict=True):
+        assert found.dtype == ("bfloat16" if found.ndim > 1 else "float32")
+        np.testing.assert_array_equal(np.float32(found), expected)

@@ -1,6 +1,10 @@
+import numpy as np
 import pytest
+import tokenizers
 
 from data_pipeline.errors import UserError
+from data_pipeline.template import Template
+from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.models.pretrained import load_tokenizer
 from tests.chat_models import CHAT, write_chat_model
 
@@ -70,3 +74,24 @@ def test_a_folders_own_code_is_never_run(tmp_path):
     (folder / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": ["own.A", "own.A"]}, ' + settings[1:])
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert load_tokenizer(str(folder)).template.jinja and not (tmp_path / "ran").exists()
+
+
+def test_a_template_that_asks_the_clock_gets_a_fixed_date(tmp_path):
+    tokenizer = load_tokenizer(str(write_chat_model(tmp_path, "{{ strftime_now('%d %B %Y') }}\n" + CHAT)))
+    assert tokenizer.decode([np.array(tokenizer.template.prefix)])[0].startswith("26 July 2025\n")
+
+
+def test_a_block_of_thoughts_is_closed_and_no_message_can_open_one(tmp_path):
+    folder = write_chat_model(tmp_path, CHAT + "{% if add_generation_prompt %}<think>\n{% endif %}", vocab_size=800)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_tokens(["<think>", "</think>"])
+    backend.save(str(folder / "tokenizer.json"))
+    tags, tokenizer = [*map(backend.token_to_id, ("<think>", "</think>"))], load_tokenizer(str(folder))
+    assert [token for token in tokenizer.template.suffix if token in tags] == tags
+    (said,) = tokenizer.encode(["a <think> cat </think>"])
+    assert not {*said} & {*tags} and tokenizer.decode([said]) == ["a <think> cat </think>"]
+
+
+def test_a_full_stop_that_is_one_token_with_its_line_breaks_ends_a_sentence():
+    model = tokenizers.models.BPE({"a": 0, ".": 1, ".ĊĊ": 2, "Ċ": 3, "</s>": 4}, [])
+    assert Tokenizer(tokenizers.Tokenizer(model), Template.plain(4)).sentence_ends == (1, 2)

@@ -119,11 +119,12 @@ KIN = {
     "llama 2": (with_bytes, 4, {"sentencepiece": True, "tie_word_embeddings": False}),
     "qwen2": (by_pattern(r"\p{N}"), 4, {"model_type": "qwen2"}),
     "qwen3": (by_pattern(r"\p{N}"), 4, {"model_type": "qwen3", "head_dim": 16}),
+    "smollm3": (by_pattern(r"\p{N}{1,3}"), 4, {"model_type": "smollm3", "num_hidden_layers": 4, "pad_token_id": None}),
 }
 
 
 def untrained(toy, folder, change, rank, sizes):
-    base = write_chat_model(folder / "base", num_hidden_layers=1, vocab_size=800, **sizes)
+    base = write_chat_model(folder / "base", **{"num_hidden_layers": 1, "vocab_size": 800} | sizes)
     change(tokenizers.Tokenizer.from_file(str(base / "tokenizer.json"))).save(str(base / "tokenizer.json"))
     settings = {"model.base": str(base), "model.adapter_rank": rank, "training.steps": 0}
     return mpdl_jax.train(with_overrides(toy, settings | {"machine.out": str(folder / "run")}))

@@ -17,7 +17,6 @@ from mpdl_jax.inference.export.merged import Merged, merge
 from mpdl_jax.inference.export.modelfile import modelfile
 from mpdl_jax.method.mappings import Mapping
 from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.families.llama import LlamaArchitecture
 from mpdl_jax.models.pretrained.checkpoint_names import HEAD
 from mpdl_jax.models.pretrained.licence import licence_of
 from mpdl_jax.models.tensors import to_tensors
@@ -47,11 +46,8 @@ def export_gguf(run: RunFolder, path: Path, mapping: Mapping, step: int | str | 
         raise _taken(taken)
     vocabulary, model = Vocabulary.of(run), merge(run, mapping, step)
     sizes, licence = model.backbone.sizes, licence_of(run.config.model.base)
-    if sizes.model_type == "qwen3" and isinstance(sizes, LlamaArchitecture) and sizes.attention_bias:
-        raise UserError(
-            "llama.cpp's Qwen3 has no place for the bias that holds this run's style. "
-            "Export with --format transformers, or train with model.adapter_rank."
-        )
+    if obstacle := sizes.gguf_obstacle():
+        raise UserError(f"{obstacle}. Export with --format transformers.")
     with explaining_failure(path), ExitStack() as undo:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
@@ -91,7 +87,7 @@ def _write(path: Path, model: Merged, vocabulary: Vocabulary, licence: str | Non
     _describe(writer, model, model_card(model, "gguf", "", licence), licence, bits)
     _write_sizes(writer, model.backbone.sizes)
     vocabulary.write(writer, model)
-    for name, tensor in _tensors(model):
+    for name, tensor in model.backbone.sizes.gguf_tensors(_tensors(model)):
         kind = _storage_type(name, tensor, bits)
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor, np.float32), kind), raw_dtype=kind)
     with closing(writer):
@@ -122,18 +118,7 @@ def _write_sizes(writer: gguf.GGUFWriter, sizes: Architecture) -> None:
     writer.add_embedding_length(sizes.width)
     writer.add_feed_forward_length(sizes.inner_width)
     writer.add_head_count(sizes.heads)
-    if not isinstance(sizes, LlamaArchitecture):
-        writer.add_layer_norm_eps(sizes.norm_epsilon)
-        return
-    writer.add_layer_norm_rms_eps(sizes.norm_epsilon)
-    writer.add_head_count_kv(sizes.key_value_heads)
-    writer.add_key_length(sizes.head_size)
-    writer.add_value_length(sizes.head_size)
-    writer.add_rope_dimension_count(sizes.head_size)
-    writer.add_rope_freq_base(sizes.rope_theta)
-    if sizes.rope_scaling and sizes.rope_scaling.rope_type == "linear":
-        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-        writer.add_rope_scaling_factor(sizes.rope_scaling.factor)
+    sizes.write_gguf_sizes(writer)
 
 
 def _tensors(model: Merged) -> Iterator[tuple[str, Float[np.ndarray, "*shape"]]]:
@@ -141,17 +126,9 @@ def _tensors(model: Merged) -> Iterator[tuple[str, Float[np.ndarray, "*shape"]]]
     sizes = model.backbone.sizes
     names = gguf.get_tensor_name_map(ARCHITECTURES[sizes.model_type], sizes.layers)
     for ours, tensor in to_tensors(model.backbone).items():
-        name = names.get_name(sizes.tensor_prefix * (ours != HEAD) + ours, (".weight", ".bias"))
+        name = names.get_name(ours if ours == HEAD else sizes.tensor_prefix + ours, (".weight", ".bias"))
         assert name, ours
-        if sizes.transposed and name.startswith("blk."):
-            tensor = tensor.T
-        if sizes.model_type == "llama" and (".attn_q." in name or ".attn_k." in name):
-            # There a feature turns with its neighbour, and here with the one half a head away.
-            tensor = tensor.reshape(-1, 2, sizes.head_size // 2, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
-        yield name, tensor
-    if isinstance(sizes, LlamaArchitecture) and sizes.rope_scaling and sizes.rope_scaling.rope_type == "llama3":
-        frequencies = sizes.rope_theta ** -(np.arange(0, sizes.head_size, 2) / sizes.head_size)
-        yield "rope_freqs.weight", frequencies / sizes.rope_scaling.scale(frequencies)
+        yield name, tensor.T if sizes.transposed and name.startswith("blk.") else tensor
 
 
 def _storage_type(name: str, tensor: Float[np.ndarray, "*shape"], bits: int) -> Type:

@@ -47,6 +47,12 @@ class GPT2Architecture(Architecture):
     def build(self) -> "GPT2":
         return GPT2(self)
 
+    def gguf_obstacle(self) -> None:
+        return None
+
+    def write_gguf_sizes(self, writer: Any) -> None:
+        writer.add_layer_norm_eps(self.norm_epsilon)
+
     def names(self) -> Names:
         return {
             "embedding": "wte.weight",

@@ -1,5 +1,6 @@
 """Llama and its kin: SmolLM2 is a Llama, Qwen2 adds biases to queries, keys and values, and Qwen3 norms two of them."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Literal, Self
 
 import jax
@@ -74,6 +75,14 @@ class LlamaArchitecture(Architecture):
     def head_size(self) -> int:
         return self.head_dim or (128 if self.model_type == "qwen3" else self.width // self.heads)
 
+    @property
+    def frequencies(self) -> Float[np.ndarray, " half"]:
+        """Of the rotary positions, before any scaling."""
+        return self.rope_theta ** -(np.arange(0, self.head_size, 2) / self.head_size)
+
+    def rotates(self, block: int) -> bool:
+        return True
+
     def build(self) -> "Llama":
         return Llama(self)
 
@@ -107,6 +116,34 @@ class LlamaArchitecture(Architecture):
         described = self.model_dump(mode="json", by_alias=True, exclude_none=True)
         return described | {"num_key_value_heads": self.key_value_heads, "head_dim": self.head_size}
 
+    def gguf_obstacle(self) -> str | None:
+        if self.attention_bias and self.model_type not in ("llama", "qwen2"):
+            return f"llama.cpp's {self.model_type} has no bias after attention, where a run without LoRA has its style"
+        return None
+
+    def write_gguf_sizes(self, writer: Any) -> None:
+        from gguf import RopeScalingType
+
+        writer.add_layer_norm_rms_eps(self.norm_epsilon)
+        writer.add_head_count_kv(self.key_value_heads)
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+        writer.add_rope_dimension_count(self.head_size)
+        writer.add_rope_freq_base(self.rope_theta)
+        if self.rope_scaling and self.rope_scaling.rope_type == "linear":
+            writer.add_rope_scaling_type(RopeScalingType.LINEAR)
+            writer.add_rope_scaling_factor(self.rope_scaling.factor)
+
+    def gguf_tensors(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+        for name, tensor in tensors:
+            if not self.model_type.startswith("qwen") and (".attn_q." in name or ".attn_k." in name):
+                # There a feature turns with its neighbour, and here with the one half a head away.
+                halves = tensor.reshape(-1, 2, self.head_size // 2, *tensor.shape[1:])
+                tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+            yield name, tensor
+        if self.rope_scaling and self.rope_scaling.rope_type == "llama3":
+            yield "rope_freqs.weight", self.frequencies / self.rope_scaling.scale(self.frequencies)
+
     @model_validator(mode="before")
     @classmethod
     def _read_rope(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -130,7 +167,8 @@ class RMSNorm(nnx.Module):
 class LlamaBlock(nnx.Module):
     """Queries, keys and values come from one product, and so do the two halves of the gated MLP."""
 
-    def __init__(self, sizes: LlamaArchitecture) -> None:
+    def __init__(self, sizes: LlamaArchitecture, rotates: bool) -> None:
+        self.rotates = rotates
         width, inner, epsilon, kind = sizes.width, sizes.inner_width, sizes.norm_epsilon, sizes.model_type
         self.heads, self.key_value_heads, self.head_size = sizes.heads, sizes.key_value_heads, sizes.head_size
         outputs = (self.heads + 2 * self.key_value_heads) * self.head_size
@@ -149,7 +187,9 @@ class LlamaBlock(nnx.Module):
         queries, keys, values = jnp.split(packed, [self.heads, self.heads + self.key_value_heads], 1)
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        return _rotate(queries, encoding), _rotate(keys, encoding), values
+        if self.rotates:
+            queries, keys = _rotate(queries, encoding), _rotate(keys, encoding)
+        return queries, keys, values
 
     def finish(self, states: States, attended: States, dropout: Dropout, weights_first: bool) -> States:
         states = states + self.attention_out(attended, weights_first)
@@ -161,14 +201,13 @@ class Llama(Backbone):
     sizes: LlamaArchitecture
 
     def __init__(self, sizes: LlamaArchitecture) -> None:
-        super().__init__(sizes, [LlamaBlock(sizes) for _ in range(sizes.layers)])
+        super().__init__(sizes, [LlamaBlock(sizes, sizes.rotates(block)) for block in range(sizes.layers)])
         self.final_norm = RMSNorm(sizes.width, sizes.norm_epsilon)
 
     def embed(
         self, tokens: Int[Array, "rows length"], positions: Int[Array, "rows length"], dropout: Dropout
     ) -> tuple[States, Rotation]:
-        size, scaling = self.sizes.head_size, self.sizes.rope_scaling
-        frequencies = self.sizes.rope_theta ** -(np.arange(0, size, 2) / size)
+        frequencies, scaling = self.sizes.frequencies, self.sizes.rope_scaling
         frequencies = (scaling.scale(frequencies) if scaling else frequencies).astype(np.float32)
         angles = positions[:, None, :, None] * np.concatenate([-frequencies, frequencies])
         # The barrier keeps XLA from computing these again inside every block.

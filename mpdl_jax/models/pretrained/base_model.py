@@ -2,8 +2,10 @@
 
 import hashlib
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -19,8 +21,8 @@ from mpdl_jax.models.pretrained.checkpoint_names import fit_tensors
 from mpdl_jax.models.pretrained.folder import CONFIG, file_names
 from mpdl_jax.models.pretrained.locate import complete_cache, locate_config, locate_model
 from mpdl_jax.models.pretrained.tokenizer_files import chat_template_in, read_tokenizer
-from mpdl_jax.models.pretrained.weights import read_tensors
-from mpdl_jax.models.tensors import Tensors, embedding_name, from_tensors
+from mpdl_jax.models.pretrained.weights import read_tensors, widened
+from mpdl_jax.models.tensors import Tensors, assemble, embedding_name, from_tensors
 from mpdl_jax.terminal import warn
 
 
@@ -28,18 +30,28 @@ from mpdl_jax.terminal import warn
 class BaseModel:
     architecture: Architecture
     tokenizer: Tokenizer
-    tensors: Tensors  # In float32.
+    stored: Tensors  # In their file's type, since float32 would double the memory.
     revision: str | None = None  # Its commit on the hub.
 
     @property
+    def tensors(self) -> Tensors:
+        """In float32."""
+        return {name: widened(tensor) for name, tensor in self.stored.items()}
+
+    @property
     def embeddings(self) -> Float[np.ndarray, "vocabulary width"]:
-        return self.tensors[embedding_name(self.architecture)]
+        return widened(self.stored[embedding_name(self.architecture)])
 
     def backbone(self) -> Backbone:
         return from_tensors(self.architecture, self.tensors)
 
+    def move_backbone(self, place: Callable[[np.ndarray], Any]) -> Backbone:
+        """Gives each array to `place` and then lets go of it, so the model is never held twice. It empties this."""
+        return assemble(self.architecture, self.stored.pop, place)
+
     def checksum(self) -> str:
-        sums = [(name, zlib.crc32(np.ascontiguousarray(tensor))) for name, tensor in sorted(self.tensors.items())]  # type: ignore[arg-type]
+        stored = sorted(self.stored.items())
+        sums = [(name, zlib.crc32(np.ascontiguousarray(widened(tensor)))) for name, tensor in stored]  # type: ignore[arg-type]
         return hashlib.sha256(repr((sums, self.tokenizer.vocabulary_size)).encode()).hexdigest()
 
 
@@ -50,7 +62,7 @@ def load_base_model(
     architecture = load_architecture(name, revision)
     tokenizer = tokenizer or load_tokenizer(name, system_prompt)
     folder = locate_model(name, revision=revision)
-    architecture, tensors = fit_tensors(read_tensors(folder), architecture, folder)
+    architecture, tensors = fit_tensors(read_tensors(folder, as_stored=True), architecture, folder)
     if tokenizer.rows_needed > architecture.vocabulary_size:
         raise UserError(
             f"The tokenizer for {folder} has {tokenizer.vocabulary_size} tokens, but the embedding has only "

@@ -9,6 +9,7 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.pretrained.weights import HALF_TYPES
 from mpdl_jax.models.tensors import Tensors, embedding_name, tensor_shapes
 from mpdl_jax.terminal import warn
 
@@ -76,6 +77,6 @@ def _mismatch(tensors: Tensors, architecture: Architecture) -> str | None:
     for name, shape in shapes.items():
         if tensors[name].shape != shape:
             return f"{name} has the shape {tensors[name].shape}, and the config needs {shape}"
-        if tensors[name].dtype != np.float32:
+        if tensors[name].dtype not in (np.float32, *HALF_TYPES):
             return f"{name} holds {tensors[name].dtype}, not float32"
     return None

@@ -12,9 +12,11 @@ from data_pipeline.errors import UserError
 from mpdl_jax.models.pretrained.folder import INDEX_SUFFIX, choose_weights, file_names, shard_names
 from mpdl_jax.models.pretrained.torch_files import read_torch_file
 
+HALF_TYPES = (np.float16, ml_dtypes.bfloat16)
 
-def read_tensors(folder: Path) -> dict[str, np.ndarray]:
-    """Tensors under PyTorch's names and layout. Floating-point ones become float32."""
+
+def read_tensors(folder: Path, as_stored: bool = False) -> dict[str, np.ndarray]:
+    """Tensors under PyTorch's names and layout. Floating-point ones become float32, unless they stay `as_stored`."""
     chosen = choose_weights(file_names(folder), folder)
     if chosen is None:
         raise UserError(f"{folder} has no weights file.")
@@ -24,7 +26,8 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
         read = readers.get(Path(name).suffix, read_torch_file)
         try:
             with np.errstate(all="ignore"):
-                tensors |= {key: _widened(tensor) for key, tensor in read(folder / name).items()}
+                for key, tensor in read(folder / name).items():
+                    tensors[key] = tensor if as_stored and tensor.dtype in HALF_TYPES else widened(tensor)
         except Exception as error:  # Each parser has its own errors, and a damaged file can cause any of them.
             cause = (str(error) or type(error).__name__).splitlines()[0][:160]
             raise UserError(
@@ -33,8 +36,8 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _widened(tensor: np.ndarray) -> np.ndarray:
-    return tensor.astype(np.float32) if tensor.dtype in (np.float16, ml_dtypes.bfloat16, np.float64) else tensor
+def widened(tensor: np.ndarray) -> np.ndarray:
+    return tensor.astype(np.float32) if tensor.dtype in (*HALF_TYPES, np.float64) else tensor
 
 
 def _read_flax(path: Path) -> dict[str, np.ndarray]:
