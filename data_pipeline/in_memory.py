@@ -23,11 +23,14 @@ class Names(list[str]):
 def as_names(given: Given | None) -> Names:
     """Returns the corpus as a config names it."""
     items = listed(given)
+    if not items and not isinstance(given, list | tuple | None):
+        raise UserError(f"This {type(given).__name__} gives no records. An iterator can be read only once.")
     if not items or isinstance(given, Names | str) or are_files(items):
         return Names(map(str, items))
     text = as_json_lines(items)
     letters = hashlib.sha256(text.encode()).hexdigest()[:20].translate(str.maketrans("0123456789", "ghijklmnop"))
-    write_text(path := cache_folder("records") / f"mine.{letters}{RECORDS}", text)
+    (folder := cache_folder("records")).chmod(0o700)  # Secrets are left out only when this file is read.
+    write_text(path := folder / f"mine.{letters}{RECORDS}", text)
     return Names([str(path)])
 
 
@@ -35,7 +38,9 @@ def listed(given: Given | None) -> list[Any]:
     if given is None or isinstance(given, str | os.PathLike):
         return [] if given is None else [given]
     if hasattr(given, "to_dict") and hasattr(given, "iterrows"):  # Iterating a DataFrame gives its columns' names.
-        return list(given.to_dict("records"))
+        table: Any = given
+        is_named = any(isinstance(name, str) for name in table.columns)
+        return list(table.to_dict("records") if is_named else table.itertuples(index=False, name=None))
     if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
         raise UserError(f"A {type(given).__name__} is no list of records. Give a list, or one split of a data set.")
     return list(given)
@@ -55,9 +60,17 @@ def are_files(items: list[Any]) -> bool:
 
 def as_json_lines(items: list[Any]) -> str:
     def plain(value: Any) -> Any:
+        if isinstance(value, bytes | os.PathLike):
+            raise UserError(f"The records hold {str(value)[:60]}, which is no text. Give strings, or only files.")
         return dict(value) if isinstance(value, Mapping) else value.tolist() if hasattr(value, "tolist") else str(value)
 
-    return "".join(json.dumps(item, default=plain) + "\n" for item in items)
+    def record(item: Any) -> Any:
+        """A list may be a conversation of any length, but a tuple is one row of a table."""
+        if isinstance(item, tuple) and hasattr(item, "_asdict"):
+            return item._asdict()
+        return dict(enumerate(item, 1)) if isinstance(item, tuple) and len(item) > 2 else item
+
+    return "".join(json.dumps(record(item), default=plain) + "\n" for item in items)
 
 
 def kept_in(folder: Path, name: Any) -> Any:

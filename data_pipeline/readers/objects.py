@@ -41,7 +41,7 @@ def items_of(document: Any, corpus: Corpus) -> Items:
 
 
 def read_items(items: Items, corpus: Corpus) -> None:
-    items, reader = [(where, _lowered(item)) for where, item in items], _Reader(corpus)
+    items, reader = [(where, _lowered(item)) for where, item in _as_told(items, corpus)], _Reader(corpus)
     items = in_one_style(items, _style_label, corpus)
     if all(isinstance(item, dict) and reader.turns_of(item) is None for _, item in items):
         keys = reader.keys_of([item for _, item in items[:SAMPLE_ITEMS]])
@@ -52,6 +52,19 @@ def read_items(items: Items, corpus: Corpus) -> None:
     for where, item in items:
         reader.add(item, where)
     return None
+
+
+def _as_told(items: Items, corpus: Corpus) -> Items:
+    """Under --columns or --header, arrays are a table's rows. So is a tuple from Python, which has numbered fields."""
+    reading, fields = corpus.reading, FIELDS[corpus.kind]
+    numbers = [str(number) for number in range(1, len(fields) + 1)]
+    if not (reading.columns or reading.header):
+        return [(at, [*row.values()] if isinstance(row, dict) and [*row] == numbers else row) for at, row in items]
+    rows = [(at, [*row.values()] if isinstance(row, dict) and "1" in row else row) for at, row in items]
+    if not all(isinstance(row, list) and not any(isinstance(cell, dict) for cell in row) for _, row in rows):
+        return items
+    names = rows.pop(0)[1] if reading.header and rows else []
+    return [(at, {names[n] if n < len(names) else n + 1: cell for n, cell in enumerate(row)}) for at, row in rows]
 
 
 def _style_label(item: Any) -> object:

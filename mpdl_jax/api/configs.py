@@ -14,7 +14,16 @@ from mpdl_jax.api.facts import Machine
 from mpdl_jax.runs.folder import MANIFEST, data_folder, has_checkpoint, read_config
 from mpdl_jax.runs.migration import upgraded_settings
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, SOURCES, Flat, flatten, inherited_settings, merged, out_path
+from mpdl_jax.settings.loading import (
+    CONFIG,
+    SOURCES,
+    Flat,
+    flatten,
+    inherited_settings,
+    merged,
+    out_path,
+    with_overrides,
+)
 from mpdl_jax.settings.recipes import CHARACTER, Recipe, merge, preset_names, read_recipe
 from mpdl_jax.terminal import err, printable_lines, silenced
 
@@ -32,21 +41,47 @@ OPTIONS = {
 } | {name: f"data.{name}" for name in ("dialogue", "transfer", "style_text", "test", "styles", "speaker", "private")}
 
 
-def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None, variants: Sequence[str] = ()) -> Config:
-    """Returns the config that `mpdl train` would use. If its folder holds that run already, it is the run's own.
+def load_config(
+    source: str | Path | Config,
+    overrides: Mapping[str, Any] | None = None,
+    variants: Sequence[str] = (),
+    **options: Any,
+) -> Config:
+    """Returns the config that `train` would use. If its folder holds that run already, it is the run's own.
 
     Args:
-        source: A preset's name, a YAML file, or a run's folder.
+        source: A preset's name, a YAML file, a run's folder, or a config to change.
         overrides: Settings by dotted key, as for `--set`. A corpus may be a list or any iterable of records.
         variants: Names such as "no-dx". They beat the source, and the overrides beat them.
+        options: Those of `train`.
     """
-    return configure(source, settings_of(overrides), variants)
+    return config_of(source, overrides, variants, options)
+
+
+def config_of(
+    source: Any, overrides: Mapping[str, Any] | None, variants: Any, options: Flat, backup: Path | None = None
+) -> Config:
+    typed, variants = (
+        settings_of(overrides, **options),
+        [variants] if isinstance(variants, str) else [*(variants or ())],
+    )
+    if isinstance(source, str | os.PathLike):
+        return configure(os.fspath(source), typed, variants, backup=backup)
+    if not isinstance(source, Config):
+        raise UserError("The first argument is a preset's name, a file, a run or a Config. Settings come second.")
+    if variants:
+        raise UserError("A Config has its variants already. Give them with the preset's name.")
+    return with_overrides(source, typed) if overrides or options else source
 
 
 def settings_of(overrides: Mapping[str, Any] | None, **options: Any) -> Flat:
     """The overrides and the options as one set of dotted keys, with each corpus as the names of its files."""
-    if unknown := options.keys() - {*OPTIONS, *Reading.model_fields}:
-        raise UserError(f"There is no option {min(unknown)!r}. Choose from {', '.join(OPTIONS)}, or use `overrides`.")
+    if unknown := options.keys() - (known := (*OPTIONS, *Reading.model_fields)):
+        raise UserError(f"There is no option {min(unknown)!r}. Choose from {', '.join(known)}.")
+    if not isinstance(overrides, Mapping | None):
+        raise UserError('The overrides are a dictionary, such as {"training.steps": 40}.')
+    if empty := [name for name, value in options.items() if isinstance(value, list | tuple | str) and not value]:
+        raise UserError(f"`{empty[0]}` is empty. Give it something, or leave it out.")
     given = {name: value for name, value in options.items() if value is not None}
     named = {OPTIONS[name]: value for name, value in given.items() if name in OPTIONS}
     typed = merged(*(_plain(settings) for settings in (flatten(overrides or {}, whole=SOURCES), named)))

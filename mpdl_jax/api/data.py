@@ -40,13 +40,14 @@ def read(files: Given, kind: str, *, history: int = 0, **options: Any) -> Record
         history: Above 0, each context of a dialogue is a list, with up to so many earlier turns before it.
         options: Those of `mpdl data`: speaker, styles, private, data_dir, columns, header, layout, prose and markup.
     """
-    if kind not in FIELDS or (history and kind != "dialogue"):
+    kind = "text" if kind == "style_text" else kind
+    if kind not in FIELDS or (history and (kind != "dialogue" or not isinstance(history, int))):
         raise UserError(f"The kind is one of {', '.join(FIELDS)}, and only dialogue has earlier turns for --history.")
     given = {name: options.pop(name) for name in Reading.model_fields if options.get(name) is not None}
     reading = {f"data.reading.dialogue.{name}": value for name, value in given.items()}
-    config = from_flat(settings_of(reading, dialogue=files, **options), draft=True)
-    if not (spec := config.data).dialogue:
+    if files is None or (isinstance(files, str | list | tuple) and not files):
         raise UserError("There are no records. Give a file, or a list that has some.")
+    spec = (config := from_flat(settings_of(reading, dialogue=files, **options), draft=True)).data
     how = spec.reading.dialogue, None if spec.speaker is None else Speaker(spec.speaker), spec.private == "drop"
     styles = spec.styles if options.get("styles") else ()
     corpus = locate(spec.dialogue, kind, data_folder(config), styles, *how).read()  # type: ignore[arg-type]

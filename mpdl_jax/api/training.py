@@ -4,14 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from data_pipeline.errors import UserError
 from data_pipeline.storage import local_path
-from mpdl_jax.api.configs import configure, settings_of
+from mpdl_jax.api.configs import config_of
 from mpdl_jax.api.data import fetch_judges
 from mpdl_jax.method import Algorithm
 from mpdl_jax.runs.folder import out_folder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.settings.recipes import CHARACTER
 from mpdl_jax.terminal import out
 
@@ -43,13 +41,8 @@ def train(
             files or an iterable of records. The others are styles, speaker, private, columns, header, layout, prose,
             markup, out, data_dir, base_model, init_from, steps, freeze_steps, batch_size, save_every and seed.
     """
-    typed, copy = settings_of(overrides, **options), local_path(backup, "--backup") if backup else None
-    if not isinstance(config, Config):
-        config = configure(config, typed, variants, backup=copy)
-    elif variants:
-        raise UserError("A Config has its variants already. Give them to load_config.")
-    elif overrides or options:
-        config = with_overrides(config, typed)
+    copy = local_path(backup, "--backup") if backup else None
+    config = config_of(config, overrides, variants, options, copy)
 
     from mpdl_jax.runs.backup import backed_up_after, claimed_backup
     from mpdl_jax.training import loop

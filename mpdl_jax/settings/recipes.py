@@ -43,6 +43,8 @@ def read_recipe(source: str | Path, extended_by: Sequence[Path] = ()) -> Recipe:
     if path.resolve() in map(Path.resolve, extended_by):
         raise UserError(f"{path} extends itself. Let it extend a preset.")
     settings = read_settings(path)
+    if "extend" in settings:
+        raise UserError(f"{path}: there is no key `extend`. Write `extends`.")
     base = read_recipe(str(settings.pop("extends")), (*extended_by, path)) if "extends" in settings else Recipe()
     out = Path(str(settings.get("machine.out") or ""))
     if out.is_absolute() or ".." in out.parts or str(out).startswith("~"):

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from collections import namedtuple
 
 import pytest
 
@@ -53,3 +54,26 @@ def test_a_server_runs_beside_the_program_that_started_it(toy_run):
     finally:
         server.close()
     assert [answer.choices[0].message.content] == mpdl_jax.load(toy_run).reply(CONTEXTS[:1], decoding=GREEDY)
+
+
+def test_tuples_are_rows_of_a_table():
+    pairs, row = [("Hi you", "Hello there"), ("Who is it?", "A friend")], namedtuple("Row", "reply context")
+    with_ids = [(number, *pair) for number, pair in enumerate(pairs)]
+    with pytest.raises(mpdl_jax.UserError, match="the fields are 1, 2, 3"):
+        mpdl_jax.read(with_ids, "dialogue")
+    assert mpdl_jax.read(with_ids, "dialogue", columns="2,3") == pairs
+    assert mpdl_jax.read(with_ids, "test") == with_ids
+    assert mpdl_jax.read(pairs, "transfer", columns="2,1") == [pair[::-1] for pair in pairs]
+    assert mpdl_jax.read([("context", "reply"), *pairs], "dialogue", header=True) == pairs
+    assert mpdl_jax.read([row(reply, context) for context, reply in pairs], "dialogue") == pairs
+
+
+def test_a_mistaken_argument_is_a_clear_error_and_none_is_dropped():
+    for arguments, options in [(({"seed": 1},), {}), (("sample", ["seed=1"]), {}), (("sample",), {"dialogue": []})]:
+        with pytest.raises(mpdl_jax.UserError):
+            mpdl_jax.load_config(*arguments, **options)
+    for records in (iter([]), [b"some bytes"], None):
+        with pytest.raises(mpdl_jax.UserError, match=r"no records|no text"):
+            mpdl_jax.read(records, "text")
+    assert not any(mpdl_jax.load_config("sample", variants=v).method.use_dx for v in ("no-dx", iter(["no-dx"])))
+    assert mpdl_jax.load_config(mpdl_jax.load_config("sample"), seed=3).seed == 3
