@@ -21,6 +21,7 @@ from mpdl_jax.training.state import checkpoint_items, state_layout
 from tests.tiny import write_tiny_model
 
 ROOT = Path(__file__).parent.parent
+NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # Under a limit on file size, Python would leave cut-off .pyc files.
 HANG_SECONDS = 1200  # Only to end a hang. A slow machine must not reach it.
 STEPS, FREEZE_STEPS = 500, 350
 ANSWERS = {"cat": "dog", "dog": "bird", "bird": "fish", "fish": "cat"}

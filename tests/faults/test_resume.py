@@ -18,6 +18,7 @@ from tests.accidents import flip_a_bit, go_on, steps_saved
 from tests.faults.kill_and_resume import kill_and_resume
 from tests.toy import (
     FREEZE_STEPS,
+    NO_BYTECODE,
     STEPS,
     assert_same_run,
     config_file,
@@ -104,7 +105,7 @@ def test_a_write_that_fails_leaves_the_last_good_checkpoint(run_copy, toy_run):
     for large in ("metrics.jsonl", "pseudo.jsonl", "report.html"):
         (run_copy / large).unlink()
     shutil.rmtree(run_copy / "figures")
-    process = start(*go_on(run_copy, "--steps", STEPS + 1))
+    process = start(*go_on(run_copy, "--steps", STEPS + 1), env=NO_BYTECODE)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (40_000, 40_000))
     _, errors = finish(process, 2)
     assert "Cannot save step" in errors and "Free some disk space" in errors and "Traceback" not in errors
@@ -119,6 +120,7 @@ from data_pipeline.errors import UserError
 from mpdl_jax.runs.saving import Saver
 
 arrays = {str(number): jnp.arange(2000.0 * (1 + number % 8)) for number in range(40)}
+sys.dont_write_bytecode = True
 resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 for attempt in range(8):
     try:

@@ -26,7 +26,18 @@ from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.settings.loading import with_overrides
 from tests.accidents import command
 from tests.servers import client_of, listening
-from tests.toy import CONTEXTS, config_file, dialogue_rows, finish, read_log, start, styled, transfer_rows, write_rows
+from tests.toy import (
+    CONTEXTS,
+    NO_BYTECODE,
+    config_file,
+    dialogue_rows,
+    finish,
+    read_log,
+    start,
+    styled,
+    transfer_rows,
+    write_rows,
+)
 
 CODE_PAGES = {
     "cp1251": "Привет, как дела?\nСегодня хорошая погода.",
@@ -276,7 +287,9 @@ def test_a_quote_in_an_exports_name_breaks_no_command(toy_run, tmp_path, mpdl):
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 @pytest.mark.parametrize("name", ["model", "model.gguf"])
 def test_an_export_to_a_full_disk_says_so_and_leaves_nothing(toy_run, tmp_path, name):
-    process = start("export", toy_run, tmp_path / name, "--format", "gguf" if "." in name else "transformers")
+    process = start(
+        "export", toy_run, tmp_path / name, "--format", "gguf" if "." in name else "transformers", env=NO_BYTECODE
+    )
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (40_000, 40_000))
     _, errors = finish(process, 2)
     assert "Free some disk space" in errors and "Traceback" not in errors and not list(tmp_path.iterdir())
