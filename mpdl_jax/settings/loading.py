@@ -2,6 +2,8 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +135,11 @@ def to_yaml(config: Config) -> str:
 
 
 def _parse_yaml(text: str, name: str) -> Any:
+    return deepcopy(_checked_yaml(text, name))
+
+
+@lru_cache(64)  # A sweep reads each run's config many times.
+def _checked_yaml(text: str, name: str) -> Any:
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
