@@ -61,10 +61,8 @@ def load_config(
 def config_of(
     source: Any, overrides: Mapping[str, Any] | None, variants: Any, options: Flat, backup: Path | None = None
 ) -> Config:
-    typed, variants = (
-        settings_of(overrides, **options),
-        [variants] if isinstance(variants, str) else [*(variants or ())],
-    )
+    typed = settings_of(overrides, **options)
+    variants = [variants] if isinstance(variants, str) else [*(variants or ())]
     if isinstance(source, str | os.PathLike):
         return configure(os.fspath(source), typed, variants, backup=backup)
     if not isinstance(source, Config):

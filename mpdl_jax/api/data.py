@@ -13,7 +13,7 @@ from data_pipeline.prepare import prepare as prepare_corpora
 from data_pipeline.prepared import CorpusStatistics, PreparedData
 from data_pipeline.records import FIELDS, Corpus, Speaker
 from data_pipeline.spec import Reading
-from mpdl_jax.api.configs import configure, settings_of
+from mpdl_jax.api.configs import configure, load_config, settings_of
 from mpdl_jax.api.facts import Machine
 from mpdl_jax.runs.folder import data_folder
 from mpdl_jax.settings.config import Config
@@ -75,7 +75,7 @@ def prepare(
         options: The options of `train`.
     """
     typed = settings_of(overrides, **options)
-    config = source if isinstance(source, Config) else configure(source, typed)
+    config = load_config(source, typed if overrides or options else None)  # An iterator can be read only once.
     data = _fetch(config, not no_eval)
     for warning in data.warnings:
         warn(warning)

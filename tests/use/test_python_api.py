@@ -77,3 +77,8 @@ def test_a_mistaken_argument_is_a_clear_error_and_none_is_dropped():
             mpdl_jax.read(records, "text")
     assert not any(mpdl_jax.load_config("sample", variants=v).method.use_dx for v in ("no-dx", iter(["no-dx"])))
     assert mpdl_jax.load_config(mpdl_jax.load_config("sample"), seed=3).seed == 3
+
+
+def test_prepare_applies_its_options_to_a_config(toy):
+    prepared = mpdl_jax.prepare(toy, no_eval=True, dialogue=iter(dialogue_rows()[:60]))
+    assert [c.train_rows + c.validation_rows for c in prepared if c.role == "dialogue"] == [60]

@@ -100,7 +100,8 @@ def test_without_data_the_sample_runs_and_everything_says_so(tmp_path, mpdl, sho
     pseudo = "".join(json.dumps(row | {"step": 3}) + "\n" for row in read_log(toy_run, "pseudo.jsonl"))
     (tmp_path / "runs/sample/pseudo.jsonl").write_text(pseudo)  # So short a run makes none.
     mpdl("report", "runs/sample")
-    assert " high</td>" in (tmp_path / "runs/sample/report.html").read_text()
+    report = (tmp_path / "runs/sample/report.html").read_text()
+    assert "Pseudo contexts: styled text" in report and " high</td>" in report
     assert "bleu1" in mpdl_jax.evaluate(tmp_path / "runs/sample", {"evaluation.split": "validation"})["s1"]
     validation = (ROOT / "data_pipeline/sample/validation.tsv").read_text()
     assert all(row["post"] in validation for row in read_log(tmp_path / "runs/sample", "replies.jsonl"))
