@@ -32,6 +32,10 @@ def chat_tokenizer(folder: Path, system_prompt: str | None, end_ids: Sequence[in
 
     def load() -> Any:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        if (folder / "tokenizer.json").is_file():
+            stored = read_backend(folder)
+            if isinstance(stored.decoder, tokenizers.decoders.ByteLevel):  # transformers drops SmolLM2's digit rule.
+                loaded.backend_tokenizer.pre_tokenizer = stored.pre_tokenizer
         jinja = loaded.get_chat_template()
         loaded.chat_template = PREAMBLE + (FIXED_DATE if "strftime_now" in jinja else "") + jinja
         opening = loaded.apply_chat_template(_messages(PROBES[:1]), add_generation_prompt=True, tokenize=False)

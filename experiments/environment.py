@@ -9,6 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 LIBRARIES = ("jax", "flax", "optax", "orbax", "typer", "sacrebleu", "chitchat_dataset")
 COMPILER = Path(sys.prefix) / "cuda-compiler"  # Off the path: with it, JAX would look for a GPU at every start.
+RSS_BYTES = 1 if sys.platform == "darwin" else 1024  # The unit of `ru_maxrss`.
 ENTERED = "MPDL_ENVIRONMENT_ENTERED"
 
 
@@ -50,4 +51,4 @@ def child_environment() -> "dict[str, str]":
 
 
 def peak_host_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_BYTES

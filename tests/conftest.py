@@ -11,6 +11,7 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # The tests compare exact results, so they ignore a GPU.
+os.environ["MPDL_CPU_TYPE"] = "float32"  # So that they hold on every CPU. Some ask for bfloat16.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # A tiny model spends its time compiling, not running.
 os.environ["PJRT_NPROC"] = os.environ["OMP_NUM_THREADS"] = "1"  # Each worker has one core.
 if version("jaxlib").startswith(("0.7.", "0.8.", "0.9.", "0.10.")):  # XLA aborts at a flag that it no longer has.

@@ -12,8 +12,9 @@ from experiments.compiling.cards import Card
 from experiments.compiling.hlo import Program
 from experiments.compiling.programs import Lowering
 from mpdl_jax.models.tensors import block_weights
+from mpdl_jax.runs.placement import DoesNotFit
 from mpdl_jax.terminal import err
-from mpdl_jax.training.memory import USABLE_SHARE, DoesNotFit, Fit, scratch_bytes
+from mpdl_jax.training.memory import Fit, scratch_bytes
 
 GIB = 2**30
 KERNEL_SECONDS = 3e-6  # An assumption: about the least that one small kernel after another takes.
@@ -30,13 +31,13 @@ def analyse(run: Lowering, card: Card, pair_tokens: float) -> Analysis:
     try:
         fit, room = run.planner.fit_rows(pair_tokens), True
     except DoesNotFit:
-        fit, room = Fit(1, "memory", None), False
+        fit, room = Fit(1, "memory", None, True), False
     compiled = _compile_all(run, fit)
     texts = {name: program.as_text() or "" for name, program in compiled.items()}
     scratch = {name: scratch_bytes(program) for name, program in compiled.items()}
     resident, largest = run.planner.resident_bytes(), max(scratch, key=lambda name: scratch[name])
 
-    usable = USABLE_SHARE * card.memory_limit
+    usable = run.planner.usable
     loops = [_token_loop(run, name, texts[name], len(settings)) for name, settings in run.token_loops()]
     seconds = _estimated_seconds(run, card, loops, pair_tokens)
     figures = {
@@ -44,6 +45,9 @@ def analyse(run: Lowering, card: Card, pair_tokens: float) -> Analysis:
         "devices": run.devices.count,
         "compute_type": run.devices.platform.compute_type,
         "attention": "cuDNN" if run.devices.platform.fused_attention else "plain",
+        "weight_bits": run.config.model.weight_bits,
+        "base_sharded": run.devices.shard_base,
+        "rematerialize": fit.rematerialize,
         "fits": room and resident + scratch[largest] <= usable,
         "memory_gib": round((resident + scratch[largest]) / GIB, 2),
         "memory_limit_gib": round(usable / GIB, 2),
@@ -71,7 +75,7 @@ def _compile_all(run: Lowering, fit: Fit) -> dict[str, Compiled]:
             pending[name] = pool.submit(lowered.compile)
 
         if fit.program is None:
-            add("gradient", run.gradient(fit.rows))
+            add("gradient", run.gradient(fit.rows, fit.rematerialize))
         for name, settings in dict(run.token_loops()).items():
             add(name, run.decoding(settings))
         for name, lowered in run.update():

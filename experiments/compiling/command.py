@@ -1,6 +1,7 @@
 """The options of compile_for.py, and its table."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,8 +20,9 @@ from mpdl_jax.cli.options import Assignments, Json
 from mpdl_jax.entry_point import run_script
 from mpdl_jax.evaluation.summary import Table, print_table
 from mpdl_jax.models.pretrained import load_architecture, load_tokenizer
+from mpdl_jax.runs.placement import DoesNotFit, place, usable_bytes
 from mpdl_jax.runtime.devices import Devices
-from mpdl_jax.settings.loading import parse_assignments
+from mpdl_jax.settings.loading import parse_assignments, with_overrides
 from mpdl_jax.terminal import out, warn
 from mpdl_jax.training.initialization import require_fitting
 from mpdl_jax.training.kernels import without_unusable_kernels
@@ -31,7 +33,9 @@ ADVICE = (
 )
 # These need no network. Any other model's config and tokenizer are read.
 KNOWN_SIZES = {f"microsoft/DialoGPT-{size}": SIZES[size] for size in ("small", "medium", "large")} | {
-    "distilbert/distilgpt2": SIZES["distilgpt2"]
+    "distilbert/distilgpt2": SIZES["distilgpt2"],
+    "meta-llama/Llama-3.1-8B-Instruct": SIZES["llama-8b"],
+    "meta-llama/Llama-3.1-70B-Instruct": SIZES["llama-70b"],
 }
 
 
@@ -61,7 +65,11 @@ def compile_for(
     if mesh.platform.fused_attention and (obstacle := cudnn_obstacle(mesh)):
         warn(f"On the card this run would use cuDNN's attention, but these figures are for plain attention: {obstacle}")
         mesh = mesh.with_plain_attention()
-    run = Lowering(config, architecture, template, mesh, CARDS[card].memory_limit)
+    limit = CARDS[card].memory_limit
+    with suppress(DoesNotFit):  # The figures then show by how much.
+        mesh, bits = place(config, architecture, mesh, None, True, limit)
+        config = with_overrides(config, {"model.weight_bits": bits})
+    run = Lowering(config, architecture, template, mesh, usable_bytes(config, mesh, limit))
     figures, texts = analyse(
         run, CARDS[card], pair_tokens or round(0.75 * config.data.max_tokens) + len(template.suffix) - 1
     )
@@ -83,6 +91,9 @@ def _print(found: dict[str, Any]) -> None:
         f"A micro-batch has {found['micro_batch_tokens']} tokens on each card, "
         f"bound by {found['micro_batch_bound_by']}, if a pair has {found['assumed_pair_tokens']} tokens on average."
     )
+    ways = {"keeps its base in 8 bits": found["weight_bits"] == 8, "shards its base": found["base_sharded"]}
+    if chosen := [way for way, holds in (ways | {"recomputes each block": found["rematerialize"]}).items() if holds]:
+        out.print(f"The run {', and '.join(chosen)}.")
     memory = [["the state, at all times", str(found["resident_gib"])]]
     memory += [[f"{name}, while it runs", str(size)] for name, size in found["scratch_gib"].items()]
     print_table(Table("Memory on each card", ["for", "GiB"], memory))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpdl_jax.models.layers import attend_fused
+from mpdl_jax.models.attention import attend_fused
 from mpdl_jax.runtime.devices import Devices, layout
 
 SIZE = 64  # Of a head, and of a row.

@@ -1,6 +1,8 @@
 """A run's programs, lowered on shapes alone. Nothing is allocated, so the devices need not exist."""
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import jax
 import numpy as np
@@ -15,6 +17,7 @@ from mpdl_jax.method.mappings import REPLY, Towers
 from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.incremental import Decodable
+from mpdl_jax.models.layers import cast_linears
 from mpdl_jax.runtime.devices import Devices, layout
 from mpdl_jax.runtime.flat import flatten_modules
 from mpdl_jax.settings.config import Config, Decoding
@@ -34,22 +37,22 @@ class Lowering:
         architecture: Architecture,
         template: Template,
         devices: Devices,
-        limit: int | None = None,
+        usable: float = math.inf,
         backend: str | None = None,
     ) -> None:
-        """`limit` is one device's bytes. With `backend`, such as tpu, programs are lowered that cannot be compiled."""
+        """`usable` is one device's bytes. With `backend`, such as tpu, programs are lowered that cannot be compiled."""
         self.backends = (backend,) if backend else None
         self.config, self.architecture, self.template, self.devices = config, architecture, template, devices
         self.algorithm = paper_algorithm(config)
         self.programs = Programs.of(config, self.algorithm, devices)
         self.state = state_layout(config, architecture, template, devices)
         self.frozen = frozen_layout(config, architecture, devices)
-        self.planner = Planner(config, self.programs, template, self.state, self.frozen, limit, SENTENCE_ENDS)
+        self.planner = Planner(config, self.programs, template, self.state, self.frozen, usable, SENTENCE_ENDS)
         self.packer, self.decoder = self.planner.packer, self.planner.decoder()
         self.rows = devices.round_up(config.training.batch_size)
 
-    def gradient(self, rows: int) -> Lowered:
-        return self._lower(self.planner.trace_accumulate(rows))
+    def gradient(self, rows: int, rematerialize: bool = False) -> Lowered:
+        return self._lower(self.planner.trace_accumulate(rows, rematerialize or self.config.machine.rematerialize))
 
     def validation(self, rows: int) -> Lowered:
         return self._lower(self.planner.trace_measure(rows))
@@ -89,14 +92,19 @@ class Lowering:
         return self._decoding(self.decoder, weights, self.rows, settings)
 
     def generation(self, settings: Decoding) -> Lowered:
-        """Of a loaded model, which uses one device."""
-        device, most = Devices.of([self.devices.mesh.devices[0]]).with_plain_attention(), self.decoder.max_tokens
-        stored = layout(Decodable([self.state.towers.forward], self.frozen.base), device.replicated)
-        weights = layout(
-            jax.eval_shape(lambda tree: tree.cast(device.platform.compute_type), stored), device.replicated
+        """Of a loaded model, which uses one device unless its base is sharded."""
+        device = (self.devices if self.devices.shard_base else self.devices.first()).with_plain_attention()
+        cast = jax.eval_shape(
+            partial(cast_linears, compute_type=device.platform.compute_type), self.state.towers.forward
         )
+        weights = Decodable(
+            [layout(cast, device.replicated)], frozen_layout(self.config, self.architecture, device).base
+        )
+        most = self.decoder.max_tokens
         decoder = Decoder(device, self.template, most)
-        return self._decoding(decoder, weights, batch_rows(most, 2 * most, settings.beams), (settings,))
+        return self._decoding(
+            decoder, weights, device.round_up(batch_rows(most, 2 * most, settings.beams)), (settings,)
+        )
 
     def _decoding(self, decoder: Decoder, weights: Decodable, rows: int, settings: Sequence[Decoding]) -> Lowered:
         count, devices = len(settings), decoder.devices

@@ -66,7 +66,7 @@ def time_host(config: Config, folder: Path, repeats: int) -> dict[str, Any]:
     method = config.method
     if method.dual != "multi_pass" or max(method.reply_pass.beams, method.rewrite_pass.beams) > 1:
         raise UserError("--host times the paper's dual step. Leave method.dual and the passes' beams as they are.")
-    with patch.object(programs, "token_losses", _no_loss):
+    with patch.object(programs, "weighted_loss", _no_loss):
         start = start_new(config, folder)
         if start.devices.platform.kind == "cpu":
             start = start._replace(devices=replace(start.devices, platform=Platform("cpu", "float32")))
@@ -81,8 +81,9 @@ def time_host(config: Config, folder: Path, repeats: int) -> dict[str, Any]:
     return medians | {"devices": start.devices.count}
 
 
-def _no_loss(tower: Tower, batch: MicroBatch, *_: object) -> Float[Array, " targets"]:
-    return _reading((tower, batch)) * jnp.asarray(batch.targets.weights)
+def _no_loss(tower: Tower, batch: MicroBatch, *_: object) -> tuple[Float[Array, ""], Float[Array, " targets"]]:
+    losses = _reading((tower, batch)) * jnp.asarray(batch.targets.weights)
+    return losses.sum(), losses
 
 
 def _echo(decoder: Decoder, weights: Decodable, tags: Array, sources: list[Text], keys: Any, _: object) -> list[Text]:

@@ -16,6 +16,7 @@ from experiments.speed.workload import SIZES
 from mpdl_jax import load_config
 from mpdl_jax.cli.options import Assignments
 from mpdl_jax.evaluation.summary import Table, print_table
+from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import parse_assignments
 from mpdl_jax.training.kernels import training_devices
@@ -41,7 +42,8 @@ def _bytes(config: Config, name: str, tokens: int) -> tuple[int, int, int, int]:
     if name not in SIZES:
         raise UserError(f"--size takes one of {', '.join(SIZES)}.")
     template = Template.plain(0)
-    run = Lowering(config, SIZES[name], template, training_devices(config, SIZES[name], template))
+    found = Devices.of(jax.devices(), config.machine.compute_type)
+    run = Lowering(config, SIZES[name], template, training_devices(found, config, SIZES[name], template))
     gradient = scratch_bytes(run.gradient(max(tokens // run.packer.row_length, 1)).compile())
     loops = dict(run.token_loops()).values() or [(config.method.reply_pass,)]
     decoding = max(scratch_bytes(run.decoding(settings).compile()) for settings in loops)

@@ -1,4 +1,4 @@
-"""The server that one would write with transformers: `generate`, for one request at a time. FOLDER PORT"""
+"""The server that one would write with transformers: `generate`, for one request at a time. FOLDER TYPE PORT"""
 
 import sys
 import threading
@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 PLAIN = {"min_new_tokens": 0, "no_repeat_ngram_size": 0, "num_beams": 1}  # As our server at temperature 0.
 
 
-def main(folder: str, port: str) -> None:
+def main(folder: str, kind: str, port: str) -> None:
     app, busy = FastAPI(), threading.Lock()
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, kind))
 
     @app.get("/v1/models")
     def models() -> dict[str, Any]:

@@ -23,6 +23,7 @@ from data_pipeline.corpora import locate
 from data_pipeline.errors import UserError
 from experiments.environment import child_environment
 from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runtime.platform import cpu_compute_type
 from mpdl_jax.terminal import err, out, warn
 
 CLIENTS, CROWD, WARM_UP = 16, 200, 2
@@ -113,11 +114,17 @@ def _commands(run: Path, scratch: Path, only_ours: bool) -> dict[str, list[objec
         return commands
     export = partial(subprocess.run, env=child_environment(), stdout=subprocess.DEVNULL, check=True)
     export([*MPDL, "export", run, scratch / "plain"])
-    commands["transformers"] = [sys.executable, "-m", "experiments.speed.plain_server", scratch / "plain"]
+    commands["transformers"] = [
+        sys.executable,
+        "-m",
+        "experiments.speed.plain_server",
+        scratch / "plain",
+        cpu_compute_type(),
+    ]
     if not shutil.which("llama-server"):
         warn("llama-server is not on the PATH, so llama.cpp is left out.")
         return commands
-    export([*MPDL, "export", run, scratch / "model.gguf", "--format", "gguf"])
+    export([*MPDL, "export", run, scratch / "model.gguf", "--bits", str(RunFolder.open(run).config.model.weight_bits)])
     options = ["--parallel", CLIENTS, "--ctx-size", 256 * CLIENTS, "--threads", os.cpu_count(), "--log-disable"]
     return commands | {"llama.cpp": ["llama-server", "--model", scratch / "model.gguf", *options, "--port"]}
 

@@ -27,6 +27,7 @@ from mpdl_jax.models.tensors import to_tensors
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime import process
 from mpdl_jax.runtime.flat import named_arrays
+from mpdl_jax.runtime.platform import choose_platform
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.training.chains import pass_settings
@@ -48,6 +49,7 @@ class Ours(NamedTuple):
     work: list[Work]
     platform: str
     compute_type: str
+    fastest_type: str  # Of this device, which PyTorch gets whatever ours is set to.
     device: str
     late_compiles: int
     template: Template
@@ -95,7 +97,10 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
 
     platform, compute_type = learner.devices.platform.kind, learner.devices.platform.compute_type
     loss = learner.measure({"dia": work[0].supervised + work[0].dual})["dia"]
-    system, multiply = System(update, decode, generate), jax.jit(jnp.matmul)
+    system, multiply = (
+        System(update, decode, generate),
+        jax.jit(partial(jnp.matmul, preferred_element_type=jnp.float32)),
+    )
     _time(system, work[:1])
     warm = len(compiles)
     seconds, tokens = _time(system, work[1:], 1)
@@ -111,6 +116,7 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
         work,
         platform,
         compute_type,
+        choose_platform(jax.devices()[0]).compute_type,
         f"{learner.devices.count} × {jax.devices()[0].device_kind}",
         late,
         trainer.tokenizer.template,
@@ -128,7 +134,7 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
     torch.manual_seed(0)
     base = load_base_model(config.model.base, config.model.system_prompt)
     trained = [load_file(folder / f"{side}.safetensors") for side in range(2)]
-    arguments: Any = (base, trained, with_overrides(config, FROZEN), ours.platform, ours.compute_type)
+    arguments: Any = (base, trained, with_overrides(config, FROZEN), ours.platform, ours.fastest_type)
     baseline, chains = Tuned(*arguments, **tuning) if tuning else Plain(*arguments), paper_algorithm(config).chains
     del base, trained, arguments
 
@@ -156,7 +162,7 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
     seconds, tokens = _time(system, ours.work[1:], 1)
     later_pass = sum(np.mean(seconds[task]) for task in ("supervised_step", "dual_step", "generation"))
     peak = torch.cuda.max_memory_allocated() if ours.platform == "gpu" else peak_host_bytes()
-    kind = getattr(torch, ours.compute_type)
+    kind = getattr(torch, ours.fastest_type)
     rate = _matrix_rate(
         ours.platform, lambda n: torch.ones(n, n, dtype=kind, device=baseline.device), lambda a: (a @ a)[0, 0].item()
     )

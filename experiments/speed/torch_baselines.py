@@ -36,11 +36,10 @@ class Plain:
         self.template = base.tokenizer.template
         self.config, self.end_id, self.smoothing = config, base.tokenizer.end_id, config.training.label_smoothing
         self.device = torch.device("cuda" if platform == "gpu" else "cpu")
-        self.autocast = torch.autocast(
-            self.device.type, getattr(torch, compute_type), enabled=compute_type != "float32"
-        )
-        self.towers = [tower.to(self.device) for tower in torch_towers(base, config, trained)]
-        self.embeddings = self.towers[0].model.get_input_embeddings().weight.detach().clone()
+        kind = getattr(torch, compute_type)
+        self.autocast = torch.autocast(self.device.type, kind, enabled=compute_type != "float32")
+        self.towers = [tower.to(self.device) for tower in torch_towers(base, config, trained, kind)]
+        self.embeddings = self.towers[0].model.get_input_embeddings().weight.detach().to(torch.float32, copy=True)
         sizes = (base.architecture.width, 256, 256, 1)
         layers = [part for pair in pairwise(sizes) for part in (torch.nn.Linear(*pair), torch.nn.ReLU())]
         self.discriminators = [copy.deepcopy(torch.nn.Sequential(*layers[:-1])).to(self.device) for _ in range(2)]
@@ -51,13 +50,12 @@ class Plain:
 
     def loss(self, terms: Sequence[Pairs], backward: bool = False) -> float:
         total = torch.zeros((), device=self.device)
-        for side, pairs in self._micro_batches(terms):
-            tower = self.towers[side].activate(backward)
-            with self.autocast, torch.set_grad_enabled(backward):
-                loss = self._loss(tower, pairs)
-            if backward:
-                loss.backward()
-            total += loss.detach()
+        with self.autocast, torch.set_grad_enabled(backward):  # Around them all, so that each weight is cast once.
+            for side, pairs in self._micro_batches(terms):
+                loss = self._loss(self.towers[side].activate(backward), pairs)
+                if backward:
+                    loss.backward()
+                total += loss.detach()
         return float(total)
 
     def update(self, terms: Sequence[Pairs], examples: Sequence[tuple[Sequence[Tokens], Sequence[Tokens]]]) -> None:

@@ -10,6 +10,7 @@ import transformers
 
 from data_pipeline.packing import TAGS
 from mpdl_jax.models.pretrained import BaseModel
+from mpdl_jax.models.pretrained.weights import widened
 from mpdl_jax.models.tensors import parts_of
 from mpdl_jax.settings.config import Config
 
@@ -74,6 +75,7 @@ class AdapterTower(Tower):
                     layer.lora_A[name].weight.data, layer.lora_B[name].weight.data = map(
                         torch.tensor, (down[block], rows)
                     )
+                    layer.cast_input_dtype_enabled = False  # Autocast would only cast it back.
                     layer.lora_A[name].register_forward_hook(gate)
 
     def activate(self, training: bool) -> Tower:
@@ -86,23 +88,23 @@ class AdapterTower(Tower):
         return output * (self.chosen @ tags)[:, None]
 
 
-def torch_towers(base: BaseModel, config: Config, trained: list[Arrays]) -> list[Tower]:
+def torch_towers(base: BaseModel, config: Config, trained: list[Arrays], frozen_type: torch.dtype) -> list[Tower]:
     if not config.model.adapter_rank:
         return [WholeTower(base, config, arrays) for arrays in trained]
-    shared = _model(base, config, base.tensors)
+    shared = _model(base, config, base.stored, frozen_type)
     return [AdapterTower(shared, base, config, arrays, f"tower{side}") for side, arrays in enumerate(trained)]
 
 
-def _model(base: BaseModel, config: Config, tensors: Arrays) -> Any:
+def _model(base: BaseModel, config: Config, tensors: Mapping[str, Any], kind: torch.dtype = torch.float32) -> Any:
     sizes, end_id, rate = base.architecture, base.tokenizer.end_id, config.model.dropout
     rates = {"attention_dropout": config.model.attention_dropout}
     if sizes.model_type == "gpt2":
         rates = {"resid_pdrop": rate, "embd_pdrop": rate, "attn_pdrop": config.model.attention_dropout}
     settings = transformers.AutoConfig.for_model(**sizes.describe(), **rates, bos_token_id=end_id, eos_token_id=end_id)
-    model = transformers.AutoModelForCausalLM.from_config(settings)
+    model = transformers.AutoModelForCausalLM.from_config(settings, dtype=kind)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.copy_(torch.tensor(tensors[name.removeprefix(sizes.tensor_prefix)]))
+            weight.copy_(torch.tensor(widened(tensors[name.removeprefix(sizes.tensor_prefix)])))
     return model
 
 

@@ -60,12 +60,13 @@ def time_training(
     warm_steps: Annotated[int, Option(min=0, help="Training before the timing, so that turns end.")] = 20,
     tuned_tokens: Annotated[int | None, Option(min=1, help="The tuned baseline's micro-batch.")] = None,
     tuned_compile: Annotated[bool, Option(help="Let the tuned baseline use torch.compile.")] = True,
+    plain: Annotated[bool, Option(help="Time the plain baseline too, which takes the longest.")] = True,
     only_ours: Annotated[bool, Option("--only-ours", help="Leave PyTorch out, as on a TPU.")] = False,
     host: Annotated[bool, Option("--host", help="Time only the host work of an accelerator's dual step.")] = False,
     assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
-    """Time mpdl-jax against plain and tuned PyTorch, on the same sentences, weights, precision and dropout."""
+    """Time mpdl-jax against plain and tuned PyTorch, on the same sentences, weights and dropout."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "xla")  # So that compile time is measured cold.
@@ -104,7 +105,8 @@ def time_training(
                 "micro_batch_tokens": tuned_tokens or (512 if ours.platform == "cpu" else 8192),
                 "compiled": tuned_compile,
             }
-            systems["plain"] = _alone("plain PyTorch", run_torch, config, folder, ours, None)
+            if plain:
+                systems["plain"] = _alone("plain PyTorch", run_torch, config, folder, ours, None)
             systems["tuned"] = _alone("tuned PyTorch", run_torch, config, folder, ours, tuning)
         results = _results(config, ours, systems) | {
             "seconds_to_first_step": round(_seconds_to_first_step(config, folder), 1)
@@ -139,7 +141,7 @@ def _alone(name: str, function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _results(config: Config, ours: Ours, systems: dict[str, Timings]) -> dict[str, Any]:
-    check_same_work(systems, ours.compute_type)
+    check_same_work(systems, max(ours.compute_type, ours.fastest_type, key=lambda kind: LOSS_TOLERANCE[kind]))
     sizes = load_architecture(config.model.base)
     flops = np.mean(
         [
@@ -168,6 +170,7 @@ def _results(config: Config, ours: Ours, systems: dict[str, Timings]) -> dict[st
         for name, system in systems.items()
     }
     hardware = f"{ours.device}, {os.cpu_count()} cores, {platform.machine()}, {ours.compute_type}"
+    hardware += f", PyTorch in {ours.fastest_type}" * (len(systems) > 1)
     return results | {"compiles_after_first_dual_step": ours.late_compiles, "hardware": hardware}
 
 

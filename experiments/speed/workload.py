@@ -35,6 +35,17 @@ SIZES["smollm2-360m"] = LlamaArchitecture(
     vocab_size=49152,
     tie_word_embeddings=True,
 )
+SIZES |= {
+    name: LlamaArchitecture(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=7 * width // 2,
+        num_attention_heads=width // 128,
+        num_key_value_heads=8,
+        vocab_size=128256,
+    )
+    for name, (layers, width) in {"llama-8b": (32, 4096), "llama-70b": (80, 8192)}.items()
+}
 # With a system line about as long as SmolLM2's.
 CHAT_TEMPLATE = (
     "system\nYou are a helpful assistant, who gives a short and friendly answer to every message.{{ eos_token }}\n"

@@ -1,6 +1,6 @@
 """Sources in, texts out: one program, with a KV cache and no host callback.
 
-Each device runs its own token loop on its own rows.
+Each device runs its own token loop on its own rows. Over a sharded base, the loops end together.
 """
 
 from collections import ChainMap
@@ -32,6 +32,9 @@ class LanguageModel(Protocol):
     @property
     def shed_to(self) -> tuple[int, ...]: ...
 
+    @property
+    def lockstep(self) -> bool: ...
+
     def prefill(self, sources: Int[Array, "rows width"], lengths: Int[Array, " rows"]) -> Any: ...
 
     def advance(self, tokens: Int[Array, " rows"], cache: Any, step: Int[Array, ""]) -> tuple[Logits, Any]: ...
@@ -41,6 +44,8 @@ class PassWeights(Protocol):
     """A pytree with the weights of one token loop's passes."""
 
     def cast(self, compute_type: str) -> "PassWeights": ...
+
+    def partition_specs(self) -> Any: ...
 
     def incremental(self, tags: Tags, template: Template, platform: Platform, steps: int) -> LanguageModel: ...
 
@@ -111,7 +116,10 @@ class Decoder:
     ) -> list[Text]:
         def local(weights: PassWeights, tags: Tags, sources: list[Text], keys: list[Keys]) -> list[Text]:
             model = weights.incremental(tags, self.template, self.devices.platform, self.loop.steps)
-            loop, joined = self.loop._replace(shed_to=model.shed_to), jax.tree.map(_joined, *sources)
+            loop, joined = (
+                self.loop._replace(shed_to=model.shed_to, lockstep=model.lockstep),
+                jax.tree.map(_joined, *sources),
+            )
             lengths = joined.lengths * joined.finished
             cache = model.prefill(joined.tokens, lengths)
             if settings[0].beams > 1:
@@ -120,7 +128,9 @@ class Decoder:
             return [Text(*parts) for parts in zip(*(jnp.split(array, len(sources)) for array in text), strict=True)]
 
         cast = weights.cast(self.devices.platform.compute_type)
-        return self.devices.shard_map(local, REPLICATED, REPLICATED, BY_ROWS, BY_ROWS)(cast, tags, sources, keys)
+        return self.devices.shard_map(local, cast.partition_specs(), REPLICATED, BY_ROWS, BY_ROWS)(
+            cast, tags, sources, keys
+        )
 
 
 def _joined(*parts: Array) -> Array:

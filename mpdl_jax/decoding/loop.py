@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mpdl_jax.decoding.text import Text
+from mpdl_jax.runtime.devices import AXIS
 from mpdl_jax.runtime.platform import CPU, Platform
 from mpdl_jax.settings.config import Decoding
 
@@ -27,6 +28,7 @@ class TokenLoop(NamedTuple):
     other_ends: tuple[int, ...] = ()  # A text that ends with one of these gets `end_id` in its place.
     sentence_ends: tuple[int, ...] = ()
     shed_to: tuple[int, ...] = ()  # The batch shrinks to each of these sizes as its rows finish.
+    lockstep: bool = False  # Every step needs every device, so none may leave before the others.
 
     @property
     def ends(self) -> tuple[int, ...]:
@@ -41,7 +43,10 @@ class TokenLoop(NamedTuple):
         def block(carry: Carry) -> Carry:
             return jax.lax.scan(lambda carry, _: (step(carry), None), carry, length=self.platform.block_steps)[0]
 
-        return jax.lax.while_loop(going, block, carry)
+        def any_going(carry: Carry) -> Bool[Array, ""]:
+            return jax.lax.pmax(going(carry).astype(jnp.int32), AXIS) > 0
+
+        return jax.lax.while_loop(any_going if self.lockstep else going, block, carry)
 
     def text(self, tokens: Int[Array, "rows steps"]) -> Text:
         lengths = jnp.cumprod(tokens[:, : self.max_tokens + 1] != self.end_id, 1).sum(1)

@@ -16,8 +16,10 @@ from mpdl_jax.inference.weights import Weights
 from mpdl_jax.method.mappings import FORWARD, Mapping
 from mpdl_jax.models.backbone import Options
 from mpdl_jax.models.discriminators import classify
-from mpdl_jax.models.likelihood import token_losses
+from mpdl_jax.models.likelihood import weighted_loss
+from mpdl_jax.models.matrices import partition_specs
 from mpdl_jax.models.tower import Tower
+from mpdl_jax.runtime.devices import BY_ROWS, Devices
 
 MICRO_BATCH_ROWS = 4
 PLANNED_AT_ONCE = 1024
@@ -65,14 +67,14 @@ class Probe:
         template, tower = run.tokenizer.template, self.weights.tower(side).on(self.weights.base)
         longest = max(len(source) + len(target) for source, target in zip(sources, targets, strict=True))
         length = _row_for(longest + len(template.suffix))
-        packer = Packer(length, (MICRO_BATCH_ROWS,), 1, template)
+        packer = Packer(length, (MICRO_BATCH_ROWS,), self.weights.devices.count, template)
         sums = np.zeros((len(sources), 1 if program is _nll else run.architecture.width))
         for start in range(0, len(sources), PLANNED_AT_ONCE):
             chunk = slice(start, start + PLANNED_AT_ONCE)
             for batch in packer.pack(
                 [Examples(sources[chunk], targets[chunk], tag, 1.0, np.arange(len(sources))[chunk])]
             ):
-                found = program(tower, batch, Options(platform=self.weights.devices.platform))
+                found = _on_each(program, self.weights.devices, tower, batch)
                 np.add.at(sums, batch.targets.groups, np.asarray(found))  # type: ignore[arg-type]
         return self._checked(sums)
 
@@ -86,12 +88,16 @@ def _row_for(tokens: int) -> int:
     return max(SHORTEST_ROW, 1 << (tokens - 1).bit_length())
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(jax.jit, static_argnums=(0, 1))
+def _on_each(program: Callable[..., Array], devices: Devices, tower: Tower, batch: MicroBatch) -> Array:
+    local = partial(program, options=Options(platform=devices.platform))
+    return devices.shard_map(local, partition_specs(tower), BY_ROWS)(tower, batch)
+
+
 def _nll(tower: Tower, batch: MicroBatch, options: Options) -> Float[Array, "targets 1"]:
-    return token_losses(tower, batch, options, 0.0)[:, None]
+    return weighted_loss(tower, batch, options, 0.0)[1][:, None]
 
 
-@partial(jax.jit, static_argnums=2)
 def _states(tower: Tower, batch: MicroBatch, options: Options) -> Float[Array, "targets width"]:
     return tower(batch, options) * jnp.asarray(batch.targets.weights)[:, None]
 

@@ -15,7 +15,6 @@ from mpdl_jax.inference.weights import Weights
 from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.runs.state import put_frozen
 from mpdl_jax.settings.config import Config, Generation
 
 
@@ -32,7 +31,7 @@ class PromptedGenerator(Generator):
 
     @cached_property
     def _base(self) -> Backbone | None:
-        return self.weights.base or put_frozen(self.weights.run.base(), self.weights.devices).base
+        return self.weights.base or self.weights.put_base()
 
 
 def generator_for(weights: Weights) -> Generator:

@@ -28,6 +28,7 @@ class Architecture(BaseModel):
     tensor_prefix: ClassVar[str]  # Of every name but the head's.
     transposed: ClassVar[bool] = False  # Whether checkpoints hold the blocks' matrices as [inputs, outputs].
     drops_states: ClassVar[bool] = False  # Whether it has more dropout than attention's.
+    wide_tables: ClassVar[bool] = False  # Whether frozen tables stay in float32, since the head needs centring.
     # Keys that would change the logits, with the values that we implement.
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
@@ -54,8 +55,8 @@ class Architecture(BaseModel):
 
     @property
     def is_deep(self) -> bool:
-        """Each program of such a model is slow to compile, so it gets fewer of them."""
-        return self.layers > 24
+        """Such a model's blocks are run by a loop, so that one is compiled and not all."""
+        return self.layers > 12
 
     def build(self) -> Backbone:
         """With arrays of zeros."""

@@ -12,8 +12,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from mpdl_jax.models.attention import attend, attend_fused, read_slots, write_slot
+from mpdl_jax.models.block_loop import loop_over_blocks
 from mpdl_jax.models.dropout import NO_DROPOUT, Dropout, Rates
-from mpdl_jax.models.layers import Linear, attend, attend_fused, write_slot
+from mpdl_jax.models.layers import Linear, value_of
+from mpdl_jax.models.matrices import FrozenMatrix, is_frozen
 from mpdl_jax.runtime.platform import CPU, Platform
 
 if TYPE_CHECKING:
@@ -22,24 +25,25 @@ if TYPE_CHECKING:
 States = Float[Array, "rows length width"]
 Heads = Float[Array, "rows heads length size"]
 Masks = tuple[Bool[Array, "rows length keys"], ...]  # The results under each mask are averaged.
-KeysValues = list[tuple[Heads, Heads]]  # One pair for each block.
+KeysValues = list[tuple[Heads, Heads]]  # A pair for each block. Under a loop, one pair with every block's heads.
+CENTRING_STRIDE = 64
 
 
 class Block(Protocol):
-    """Attention itself is the backbone's. `weights_first` is the platform's, and goes to every `Linear`."""
+    """Attention itself is the backbone's. `platform` goes to every `Linear`."""
 
     attention_out: Linear
 
-    def queries_keys_values(self, states: States, encoding: Any, weights_first: bool) -> tuple[Heads, Heads, Heads]: ...
+    def queries_keys_values(self, states: States, encoding: Any, platform: Platform) -> tuple[Heads, Heads, Heads]: ...
 
-    def finish(self, states: States, attended: States, dropout: Dropout, weights_first: bool) -> States: ...
+    def finish(self, states: States, attended: States, dropout: Dropout, platform: Platform) -> States: ...
 
 
 class Steering(NamedTuple):
-    """How a caller changes the blocks: `apply(block, per_block[n], per_token)` stands in for block n."""
+    """How a caller changes the blocks: `apply(block, its row of per_block, per_token)` stands in for each."""
 
     apply: Callable[[Block, Any, Any], Block]
-    per_block: Sequence[Any]
+    per_block: Any
     per_token: Float[Array, "rows length features"]
 
 
@@ -50,6 +54,7 @@ class Attention(NamedTuple):
     key_positions: Int[Array, "rows keys"] | None = None  # They seed the dropout.
     cache: KeysValues | None = None  # It comes before the new keys. A cache of one row serves all rows.
     slot: Int[Array, "*length"] | None = None  # If given, the new keys are written into the cache here.
+    read: Int[Array, " keys"] | None = None  # With a `slot`, the only slots that the masks speak of.
     encoder: tuple[Bool[Array, "rows length 1"], States] | None = None  # Where every block reads these states instead.
 
 
@@ -77,25 +82,38 @@ class Backbone(nnx.Module):
         """The first states, and the encoding of the positions that every block gets."""
         raise NotImplementedError
 
+    def encoding_of(self, block: Int[Array, ""], encoding: Any) -> Any:
+        """For a family whose blocks do not all get the same."""
+        return encoding
+
     def look_up(self, tokens: Int[Array, "rows length"]) -> States:
-        return self.embedding[...][tokens].astype(jnp.float32)
+        return value_of(self.embedding)[tokens].astype(jnp.float32)
 
     @property
-    def head(self) -> Float[Array, "vocabulary width"]:
-        return (self.embedding if self.own_head is None else self.own_head)[...]
+    def head(self) -> Any:
+        return value_of(self.embedding if self.own_head is None else self.own_head)
 
-    @property
-    def compute_type(self) -> jnp.dtype:
-        return self.blocks[0].attention_out.compute_type
+    def padded_head(self, platform: Platform) -> FrozenMatrix:
+        """In the compute type. It can be a copy, so make it once, outside any loop."""
+        head, extra = self.head, -len(self.head) % platform.vocabulary_multiple
+        if not is_frozen(head):
+            if platform.compute_type != "float32":
+                # GPT-2's rows share a large part, which changes no probability but would take most of 16 bits.
+                head = head - head[::CENTRING_STRIDE].mean(0)
+            head = FrozenMatrix(head.astype(platform.compute_type))
+        return jax.tree.map(lambda a: jnp.pad(a, [(0, extra), (0, 0)][: a.ndim]), head) if extra else head
 
-    def padded_head(self, platform: Platform) -> Float[Array, "padded_vocabulary width"]:
-        """In the type of the blocks' weights. It can be a copy, so make it once, outside any loop."""
-        extra = -len(self.head) % platform.vocabulary_multiple
-        return jnp.pad(self.head.astype(self.blocks[0].attention_out.weight[...].dtype), ((0, extra), (0, 0)))
+    def init_cache(self, rows: int, slots: int, platform: Platform) -> KeysValues:
+        sizes = self.sizes
+        pairs = 1 if sizes.is_deep else sizes.layers
+        shape = (rows, sizes.layers // pairs * sizes.key_value_heads, slots, sizes.head_size)
+        return [(jnp.zeros(shape, platform.activation_type),) * 2] * pairs
 
-    def init_cache(self, rows: int, slots: int) -> KeysValues:
-        blank = jnp.zeros((rows, self.sizes.key_value_heads, slots, self.sizes.head_size), self.compute_type)
-        return [(blank, blank) for _ in self.blocks]
+    def token_cache(self, cache: KeysValues, platform: Platform) -> KeysValues:
+        """As the steps of decoding need it. With a pair for each block, those are not run by a loop."""
+        if not (self.sizes.is_deep and platform.unroll_decoding):
+            return cache
+        return list(zip(*(jnp.split(part, self.sizes.layers, 1) for part in cache[0]), strict=True))
 
     def __call__(
         self,
@@ -111,36 +129,49 @@ class Backbone(nnx.Module):
 
         The keys and values are the new ones, or with a `slot` the whole cache.
         """
-        platform, kind = options.platform, self.compute_type
+        platform, heads, cache = options.platform, self.sizes.key_value_heads, attention.cache
         states, encoding = self.embed(tokens, positions, dropout.at(len(self.blocks)))
+        looped = self.sizes.is_deep and len(cache or ()) <= 1
 
-        def run(block: Block, own: Any, cached: Any, states: States, dropout: Dropout, places: Any) -> tuple[Any, Any]:
+        def run(number: Array, block: Block, own: Any, cached: Any, states: States, places: Any = None) -> Any:
             if attention.encoder is not None:
                 states = jnp.where(*attention.encoder, states)
-            steered = steering.apply(block, own, steering.per_token)
-            queries, *new = (
-                p.astype(kind) for p in steered.queries_keys_values(states, encoding, platform.weights_first)
-            )
+            steered, own_dropout = steering.apply(block, own, steering.per_token), dropout.at(number)
+            found = steered.queries_keys_values(states, self.encoding_of(number, encoding), platform)
+            queries, *new = (part.astype(platform.activation_type) for part in found)
             seen = new
             if attention.slot is not None:
-                seen = new = [write_slot(old, part, attention.slot) for old, part in zip(cached, new, strict=True)]
+                first = number * heads if looped else 0
+                new = [write_slot(old, part, first, attention.slot) for old, part in zip(cached, new, strict=True)]
+                seen = [read_slots(whole, first, heads, attention.read) for whole in new]
             elif cached is not None:
                 seen = [_after(old, part) for old, part in zip(cached, new, strict=True)]
-            drop = partial(dropout.at(2).attention, key_positions=attention.key_positions)
-            kernel = attend_fused if platform.fused_attention else partial(attend, drop=drop)
-            rest = (states, mean_attention(kernel, queries, seen[0], seen[1], attention.masks), dropout)
+            drop = partial(own_dropout.at(2).attention, key_positions=attention.key_positions)
+            kernel = attend_fused if platform.fused_attention else partial(attend, drop=drop, platform=platform)
+            rest = (states, mean_attention(kernel, queries, seen[0], seen[1], attention.masks), own_dropout)
             if places is not None:  # Nothing reads the last block's other positions.
                 *rest, per_token = jax.tree.map(partial(_at, places), (*rest, steering.per_token))  # type: ignore[assignment]
                 steered = steering.apply(block, own, per_token)
-            return steered.finish(*rest, platform.weights_first), tuple(new)
+            return steered.finish(*rest, platform), tuple(new)
+
+        if looped:
+            in_place = attention.slot is not None
+            states, pair = loop_over_blocks(
+                run, self.blocks, steering.per_block, cache and cache[0], in_place, states, options.rematerialize
+            )
+            return self.final_norm(states if places is None else _at(places, states)), [pair]
 
         # One jitted function for all blocks is traced once, not once a block.
-        run = jax.jit(jax.checkpoint(run) if options.rematerialize else run, inline=True)
-        written = []
-        for number, (block, own) in enumerate(zip(self.blocks, steering.per_block, strict=True)):
-            cached, last = attention.cache and attention.cache[number], number == len(self.blocks) - 1
-            states, keys_values = run(block, own, cached, states, dropout.at(number), places if last else None)
-            written.append(keys_values)
+        run, written = jax.jit(jax.checkpoint(run) if options.rematerialize else run, inline=True), []
+        arrays, structure = jax.tree.flatten(steering.per_block)
+        unstacked = list(map(jnp.unstack, arrays))
+        for number, block in enumerate(self.blocks):
+            own, last = (
+                jax.tree.unflatten(structure, [rows[number] for rows in unstacked]),
+                number == len(self.blocks) - 1,
+            )
+            states, pair = run(jnp.int32(number), block, own, cache and cache[number], states, places if last else None)
+            written.append(pair)
         return self.final_norm(states), written
 
 

@@ -8,10 +8,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from mpdl_jax.models.attention import attend
 from mpdl_jax.models.backbone import States, mean_attention
 from mpdl_jax.models.dropout import NO_DROPOUT
 from mpdl_jax.models.families.gpt2 import GPT2Architecture, GPT2Block
-from mpdl_jax.models.layers import LayerNorm, Linear, attend, with_linears
+from mpdl_jax.models.layers import LayerNorm, Linear, with_linears
+from mpdl_jax.runtime.platform import FLOAT32
 
 WIDTH, HEADS = 256, 4
 LAYERS = {"ffn": 0, "transformer2": 2, "transformer8": 8}
@@ -64,6 +66,6 @@ class Encoder(nnx.Module):
         angles = jnp.arange(states.shape[1])[:, None] * 1e-4 ** jnp.linspace(0, 1, WIDTH // 2)
         states += jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], 1)
         for block in self.blocks:
-            attended = mean_attention(attend, *block.queries_keys_values(states, None, False), (present[:, None],))
-            states = block.finish(states, attended, NO_DROPOUT, False)
+            attended = mean_attention(attend, *block.queries_keys_values(states, None, FLOAT32), (present[:, None],))
+            states = block.finish(states, attended, NO_DROPOUT, FLOAT32)
         return self.norm(states)

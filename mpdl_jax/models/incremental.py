@@ -11,9 +11,12 @@ from jaxtyping import Array, Float, Int
 from data_pipeline.packing import Rows, row_length
 from data_pipeline.template import Template
 from mpdl_jax.models.backbone import Attention, Backbone, KeysValues, Options
-from mpdl_jax.models.layers import cast_linears, project
+from mpdl_jax.models.layers import cast_linears
 from mpdl_jax.models.lora import concatenate_adapters
+from mpdl_jax.models.matrices import is_sharded, partition_specs
+from mpdl_jax.models.products import project
 from mpdl_jax.models.tower import Prefix, Tower
+from mpdl_jax.runtime.devices import AXIS
 from mpdl_jax.runtime.platform import Platform
 
 # A decoder's batch shrinks to each of these sizes as its rows finish. Each is one more loop to compile, so a deep
@@ -39,7 +42,8 @@ class Incremental:
     ) -> None:
         self.tower, self.tags, self.template, self.steps = tower, tags, template, steps
         self.options = Options(platform=replace(platform, fused_attention=False))
-        self.head, self.steering = tower.backbone.padded_head(platform), tower.steering(tags[:, None])
+        self.head, self.steering = tower.backbone.padded_head(platform), tower.steering(tags[:, None], platform)
+        self.lockstep = is_sharded(tower.backbone)
         self.skips_padding = tower.backbone.head.size >= platform.skip_padding_from
         self.shed_to = (DEEP_SHED_TO if tower.backbone.sizes.is_deep else SHED_TO) if self.skips_padding else ()
 
@@ -52,9 +56,11 @@ class Incremental:
         else:
             stored = tower.read(rows, prefix, self.options)[1]
         before = [jax.tree.map(lambda part: part.repeat(each, 0), prefix.keys_values)] if prefix else []
-        room = tower.backbone.init_cache(len(lengths), self.steps)
+        room = tower.backbone.init_cache(len(lengths), self.steps, self.options.platform)
         stored = jax.tree.map(lambda *parts: jnp.concatenate(parts, 2), *before, stored, room)
-        return KVCache(lengths, self.steering.per_token.repeat(each, 0), stored)
+        return KVCache(
+            lengths, self.steering.per_token.repeat(each, 0), tower.backbone.token_cache(stored, self.options.platform)
+        )
 
     def advance(
         self, tokens: Int[Array, " rows"], cache: KVCache, step: Int[Array, ""]
@@ -74,7 +80,7 @@ class Incremental:
         tokens = jnp.where(step == 0, self.template.suffix[-1], tokens)
         steering = self.steering._replace(per_token=cache.per_token)
         states, stored = tower.backbone(tokens[:, None], positions[:, None], attention, steering, self.options)
-        logits = project(states[:, 0], self.head, self.options.platform.weights_first, precise=True)
+        logits = project(states[:, 0], self.head, self.options.platform, precise=True)
         return logits, cache._replace(keys_values=stored)
 
     def _read_packed(self, padded: Rows, lengths: Lengths, prefix: Prefix | None) -> KeysValues:
@@ -106,7 +112,9 @@ class Incremental:
             _, written = self.tower.read(jax.tree.map(lambda array: array[row], packed), prefix, self.options)
             return jax.tree.map(lambda whole, part: whole.at[row].set(part[0]), cache, written)
 
-        cache = jax.lax.fori_loop(0, (used > 0).sum(), read_row, self.tower.backbone.init_cache(most_rows, length))
+        filled = jax.lax.pmax((used > 0).sum(), AXIS) if self.lockstep else (used > 0).sum()
+        blank = self.tower.backbone.init_cache(most_rows, length, self.options.platform)
+        cache = jax.lax.fori_loop(0, filled, read_row, blank)
         originals = jax.lax.cummax(jnp.arange(count) * new)
         rows, columns = jnp.divmod(jnp.minimum(places[originals], most_rows * length - 1), length)
         return jax.tree.map(lambda whole: whole[rows, :, columns].swapaxes(1, 2), cache)
@@ -115,13 +123,13 @@ class Incremental:
 class Stacked:
     """Several whole towers as one, each with an equal group of the rows. Its cache cannot shed rows."""
 
-    shed_to = ()
+    shed_to, lockstep = (), False
 
     def __init__(
         self, towers: Sequence[Tower], tags: Array, template: Template, platform: Platform, steps: int
     ) -> None:
         self.vocabulary, self.count = len(towers[0].backbone.head), len(towers)
-        heads = jnp.stack([tower.backbone.padded_head(platform) for tower in towers])
+        heads = jax.tree.map(lambda *parts: jnp.stack(parts), *(t.backbone.padded_head(platform) for t in towers))
         stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *towers)
 
         def on_each(method: Callable[..., Any], *inputs: Any) -> Any:
@@ -154,7 +162,10 @@ class Decodable(NamedTuple):
     base: Backbone | None  # The frozen backbone under adapters.
 
     def cast(self, compute_type: str) -> "Decodable":
-        return self._replace(towers=cast_linears(self.towers, compute_type))
+        return self._replace(towers=cast_linears(self.towers, compute_type, frozen=True))
+
+    def partition_specs(self) -> Any:
+        return partition_specs(self)
 
     def incremental(
         self, tags: Float[Array, "towers tags"], template: Template, platform: Platform, steps: int

@@ -1,41 +1,26 @@
 """The parts of a Transformer block. Products run in the weights' type; sums and norms in float32."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.experimental.layout import Layout, with_layout_constraint
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, ArrayLike, Float
 
+from mpdl_jax.models.matrices import FrozenMatrix, Matrix, is_frozen
+from mpdl_jax.models.products import project
 from mpdl_jax.runtime.devices import Tree
+from mpdl_jax.runtime.platform import FLOAT32, Platform
 
-MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
-FEW_ROWS = 128
-
-
-def project(
-    inputs: Float[Array, "*rows inputs"],
-    weight: Float[Array, "outputs inputs"],
-    weights_first: bool = False,
-    precise: bool = False,
-) -> Float[Array, "*rows outputs"]:
-    """Unless `precise`, the product is rounded to the weights' type, which keeps its gradient's products in it too."""
-    flat, kind = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype), jnp.float32 if precise else weight.dtype
-    if weights_first and len(flat) <= FEW_ROWS and weight.dtype == jnp.float32:
-        # The CPU kernel repacks its right operand on every call, so the small one goes there.
-        # The barriers keep XLA from swapping them back.
-        columns = jax.lax.optimization_barrier(flat.T)
-        outputs = jax.lax.optimization_barrier(jnp.matmul(weight, columns, preferred_element_type=kind)).T
-    else:
-        outputs = jnp.einsum("ri,oi->ro", flat, weight, preferred_element_type=kind)
-    return outputs.astype(jnp.float32).reshape(*inputs.shape[:-1], -1)
+SAVED = "saved"
 
 
 class Linear(nnx.Module):
-    def __init__(self, weight: Float[ArrayLike, "outputs inputs"], bias: Float[ArrayLike, " outputs"] | None) -> None:
-        self.weight = nnx.Param(weight)
+    def __init__(self, weight: Matrix | ArrayLike, bias: Float[ArrayLike, " outputs"] | None) -> None:
+        self.weight: Any = nnx.Param(weight)
         self.bias = None if bias is None else nnx.Param(bias)
 
     @classmethod
@@ -43,52 +28,40 @@ class Linear(nnx.Module):
         return cls(jnp.zeros((outputs, inputs)), jnp.zeros(outputs) if bias else None)
 
     @property
-    def compute_type(self) -> jnp.dtype:
-        """Of the products around it: attention's and the adapters'."""
-        return self.weight[...].dtype
+    def matrix(self) -> Any:
+        return value_of(self.weight)
 
-    def with_weight(self, weight: Float[ArrayLike, "outputs inputs"]) -> "Linear":
-        return Linear(weight, None if self.bias is None else self.bias[...])
+    def with_weight(self, weight: Matrix | ArrayLike) -> "Linear":
+        return Linear(weight, None if self.bias is None else value_of(self.bias))
 
     def __call__(
-        self, inputs: Float[Array, "*rows inputs"], weights_first: bool = False
+        self, inputs: Float[Array, "*rows inputs"], platform: Platform = FLOAT32
     ) -> Float[Array, "*rows outputs"]:
-        outputs = project(inputs, self.weight[...], weights_first)
+        return saved(self.product(inputs, platform), platform.compute_type)
+
+    def product(self, inputs: Float[Array, "*rows inputs"], platform: Platform) -> Float[Array, "*rows outputs"]:
+        outputs = project(inputs, self.matrix, platform)
         return outputs if self.bias is None else outputs + self.bias[...]
 
 
-class MixedLinear(Linear):
-    """Frozen 16-bit weights among float32 work. XLA uses a CPU's AMX only for products that give float32."""
-
-    @classmethod
-    def of(cls, linear: Linear) -> "MixedLinear":
-        return cls(linear.weight[...], None if linear.bias is None else linear.bias[...])
-
-    @property
-    def compute_type(self) -> jnp.dtype:
-        return jnp.dtype(jnp.float32)
-
-    def __call__(
-        self, inputs: Float[Array, "*rows inputs"], weights_first: bool = False
-    ) -> Float[Array, "*rows outputs"]:
-        outputs = _project_frozen(inputs, self.weight[...])
-        return outputs if self.bias is None else outputs + self.bias[...]
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def saved(outputs: Float[Array, "*shape"], kind: str) -> Float[Array, "*shape"]:
+    """Marks what a backward pass keeps, in this type, and does not compute again."""
+    return outputs
 
 
-@jax.custom_vjp
-def _project_frozen(
-    inputs: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]
-) -> Float[Array, "*rows outputs"]:
-    return project(inputs, weight, precise=True)
+def as_saved(outputs: Float[Array, "*shape"], kind: str) -> Float[Array, "*shape"]:
+    """As bits, since a CPU would convert all blocks' 16-bit floats at every turn of a loop."""
+    bits = jax.lax.bitcast_convert_type(outputs.astype(kind), f"uint{8 * jnp.dtype(kind).itemsize}")
+    return jax.lax.bitcast_convert_type(checkpoint_name(bits, SAVED), kind).astype(jnp.float32)
 
 
-def _pull_back(weight: Float[Array, "outputs inputs"], cotangent: Float[Array, "*rows outputs"]) -> tuple[Array, None]:
-    """JAX's own rule leaves the cotangent in float32, and XLA then converts the weight, as it does a transposed one."""
-    flat = cotangent.reshape(-1, len(weight)).astype(weight.dtype)
-    return jnp.matmul(flat, weight, preferred_element_type=jnp.float32).reshape(*cotangent.shape[:-1], -1), None
+saved.defjvp(lambda kind, primals, tangents: (as_saved(primals[0], kind), tangents[0]))
 
 
-_project_frozen.defvjp(lambda inputs, weight: (_project_frozen(inputs, weight), weight), _pull_back)
+def value_of(parameter: nnx.Param) -> Any:
+    """Unlike `parameter[...]`, it also gives what is no array."""
+    return jax.tree.leaves(parameter, lambda node: node is not parameter)[0]
 
 
 def linears_of(block: Any) -> dict[str, Linear]:
@@ -104,13 +77,14 @@ def with_linears(tree: Tree, change: Callable[[str, Linear], Any]) -> Tree:
     return jax.tree.map_with_path(visit, tree, is_leaf=lambda node: isinstance(node, Linear))
 
 
-def cast_linears(tree: Tree, compute_type: str) -> Tree:
+def cast_linears(tree: Tree, compute_type: str, frozen: bool = False) -> Tree:
     """Tables and norms stay in float32, so that the gradients of a row that is read often are summed in it."""
 
     def cast(_: str, linear: Linear) -> Linear:
-        return (
-            linear if isinstance(linear, MixedLinear) else linear.with_weight(linear.weight[...].astype(compute_type))
-        )
+        if is_frozen(linear.matrix):
+            return linear
+        matrix = linear.matrix.astype(compute_type)
+        return linear.with_weight(FrozenMatrix(matrix) if frozen else matrix)
 
     return with_linears(tree, cast)
 
@@ -128,49 +102,3 @@ class LayerNorm(nnx.Module):
 
 def split_heads(states: Float[Array, "rows length width"], size: int) -> Float[Array, "rows heads length size"]:
     return states.reshape(*states.shape[:2], -1, size).swapaxes(1, 2)
-
-
-@jax.custom_batching.custom_vmap
-def write_slot(
-    cache: Float[Array, "*heads slots size"], new: Float[Array, "*heads length size"], slot: Int[Array, "*length"]
-) -> Float[Array, "*heads slots size"]:
-    """Left to itself, XLA transposes the keys, and then cannot make one GPU kernel of a step's attention."""
-    if slot.ndim:  # Each position has a slot of its own.
-        return cache.at[..., slot, :].set(new, mode="drop")
-    written = jax.lax.dynamic_update_slice_in_dim(cache, new, slot, cache.ndim - 2)
-    return with_layout_constraint(written, Layout(tuple(range(cache.ndim))))
-
-
-@write_slot.def_vmap
-def _write_slot_of_each(_: int, mapped: list[bool], cache: Array, new: Array, slot: Array) -> tuple[Array, bool]:
-    """JAX's own rule makes a scatter, which costs a GPU one more kernel in every block."""
-    assert mapped == [True, True, False]
-    return write_slot(cache, new, slot), True
-
-
-def attend(
-    queries: Float[Array, "rows heads length size"],
-    keys: Float[Array, "rows key_heads keys size"],
-    values: Float[Array, "rows key_heads keys size"],
-    mask: Bool[Array, "rows length keys"],
-    drop: Callable[[Array], Array] = lambda weights: weights,
-) -> Float[Array, "rows heads length size"]:
-    """The query heads that share one head of keys count as more positions, so the keys are never repeated."""
-    rows, heads, length, size = queries.shape
-    grouped = queries.reshape(rows, keys.shape[1], -1, size)
-    scores = jnp.einsum("rhqs,rhks->rhqk", grouped, keys, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(mask[:, None], scores.reshape(rows, heads, length, -1) * size**-0.5, MASKED))
-    weights = drop(weights).astype(values.dtype).reshape(scores.shape)
-    return jnp.einsum("rhqk,rhks->rhqs", weights, values).reshape(queries.shape)
-
-
-def attend_fused(
-    queries: Float[Array, "rows heads length size"],
-    keys: Float[Array, "rows key_heads keys size"],
-    values: Float[Array, "rows key_heads keys size"],
-    mask: Bool[Array, "rows length keys"],
-) -> Float[Array, "rows heads length size"]:
-    """cuDNN's kernel: 16-bit, even lengths, no dropout."""
-    queries, keys, values = (array.swapaxes(1, 2) for array in (queries, keys, values))
-    mixed = jax.nn.dot_product_attention(queries, keys, values, mask=mask[:, None], implementation="cudnn")
-    return mixed.swapaxes(1, 2)

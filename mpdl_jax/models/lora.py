@@ -3,19 +3,25 @@
 So the rows of one batch can run different mappings, and any one mapping merges exactly into the base's weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from data_pipeline.packing import TAGS
+from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.backbone import Backbone, Block, Steering
-from mpdl_jax.models.layers import Linear, linears_of, project, with_linears
+from mpdl_jax.models.layers import Linear, linears_of, saved, with_linears
+from mpdl_jax.models.products import project
+from mpdl_jax.models.tensors import blank_backbone, joined, split
+from mpdl_jax.runtime.flat import named_arrays
+from mpdl_jax.runtime.platform import Platform
 
+MANY_TOKENS = 128  # From here on, a CPU gains by converting the adapters to the compute type.
 GATE_SPREAD = 0.5  # Gates start near 1 but unlike, so that the first gradient already tells the mappings apart.
 
 
@@ -26,7 +32,9 @@ class Adapter(NamedTuple):
     up: Float[Array, "*blocks outputs rank"]
     tags: Float[Array, "*blocks tags rank"]
 
-    def gates(self, tags: Float[Array, "*rows tags"]) -> Float[Array, "*rows rank"]:
+    def gates(self, tags: Float[Array, "*rows tags"], platform: Platform) -> Float[Array, "*rows rank"]:
+        if platform.cpu_kernels:
+            return tags @ self.tags
         return (tags[..., None] * self.tags).sum(-2)  # Unlike a matrix product, this costs a GPU no kernel.
 
 
@@ -40,9 +48,12 @@ class Adapted(NamedTuple):
     adapter: Adapter
     tags: Float[Array, "rows length tags"]
 
-    def __call__(self, inputs: Float[Array, "rows length inputs"], weights_first: bool) -> Array:
-        low = project(inputs, self.adapter.down) * self.adapter.gates(self.tags)
-        return self.linear(inputs, weights_first) + project(low, self.adapter.up)
+    def __call__(self, inputs: Float[Array, "rows length inputs"], platform: Platform) -> Array:
+        is_few = inputs[..., 0].size < MANY_TOKENS
+        own = replace(platform, compute_type=platform.activation_type) if is_few else platform
+        low = saved(project(inputs, self.adapter.down, own), "float32") * self.adapter.gates(self.tags, platform)
+        outputs = self.linear.product(inputs, platform) + project(low, self.adapter.up, own)
+        return saved(outputs, platform.compute_type)
 
 
 def new_adapters(backbone: Backbone, rank: int, rng: np.random.Generator) -> Adapters:
@@ -54,9 +65,7 @@ def new_adapters(backbone: Backbone, rank: int, rng: np.random.Generator) -> Ada
         return jax.tree.map(np.float32, Adapter(down, np.zeros((blocks, outputs, rank)), tags))  # type: ignore[arg-type]
 
     blocks = len(backbone.blocks)
-    return {
-        name: new(*jax.tree.leaves(linear.weight)[0].shape) for name, linear in linears_of(backbone.blocks[0]).items()
-    }
+    return {name: new(*linear.matrix.shape) for name, linear in linears_of(backbone.blocks[0]).items()}
 
 
 def off_for(adapters: Adapters, tag: tuple[float, ...]) -> Adapters:
@@ -65,17 +74,13 @@ def off_for(adapters: Adapters, tag: tuple[float, ...]) -> Adapters:
     return {name: adapter._replace(tags=adapter.tags * kept) for name, adapter in adapters.items()}
 
 
-def adapting(adapters: Adapters, tags: Float[Array, "rows length tags"], compute_type: Any) -> Steering:
+def adapting(adapters: Adapters, tags: Float[Array, "rows length tags"], platform: Platform) -> Steering:
     def apply(block: Block, own: Adapters, tags: Array) -> Block:
         return with_linears(block, lambda name, linear: Adapted(linear, own[name], tags))
 
-    cast = {
-        name: Adapter(a.down.astype(compute_type), a.up.astype(compute_type), a.tags) for name, a in adapters.items()
-    }
-    arrays, structure = jax.tree.flatten(cast)
-    return Steering(
-        apply, [jax.tree.unflatten(structure, own) for own in zip(*map(jnp.unstack, arrays), strict=True)], tags
-    )
+    kind = platform.activation_type
+    cast = {name: Adapter(a.down.astype(kind), a.up.astype(kind), a.tags) for name, a in adapters.items()}
+    return Steering(apply, cast, tags)
 
 
 def concatenate_adapters(several: Sequence[Adapters]) -> Adapters:
@@ -88,16 +93,15 @@ def concatenate_adapters(several: Sequence[Adapters]) -> Adapters:
     return {name: join(*(adapters[name] for adapters in several)) for name in several[0]}
 
 
-def merged(backbone: Backbone, adapters: Adapters, tag: Float[ArrayLike, " tags"]) -> Backbone:
-    """On the host: a plain model that runs one mapping."""
-
-    def merge(number: int, block: Block) -> Block:
-        def add(name: str, linear: Linear) -> Linear:
-            down, up, tags = (np.asarray(array[number]) for array in adapters[name])
-            return linear.with_weight(linear.weight[...] + (up * (np.asarray(tag, np.float32) @ tags)) @ down)
-
-        return with_linears(block, add)
-
-    plain = jax.tree.map(lambda array: array, backbone)
-    plain.blocks = nnx.data([merge(*numbered) for numbered in enumerate(backbone.blocks)])
-    return plain
+def merged_tensors(
+    sizes: Architecture, stored: Mapping[str, Any], adapters: Adapters, tag: tuple[float, ...]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """On the host, one at a time, in float32: those of a plain model that runs one mapping."""
+    adapted = {f"blocks.{n}.{name}.weight": (name, n) for name in adapters for n in range(sizes.layers)}
+    for name in named_arrays(blank_backbone(sizes)):
+        array = joined(sizes, name, stored).astype(np.float32)
+        if name in adapted:
+            linear, block = adapted[name]
+            down, up, tags = (np.asarray(part[block]) for part in adapters[linear])
+            array += (up * (np.asarray(tag, np.float32) @ tags)) @ down
+        yield from split(sizes, name, array).items()

@@ -36,29 +36,31 @@ def block_weights(architecture: Architecture) -> int:
 
 
 def to_tensors(backbone: Backbone) -> Tensors:
-    tensors: Tensors = {}
-    for name, array in named_arrays(backbone).items():
-        parts = parts_of(backbone.sizes, name)
-        pieces = np.split(np.asarray(array), np.cumsum(list(parts.values()))[:-1])
-        tensors |= {part: _turned(backbone.sizes, name, piece) for part, piece in zip(parts, pieces, strict=True)}
-    return tensors
+    named = named_arrays(backbone).items()
+    return {part: piece for name, array in named for part, piece in split(backbone.sizes, name, array).items()}
 
 
 def from_tensors(architecture: Architecture, tensors: Mapping[str, np.ndarray]) -> Backbone:
-    return assemble(architecture, tensors.__getitem__, lambda array: array)
+    return map_arrays(architecture, lambda name, _: joined(architecture, name, tensors))
 
 
-def assemble(
-    architecture: Architecture, take: Callable[[str], np.ndarray], place: Callable[[np.ndarray], Any]
-) -> Backbone:
-    """One array at a time, from the tensors that `take` gives by name to wherever `place` puts it."""
+def split(architecture: Architecture, name: str, array: Any) -> Tensors:
+    """One of our arrays as transformers' tensors."""
+    parts = parts_of(architecture, name)
+    pieces = np.split(np.asarray(array), np.cumsum(list(parts.values()))[:-1])
+    return {part: _turned(architecture, name, piece) for part, piece in zip(parts, pieces, strict=True)}
 
-    def joined(name: str) -> Any:
-        pieces = [_turned(architecture, name, take(part)) for part in parts_of(architecture, name)]
-        return place(np.concatenate(pieces) if len(pieces) > 1 else pieces[0])
 
+def joined(architecture: Architecture, name: str, tensors: Mapping[str, Any]) -> np.ndarray:
+    pieces = [_turned(architecture, name, np.asarray(tensors[part])) for part in parts_of(architecture, name)]
+    return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+
+
+def map_arrays(architecture: Architecture, make: Callable[[str, tuple[int, ...]], Any]) -> Backbone:
+    """A backbone of whatever `make` gives for each array's name and shape."""
     shapes = _shapes(architecture)
-    return jax.tree.unflatten(jax.tree.structure(shapes), map(joined, named_arrays(shapes)))
+    made = [make(name, array.shape) for name, array in named_arrays(shapes).items()]
+    return jax.tree.unflatten(jax.tree.structure(shapes), made)
 
 
 def embedding_name(architecture: Architecture) -> str:

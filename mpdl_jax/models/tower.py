@@ -18,8 +18,9 @@ from data_pipeline.packing import TAGS, MicroBatch, Rows
 from mpdl_jax.models.backbone import PLAIN, Attention, Backbone, Block, KeysValues, Options, States, Steering
 from mpdl_jax.models.dropout import Dropout
 from mpdl_jax.models.layers import with_linears
-from mpdl_jax.models.lora import Adapters, adapting, merged, new_adapters, off_for
+from mpdl_jax.models.lora import Adapters, adapting, new_adapters, off_for
 from mpdl_jax.models.tensors import from_tensors, tensor_shapes, to_tensors
+from mpdl_jax.runtime.platform import Platform
 
 Form = Literal["joint", "routed"]
 KEYS_MULTIPLE = 8  # cuDNN's attention needs an even number of keys.
@@ -73,7 +74,10 @@ class Tower(nnx.Module):
         tokens, positions = (jnp.broadcast_to(jnp.array(row), shape) for row in (self.prefix, np.arange(shape[1])))
         attention = Attention((positions[:, :, None] >= positions[:, None],))
         options = options._replace(platform=replace(options.platform, fused_attention=False))
-        return Prefix(tags, self.backbone(tokens, positions, attention, self.steering(tags[:, None]), options)[1])
+        return Prefix(
+            tags,
+            self.backbone(tokens, positions, attention, self.steering(tags[:, None], options.platform), options)[1],
+        )
 
     def read(
         self, rows: Rows, prefix: Prefix | None, options: Options, places: Int[Array, " targets"] | None = None
@@ -82,29 +86,29 @@ class Tower(nnx.Module):
         positions += len(self.prefix)
         same = segments[:, :, None] == segments[:, None]
         attention = Attention((same & (positions[:, :, None] >= positions[:, None]),), positions)
-        dropout, steering = Dropout(noise, options.dropout).at(positions), self.steering(tags)
+        dropout, steering = Dropout(noise, options.dropout).at(positions), self.steering(tags, options.platform)
         if self.form == "joint":
             attention = attention if prefix is None else _with_prefix(attention, prefix, tags)
             return self.backbone(tokens, positions, attention, steering, options, dropout, places)
 
         # Every block's source keys and values come from the last states of an untagged pass.
-        encoded, _ = self.backbone(tokens, positions, attention, self.steering(0 * tags), options, dropout.at(0))
+        encoded, _ = self.backbone(
+            tokens, positions, attention, self.steering(0 * tags, options.platform), options, dropout.at(0)
+        )
         in_source = target_positions < 0
         masks = (attention.masks[0] & ~in_source[:, None], same & in_source[:, None])
         attention = attention._replace(masks=masks, encoder=(in_source[..., None], encoded))
         positions = jnp.where(in_source, positions, target_positions)
         return self.backbone(tokens, positions, attention, steering, options, dropout.at(1), places)
 
-    def steering(self, tags: Float[Array, "rows length tags"]) -> Steering:
+    def steering(self, tags: Float[Array, "rows length tags"], platform: Platform) -> Steering:
         if self.adapters is not None:
-            return adapting(self.adapters, tags, self.backbone.compute_type)
-        return Steering(_add_after_attention, [None] * len(self.backbone.blocks), tags @ self.tags[...])
+            return adapting(self.adapters, tags, platform)
+        return Steering(_add_after_attention, None, tags @ self.tags[...])
 
     def merged(self, tag: tuple[float, ...]) -> Backbone:
-        """On the host: a plain model that runs one mapping of a joint tower."""
+        """On the host: a plain model that runs one mapping of a joint tower without adapters."""
         tower = jax.device_get(self)
-        if tower.adapters is not None:
-            return merged(tower.backbone, tower.adapters, np.array(tag))
         sizes = tower.backbone.sizes.with_attention_bias()
         zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in tensor_shapes(sizes).items()}
         plain = from_tensors(sizes, zeros | to_tensors(tower.backbone))

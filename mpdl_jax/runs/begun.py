@@ -6,7 +6,15 @@ from mpdl_jax.runs.folder import has_checkpoint, read_config
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import CONFIG, flatten, given_keys, with_overrides
 
-KEPT = ("model.keep_base", "data.styles", "data.max_tokens", "data.private", "data.version", "evaluation.max_tokens")
+KEPT = (
+    "model.keep_base",
+    "model.weight_bits",
+    "data.styles",
+    "data.max_tokens",
+    "data.private",
+    "data.version",
+    "evaluation.max_tokens",
+)
 
 
 def as_begun(config: Config, *folders: Path | None) -> Config:
@@ -19,7 +27,7 @@ def keeping(config: Config, stored: Config) -> Config:
     was, given = flatten(stored.model_dump()), given_keys(config)
     kept = {key: was[key] for key in KEPT if key not in given}
     if not config.model.adapter_rank:
-        kept.pop("model.keep_base", None)
+        kept = {key: value for key, value in kept.items() if not key.startswith("model.")}
     if is_same_base(config.model.base, stored.model.base):
         kept["model.base"] = stored.model.base
     return with_overrides(config, kept)

@@ -62,7 +62,9 @@ class Manifest(pydantic.BaseModel):
     init_step: int | None = None  # Of model.init_from.
     algorithm: dict[str, str] | None = None  # A researcher's own, as far as it can be described.
     changes: list[Change] = []
+    compute_type: str = "float32"  # The one that it began in. Before format 3, that is what a CPU used.
     chat: bool | None = None  # Whether the style comes from a chat. Formats 1 and 2 do not say.
+    inherits_a_chat: bool = False  # Through model.init_from. Its replies may then recite text that is not at hand.
     files: dict[str, str] = {}  # The checksums of FIXED_FILES.
     checksums: dict[str, str]  # Of each corpus, and of the base model.
     versions: dict[str, str]
@@ -157,7 +159,7 @@ class RunFolder:
             cause = str(error).splitlines()[0].partition(" Give ")[0]
             raise UserError(f"{self.path} holds only adapters, and cannot find its base. {cause}\n{advice}") from error
         if (
-            base.checksum() != self.manifest.checksums.get("base_model")
+            base.checksum != self.manifest.checksums.get("base_model")
             or base.architecture.describe() != self.architecture.describe()
         ):
             raise UserError(

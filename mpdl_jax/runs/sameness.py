@@ -16,7 +16,7 @@ from mpdl_jax.settings.schedule import FREEZE, PRETRAIN, SCHEDULE
 READING = tuple(f"data.reading.{corpus}.{key}" for corpus in Readings.model_fields for key in Reading.model_fields)
 LOCATIONS = ("model.base", "machine.data_dir", *SOURCES, *READING)  # What they give is compared by checksum.
 SCORING = ("generation.", "evaluation.")
-FREE = ("name", "training.steps", *LOCATIONS)
+FREE = ("name", "model.weight_bits", "training.steps", *LOCATIONS)
 
 
 def experiment_settings(config: Config) -> Flat:
@@ -118,7 +118,7 @@ def require_same_model(other: RunFolder, config: Config) -> None:
 def _base_checksum(run: RunFolder, config: Config) -> str:
     if config.model.base == run.config.model.base:
         return run.manifest.checksums.get("base_model", "")
-    return load_base_model(config.model.base, tokenizer=run.tokenizer).checksum()
+    return load_base_model(config.model.base, tokenizer=run.tokenizer).checksum
 
 
 def refuse(stored: RunFolder, found: list[str], option: str = "--out") -> None:

@@ -44,9 +44,9 @@ class Saver:
             async_options=ocp.AsyncOptions(post_finalization_callback=self._add_checksums),
             lightweight_initialize=True,
         )
-        handlers = {
-            name: ocp.PyTreeCheckpointHandler(use_compression=False) for name in items
-        }  # Weights barely compress.
+        # Weights barely compress. On a GPU, pinned memory for a whole checkpoint would never be given back.
+        plain = {"use_compression": False, "enable_pinned_host_transfer": False}
+        handlers = {name: ocp.PyTreeCheckpointHandler(**plain) for name in items}
         with self._explaining_failure():
             self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handlers)
             trees = {name: ocp.args.PyTreeSave(named_arrays(tree)) for name, tree in items.items()}

@@ -22,13 +22,18 @@ def shareable(run: RunFolder) -> RunFolder:
     changes: Flat = {key: [shown_source(name) for name in flat[key]] for key in SOURCES}
     changes |= {key: "a local model" for key in _MODELS if _is_local(flat[key])}
     changes |= {"model.init_from": config.model.init_from and "another run", "machine.data_dir": None}
-    is_chat, (everyday, style) = run.manifest.chat, config.data.styles
-    if is_chat is None:
-        is_chat, style = chat_and_style(config, data_folder(config))
-    if is_chat:
+    if is_chat(run):
+        everyday, style = config.data.styles
+        style = style if run.manifest.chat else chat_and_style(config, data_folder(config))[1]
         speaker = config.data.speaker and "one speaker"
         changes |= {"name": "character", "data.speaker": speaker, "data.styles": [everyday, style]}
     return replace(run, config=with_overrides(config, changes))
+
+
+def is_chat(run: RunFolder) -> bool:
+    """Whether its style comes from a chat."""
+    known = run.manifest.chat
+    return chat_and_style(run.config, data_folder(run.config))[0] if known is None else known
 
 
 def shown_source(name: str) -> str:

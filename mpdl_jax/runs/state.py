@@ -1,5 +1,6 @@
 """The arrays that a run's model consists of: its towers and discriminators, and what stays frozen under them."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +11,15 @@ from data_pipeline.batches import randomness
 from data_pipeline.template import Template
 from mpdl_jax.method.mappings import X_TO_Y, Towers
 from mpdl_jax.method.pieces import PAPER_DISCRIMINATORS
+from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.discriminators import Classifier
-from mpdl_jax.models.layers import MixedLinear, with_linears
+from mpdl_jax.models.layers import value_of
+from mpdl_jax.models.matrices import FrozenMatrix, quantized
 from mpdl_jax.models.pretrained import BaseModel
+from mpdl_jax.models.tensors import joined, map_arrays
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import Devices
-from mpdl_jax.runtime.platform import Platform
 from mpdl_jax.settings.config import Config
 
 
@@ -28,7 +31,7 @@ class Frozen(NamedTuple):
 
     @property
     def embeddings(self) -> Any:
-        return self.own_embeddings if self.base is None else jax.tree.leaves(self.base.embedding)[0]
+        return self.own_embeddings if self.base is None else value_of(self.base.embedding)
 
 
 def initial_weights(config: Config, backbone: Backbone, template: Template) -> tuple[Towers[Tower], dict[str, Any]]:
@@ -39,20 +42,33 @@ def initial_weights(config: Config, backbone: Backbone, template: Template) -> t
     return Towers(tower.off_for(X_TO_Y.tag) if model.keep_base else tower, tower), networks
 
 
-def put_frozen(kept: BaseModel | Float[np.ndarray, "vocabulary width"], devices: Devices) -> Frozen:
-    """`kept` is the whole base under adapters, which is emptied into the devices, or else only its embeddings."""
-    if isinstance(kept, BaseModel):
-        base = kept.move_backbone(lambda array: devices.put(_frozen(array, devices.platform), devices.replicated))
-        return Frozen(in_compute_type(base, devices.platform), None)
-    return devices.put(Frozen(None, kept), devices.replicated)  # type: ignore[arg-type]
+def put_base(base: BaseModel, bits: int, devices: Devices) -> Backbone:
+    """One tensor at a time, from its file to the devices, in its final type."""
+
+    def place(name: str, shape: tuple[int, ...]) -> Any:
+        array, layout = joined(sizes, name, base.stored), _layout(sizes, bits, devices, name, shape)
+        kind, *scaled = (part.dtype for part in jax.tree.leaves(layout))
+        parts = quantized(array) if scaled else [array.astype(kind, copy=False)]
+        return devices.put(
+            jax.tree.unflatten(jax.tree.structure(layout), parts), jax.tree.map(lambda part: part.sharding, layout)
+        )
+
+    sizes = base.architecture
+    return map_arrays(sizes, place)
 
 
-def in_compute_type(backbone: Backbone, platform: Platform) -> Backbone:
-    cast = jax.tree.map(lambda array: _frozen(array, platform), backbone)
-    return with_linears(cast, lambda _, linear: MixedLinear.of(linear)) if platform.amx else cast
+def base_layout(architecture: Architecture, bits: int, devices: Devices) -> Backbone:
+    """Each array's shape, type and sharding."""
+    return map_arrays(architecture, partial(_layout, architecture, bits, devices))
 
 
-def _frozen(array: Any, platform: Platform) -> Any:
-    """A frozen model's tables get no gradient, so they are cast like its other matrices."""
-    kind = "bfloat16" if platform.amx else platform.compute_type
-    return array.astype(kind if array.ndim > 1 else "float32", copy=False)
+def _layout(architecture: Architecture, bits: int, devices: Devices, name: str, shape: tuple[int, ...]) -> Any:
+    in_block = name.startswith("blocks.")
+    if len(shape) == 1 or (architecture.wide_tables and not in_block):
+        return jax.ShapeDtypeStruct(shape, np.float32, sharding=devices.replicated)
+    sharded = devices.shard_base and in_block and shape[0] % devices.count == 0
+    described = partial(jax.ShapeDtypeStruct, sharding=devices.by_rows if sharded else devices.replicated)
+    parts: Any = (described(shape, devices.platform.compute_type), None)
+    if bits == 8:
+        parts = described(shape, np.int8), described(shape[:1], np.float32)
+    return FrozenMatrix(parts[0], parts[1], sharded)

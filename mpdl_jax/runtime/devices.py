@@ -1,5 +1,6 @@
 """The device mesh, and how arrays get onto it."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mpdl_jax.runtime.platform import Platform, choose_platform
+from mpdl_jax.runtime.platform import Platform, choose_platform, host_memory
 
 Tree = TypeVar("Tree")
 AXIS = "data"
@@ -22,10 +23,11 @@ _maximum = jax.jit(jax.numpy.max)
 class Devices:
     mesh: Mesh
     platform: Platform
+    shard_base: bool = False  # Whether each device holds only a part of a frozen base.
 
     @classmethod
-    def of(cls, devices: Sequence[Any], compute_type: str = "auto", use_amx: bool = False) -> Self:
-        return cls(Mesh(np.array(devices), (AXIS,)), choose_platform(devices[0], compute_type, use_amx))
+    def of(cls, devices: Sequence[Any], compute_type: str = "auto") -> Self:
+        return cls(Mesh(np.array(devices), (AXIS,)), choose_platform(devices[0], compute_type))
 
     @property
     def count(self) -> int:
@@ -47,9 +49,13 @@ class Devices:
     def with_plain_attention(self) -> Self:
         return replace(self, platform=replace(self.platform, fused_attention=False))
 
-    def memory_limit(self) -> int | None:
-        """The bytes that JAX may use on one device. None on a CPU."""
-        return (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
+    def first(self) -> Self:
+        return replace(self, mesh=Mesh(self.mesh.devices[:1], (AXIS,)))
+
+    def memory_limit(self) -> int:
+        """The bytes that JAX may use on one device."""
+        reported = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
+        return reported or host_memory() // len(self.local)
 
     def sliced(self, array: Any) -> NamedSharding:
         """A matrix is cut along its first axis that divides evenly. Vectors are too small to matter."""
@@ -92,9 +98,14 @@ class Devices:
         with ThreadPoolExecutor(len(items)) as pool:
             return list(pool.map(lambda item: jax.block_until_ready(function(item)), items))
 
-    def shard_map(self, function: Callable[..., Any], *inputs: PartitionSpec) -> Callable[..., Any]:
-        """Runs `function` on every device by itself, with no communication, and joins the results by rows."""
-        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=BY_ROWS, check_vma=False)
+    def shard_map(self, function: Callable[..., Any], *inputs: Any, out: PartitionSpec = BY_ROWS) -> Callable[..., Any]:
+        """Runs `function` on every device, on its own part of the inputs."""
+        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=out, check_vma=False)
+
+
+def device_bytes(tree: Any) -> int:
+    """What its arrays, or their layouts, take on one device."""
+    return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in jax.tree.leaves(tree))
 
 
 def layout(tree: Tree, sharding: NamedSharding) -> Tree:

@@ -1,11 +1,14 @@
 """Every choice that depends on the hardware. It is made once, outside any trace, and handed down."""
 
 import math
+import os
 import platform as host
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from data_pipeline.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -13,9 +16,10 @@ class Platform:
     kind: str  # cpu, gpu or tpu. Array code reads only the choices below.
     compute_type: str
     fused_attention: bool = False  # cuDNN's kernel.
-    amx: bool = False  # Only the products with a frozen base are in bfloat16.
     vocabulary_multiple: int = 128  # The head is padded to this once, or cuBLAS pads it at every product.
-    weights_first: bool = False  # How a product with few rows is laid out.
+    cpu_kernels: bool = False  # Lay products out for them. See models/products.py.
+    logits_at_once: int = 2**27  # In a loss.
+    unroll_decoding: bool = True  # In a loop over the blocks, the host would choose each matrix of each token.
     block_steps: int = 5  # Tokens between two checks for the end. A check stalls an accelerator.
     top_k_blocks: tuple[int, ...] = (128, 8)  # See decoding/top_k.py.
     # From a head of this many weights on, skip padding: pack a decoder's sources, shrink its batch as rows finish,
@@ -30,12 +34,20 @@ class Platform:
     parallel_compiles: bool = False  # On a GPU they would disturb each other's autotuning.
     keep_freed_memory: bool = False  # Tune malloc.
 
+    @property
+    def activation_type(self) -> str:
+        """Of the KV cache. A CPU gains only on large products, and converts all else."""
+        return "float32" if self.cpu_kernels else self.compute_type
 
+
+FLOAT32 = Platform("any", "float32")  # For discriminators and judges, which compute alike on every device.
 CPU = Platform(
     "cpu",
     "float32",
     vocabulary_multiple=1,
-    weights_first=True,
+    cpu_kernels=True,
+    logits_at_once=2**25,
+    unroll_decoding=False,
     block_steps=1,
     top_k_blocks=(),  # Its own kernel makes one pass for any k.
     skip_padding_from=10**6,
@@ -43,7 +55,7 @@ CPU = Platform(
     tower_threads=True,
     queue_ahead=False,  # The host is the device, and the runtime takes scratch memory for all queued work at once.
     micro_batch_tokens=1152,
-    micro_batch_states=1.1e7,  # About 1.7 GB of scratch for each tower.
+    micro_batch_states=2e7,  # About 1 GB of scratch for each tower.
     micro_batch_sizes=4,
     parallel_compiles=True,
     keep_freed_memory=True,
@@ -57,12 +69,32 @@ def cpu_features() -> str:
     return next((line for line in lines if line.startswith(("flags", "Features"))), host.processor())
 
 
-def choose_platform(device: Any, compute_type: str = "auto", use_amx: bool = False) -> Platform:
+def host_memory() -> int:
+    """In bytes. A container or a Slurm job has less than its machine, by its control group or one above it."""
+    groups, limits = Path("/proc/self/cgroup"), [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for line in groups.read_text().splitlines() if groups.is_file() else []:
+        _, controller, group = line.split(":", 2)
+        for folder in (Path(group), *Path(group).parents):
+            file = Path(f"/sys/fs/cgroup/{controller}{folder}", "memory.limit_in_bytes" if controller else "memory.max")
+            if file.is_file() and (limit := file.read_text().strip()).isdigit():
+                limits.append(int(limit))
+    return min(limits)
+
+
+def cpu_compute_type() -> str:
+    has_bfloat16 = not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(cpu_features().split())
+    chosen = os.environ.get("MPDL_CPU_TYPE") or ("bfloat16" if has_bfloat16 else "float32")
+    if chosen not in ("float32", "bfloat16"):
+        raise UserError(f"MPDL_CPU_TYPE is {chosen!r}. Set it to float32 or bfloat16, or unset it.")
+    return chosen
+
+
+def choose_platform(device: Any, compute_type: str = "auto") -> Platform:
     """Of an accelerator it reads only the description, so it also serves a card that is not there."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     generation = int(major) if major.isdigit() else None  # NVIDIA's. Volta and Turing are 7, Ampere is 8.
     if device.platform == "cpu":
-        platform = replace(CPU, amx=use_amx and compute_type == "auto" and "amx_bf16" in cpu_features())
+        platform = replace(CPU, compute_type=cpu_compute_type())
     elif generation is not None and generation < 8:
         platform = Platform(device.platform, "float16" if generation == 7 else "float32")
     else:

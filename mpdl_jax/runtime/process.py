@@ -17,9 +17,6 @@ from mpdl_jax.runtime.platform import Platform, choose_platform, cpu_features
 from mpdl_jax.terminal import warn
 
 ACCELERATOR_PLUGINS = ("jax_plugins", "libtpu")
-# Kept scratch memory fragments, which costs a wide model gigabytes. One this wide does so much arithmetic on each
-# page that it can afford to fault it in again.
-WIDE = 960
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # glibc's names for mallopt's settings.
 
 
@@ -66,16 +63,15 @@ def release_freed_memory() -> None:
 class ScratchMemory:
     """A CPU's runtime takes a program's scratch memory from malloc, as soon as the program is queued."""
 
-    def __init__(self, chosen: Platform, model_width: int) -> None:
-        self._platform, self._largest, self._is_wide = chosen, 0, model_width >= WIDE
+    def __init__(self, chosen: Platform) -> None:
+        self._platform, self._largest = chosen, 0
 
     def make_room(self, size: int, earlier: object) -> None:
         """Before a program of this `size` is queued behind the one that makes `earlier`."""
         if not self._platform.queue_ahead:
             jax.block_until_ready(earlier)
-        outgrown = size > self._largest  # Smaller sizes' scratch cannot be reused.
-        if self._platform.keep_freed_memory and (outgrown or self._is_wide):
-            self._largest = max(size, self._largest)
+        if self._platform.keep_freed_memory and size > self._largest:  # Smaller sizes' scratch cannot be reused.
+            self._largest = size
             release_freed_memory()
 
 

@@ -9,13 +9,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mpdl_jax.models.backbone import Attention, KeysValues, Options
-from mpdl_jax.models.layers import project
+from mpdl_jax.models.matrices import partition_specs
+from mpdl_jax.models.products import project
 from mpdl_jax.models.tower import Tower
-from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.runtime.devices import REPLICATED, Devices
 from mpdl_jax.runtime.flat import flat_jit, flatten_modules
 
 SIZES = (4, 16, 64)  # Tokens in one pass. Each is a program to compile.
 MOST_SEQUENCES = 16
+FEW_SLOTS = 128  # One token of a conversation this short has a program of its own, which reads no other slots.
 
 
 class Token(NamedTuple):
@@ -31,6 +33,7 @@ class TokenBatch(NamedTuple):
     tags: Float[np.ndarray, "size tags"]
     mask: Bool[np.ndarray, "size slots"]
     places: Int[np.ndarray, " wanted"]
+    read: Int[np.ndarray, " slots"] | None = None
 
 
 class Forward:
@@ -40,18 +43,22 @@ class Forward:
         backbone = tower.backbone
         self.slots, self._tags, self._devices = slots, tags, devices
         self._vocabulary = len(backbone.head)
-        self._steering = tower.steering(jnp.zeros((1, 1, tags)))
+        self._steering = tower.steering(jnp.zeros((1, 1, tags)), devices.platform)
         vectors = None if tower.tags is None else tower.tags[...]
         head = backbone.padded_head(devices.platform)
         self._weights = flatten_modules((backbone, head, self._steering.per_block, vectors))
-        self._cache_layout = jax.eval_shape(lambda: backbone.init_cache(1, slots))
+        platform = devices.platform
+        self._cache_layout = jax.eval_shape(
+            lambda: backbone.token_cache(backbone.init_cache(1, slots, platform), platform)
+        )
         self._cache: KeysValues | None = None
-        for size in SIZES:
+        for size in (1, *SIZES):
             self._run(self._batch([], [], size))
 
     def __call__(self, tokens: Sequence[Token], wanted: Sequence[int]) -> Float[np.ndarray, "wanted vocabulary"]:
         """The logits after those of `tokens` whose places are `wanted`."""
-        size = next(size for size in SIZES if size >= len(tokens))
+        is_short = len(tokens) == 1 and len(tokens[0].slots) <= FEW_SLOTS
+        size = 1 if is_short else next(size for size in SIZES if size >= len(tokens))
         return self._run(self._batch(tokens, wanted, size))[: len(wanted), : self._vocabulary]
 
     def forget(self) -> None:
@@ -87,14 +94,22 @@ class Forward:
             batch.tokens[row], batch.positions[row], batch.slots[row] = token.id, len(token.slots) - 1, token.slots[-1]
             batch.tags[row], batch.mask[row, token.slots] = token.tag, True
         batch.places[: len(wanted)] = wanted
-        return batch
+        if size > 1:
+            return batch
+        read = np.argsort(~batch.mask[0], kind="stable")[:FEW_SLOTS].astype(np.int32)
+        return batch._replace(mask=batch.mask[:, read], read=read)
 
     @flat_jit(donate_argnums=2)
     def _program(self, weights: Any, cache: KeysValues, batch: Any) -> tuple[Array, KeysValues]:
+        """Over a sharded base, every device has all the tokens."""
+        on_each = self._devices.shard_map(self._pass, partition_specs(weights), REPLICATED, REPLICATED, out=REPLICATED)
+        return on_each(weights, cache, batch)
+
+    def _pass(self, weights: Any, cache: KeysValues, batch: Any) -> tuple[Array, KeysValues]:
         (backbone, head, per_block, vectors), platform = weights, self._devices.platform
         per_token = batch.tags if vectors is None else batch.tags @ vectors
         steering = self._steering._replace(per_block=per_block, per_token=per_token[None])
-        attention = Attention((batch.mask[None],), cache=cache, slot=batch.slots)
+        attention = Attention((batch.mask[None],), cache=cache, slot=batch.slots, read=batch.read)
         states, cache = backbone(
             batch.tokens[None],
             batch.positions[None],
@@ -103,4 +118,4 @@ class Forward:
             Options(platform=platform),
             places=batch.places,
         )
-        return project(states[0], head, platform.weights_first, precise=True), cache
+        return project(states[0], head, platform, precise=True), cache

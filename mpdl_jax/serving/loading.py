@@ -22,7 +22,8 @@ def load_characters(runs: Sequence[RunFolder], step: int | str | None, context: 
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for number, run in enumerate(runs):
         shares = run.config.model.adapter_rank and _can_batch(run.config)
-        base = run.manifest.checksums["base_model"], run.architecture, run.config.machine.compute_type
+        kept_as = run.config.machine.compute_type, run.manifest.compute_type, run.config.model.weight_bits
+        base = run.manifest.checksums["base_model"], run.architecture, kept_as
         groups[base if shares else number].append(number)
     names, characters = _names(runs), {}
     for numbers in groups.values():

@@ -53,6 +53,7 @@ class ModelConfig(Settings):
     base: str = "microsoft/DialoGPT-small"  # A hub name or a folder.
     init_from: str | None = None  # A run whose weights this one starts from.
     adapter_rank: Annotated[int, Field(ge=0, le=1024)] = 0  # Of LoRA. 0 trains every weight of both towers.
+    weight_bits: Literal[8, 16] = 16  # Of a frozen base. 16 stands for the compute type, which may be float32.
     keep_base: bool = False  # The adapters are off for everyday replies, which stay the base's own.
     system_prompt: str | None = None  # None: whatever a chat base's template does without one.
     form: Literal["joint", "routed"] = "joint"
@@ -134,7 +135,8 @@ class Machine(Settings):
     out: str | None = None
     data_dir: str | None = None
     compute_type: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    use_amx: bool = False  # On a CPU that has it, for the products with a frozen base.
+    use_amx: bool = False  # On a CPU that has it, adapters that were trained in float32 also run in bfloat16.
+    memory_gb: PositiveFloat | None = None  # Of each device; None is all that it has.
     micro_batch_tokens: PositiveInt | None = None  # For each device; None fits the device.
     rematerialize: bool = False
     shard_state: bool = False  # As FSDP does.
@@ -164,6 +166,10 @@ class Config(Settings):
             raise ValueError("method.transfer=none leaves no way to the style but method.dual=inverse")
         if self.model.keep_base and not self.model.adapter_rank:
             raise ValueError("model.keep_base needs adapters. Set model.adapter_rank, or model.keep_base=false")
+        if self.model.weight_bits == 8 and not self.model.adapter_rank:
+            raise ValueError(
+                "model.weight_bits=8 is for a frozen base. Set model.adapter_rank, or model.weight_bits=16"
+            )
         if self.generation.rerank > 1 and not samples(self.generation.reply):
             raise ValueError(
                 "Reranking chooses among sampled replies. Sample them (top-k above 1, one beam), or set rerank to 1"

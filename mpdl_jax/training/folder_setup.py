@@ -85,7 +85,7 @@ def _announce(start: Start) -> None:
     for notice in notices(config):
         err.print(notice, style="yellow")
     hardware = f"{devices.count} × {platform.kind.upper()}, {platform.compute_type}"
-    hardware += ", with the base in bfloat16 on AMX" if platform.amx and config.model.adapter_rank else ""
+    hardware += ", the base in 8 bits" * (config.model.weight_bits == 8) + ", the base sharded" * devices.shard_base
     err.print(printable(f"{start.run.path}: {config.model.base} on {hardware}"))
     for corpus in start.data.statistics:
         for line in [str(corpus)] if start.step else corpus.lines():

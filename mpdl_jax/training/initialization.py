@@ -1,12 +1,14 @@
 """From a config to a state on the devices: a new run from a base model or another run, or an old one resumed."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from data_pipeline.corpora import is_path
 from data_pipeline.errors import UserError
@@ -21,7 +23,7 @@ from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.method.pieces import Algorithm
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.backbone import Backbone
-from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_tokenizer
+from mpdl_jax.models.pretrained import BaseModel, load_architecture, load_base_model, load_tokenizer
 from mpdl_jax.models.tensors import blank_backbone
 from mpdl_jax.runs.best import choose_step
 from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS, Checkpoints
@@ -32,8 +34,10 @@ from mpdl_jax.runs.folder import (
     data_folder,
 )
 from mpdl_jax.runs.migration import upgraded_optimizer
+from mpdl_jax.runs.placement import place
 from mpdl_jax.runs.sameness import LOCATIONS, as_resumed, require_same, require_same_model
-from mpdl_jax.runs.state import Frozen, put_frozen
+from mpdl_jax.runs.sharing import is_chat
+from mpdl_jax.runs.state import Frozen, put_base
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import SOURCES, flatten, given_keys, with_overrides
@@ -41,6 +45,7 @@ from mpdl_jax.terminal import err, printable, warn
 from mpdl_jax.training.kernels import training_devices
 from mpdl_jax.training.state import TrainState, checkpoint_items, from_items, initial_state, state_layout
 
+TRAINED_ON = ("dialogue", "transfer", "style_text")
 LIBRARIES = ("mpdl-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
 
@@ -81,7 +86,9 @@ def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None) 
     if config.model.init_from:
         return _start_from(RunFolder.open(config.model.init_from), config, folder, algorithm)
     tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
-    config = fitted(config, load_architecture(config.model.base), tokenizer)
+    architecture = load_architecture(config.model.base)
+    config = fitted(config, architecture, tokenizer)
+    config, devices = placed(config, architecture, tokenizer.template)
     base = load_base_model(config.model.base, tokenizer=tokenizer)
     data = prepare(config.data, tokenizer, data_folder(config), config.seed)
     manifest = Manifest(
@@ -90,14 +97,14 @@ def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None) 
         template=tokenizer.template,
         base=(config.model.base, base.revision),
         algorithm=algorithm.describe() if algorithm else None,
+        compute_type=devices.platform.compute_type,
         chat=_has_a_chats_style(data),
-        checksums=data.checksums | {"base_model": base.checksum()},
+        checksums=data.checksums | {"base_model": base.checksum},
         versions=library_versions(),
     )
     algorithm = algorithm or paper_algorithm(config)
     backbone = blank_backbone(base.architecture) if config.model.adapter_rank else base.backbone()
-    devices = training_devices(config, base.architecture, tokenizer.template)
-    frozen = put_frozen(base if config.model.adapter_rank else base.embeddings, devices)
+    frozen = _put_frozen(base if config.model.adapter_rank else base.embeddings, config, devices)
     state = _put_initial_state(config, backbone, tokenizer.template, devices, algorithm)
     return Start(RunFolder(folder, manifest, config), algorithm, tokenizer, data, devices, state, frozen, 0)
 
@@ -109,24 +116,24 @@ def _start_from(other: RunFolder, config: Config, folder: Path, algorithm: Algor
     step = choose_step(other)
     if config.model.system_prompt != other.config.model.system_prompt:
         tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
-    config = fitted(config, other.architecture, tokenizer)
+    config, devices = placed(fitted(config, other.architecture, tokenizer), other.architecture, tokenizer.template)
     data = prepare(config.data, tokenizer, data_folder(config), config.seed)
-    changes = {
+    same_text = all(data.checksums.get(role) == other.manifest.checksums.get(role) for role in TRAINED_ON)
+    changes: dict[str, Any] = {
         "first_format": FORMAT,
         "template": tokenizer.template,
         "init_step": step,
         "changes": [],
+        "compute_type": devices.platform.compute_type,
         "chat": _has_a_chats_style(data),
+        "inherits_a_chat": other.manifest.inherits_a_chat or (is_chat(other) and not same_text),
         "files": {},
         "algorithm": algorithm.describe() if algorithm else None,
         "checksums": data.checksums | {"base_model": other.manifest.checksums.get("base_model", "")},
         "versions": library_versions(),
     }
     run = RunFolder(folder, other.manifest.model_copy(update=changes), config)
-    algorithm, devices = (
-        algorithm or paper_algorithm(config),
-        training_devices(config, run.architecture, tokenizer.template),
-    )
+    algorithm = algorithm or paper_algorithm(config)
     frozen = _stored_frozen(RunFolder(other.path, other.manifest, config), devices)
     blank = blank_backbone(run.architecture)
     items = checkpoint_items(_put_initial_state(config, blank, tokenizer.template, devices, algorithm))
@@ -146,7 +153,8 @@ def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None
     require_same(stored, config, data.checksums, algorithm.describe() if algorithm else None)
 
     algorithm, checkpoints = algorithm or paper_algorithm(config), Checkpoints.of(stored.path)
-    devices = training_devices(config, stored.architecture, tokenizer.template)
+    config, devices = placed(config, stored.architecture, tokenizer.template, stored.manifest.compute_type)
+    run = replace(run, config=config)
     layout = checkpoint_items(
         state_layout(config, stored.architecture, tokenizer.template, devices, algorithm.discriminators)
     )
@@ -186,6 +194,17 @@ def fitted(config: Config, architecture: Architecture, tokenizer: Tokenizer) -> 
     return with_overrides(config, {"data.max_tokens": needed})
 
 
+def placed(
+    config: Config, architecture: Architecture, template: Template, trained_in: str | None = None
+) -> tuple[Config, Devices]:
+    """All devices, and the config with the bits that fit them. It refuses a model that cannot fit."""
+    found = Devices.of(jax.devices(), config.machine.compute_type)
+    devices, bits = place(config, architecture, found, trained_in, training=True)
+    if bits != config.model.weight_bits:
+        config = with_overrides(config, {"model.weight_bits": bits})
+    return config, training_devices(devices, config, architecture, template)
+
+
 def _has_a_chats_style(data: PreparedData) -> bool:
     return any(corpus.contacts is not None for corpus in data.statistics if corpus.role in ("style_text", "transfer"))
 
@@ -213,4 +232,11 @@ def _put_initial_state(
 
 
 def _stored_frozen(run: RunFolder, devices: Devices) -> Frozen:
-    return put_frozen(run.base() if run.config.model.adapter_rank else run.embeddings(), devices)
+    return _put_frozen(run.base() if run.config.model.adapter_rank else run.embeddings(), run.config, devices)
+
+
+def _put_frozen(kept: BaseModel | np.ndarray, config: Config, devices: Devices) -> Frozen:
+    """`kept` is the whole base under adapters, or else only its embeddings."""
+    if isinstance(kept, BaseModel):
+        return Frozen(put_base(kept, config.model.weight_bits, devices), None)
+    return devices.put(Frozen(None, kept), devices.replicated)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from data_pipeline.packing import PREFIX_SLOTS, row_length
 from data_pipeline.template import Template
 from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.layers import attend, attend_fused
+from mpdl_jax.models.attention import attend, attend_fused
 from mpdl_jax.models.tower import KEYS_MULTIPLE
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.platform import Platform
@@ -20,9 +20,8 @@ from mpdl_jax.terminal import warn
 TOLERANCE = 0.05  # Of the largest value. It leaves room for 16-bit rounding.
 
 
-def training_devices(config: Config, architecture: Architecture, template: Template) -> Devices:
-    """All devices, with their platform settled before anything is traced."""
-    devices = Devices.of(jax.devices(), config.machine.compute_type, config.machine.use_amx)
+def training_devices(devices: Devices, config: Config, architecture: Architecture, template: Template) -> Devices:
+    """With their kernels settled before anything is traced."""
     devices = without_unusable_kernels(devices, config)
     if cause := fused_attention_failure(devices.platform, config, architecture, template):
         warn(f"cuDNN's attention fails on this device ({cause}). The run goes on with plain attention.")
@@ -61,7 +60,7 @@ def _try_fused_attention(sizes: Architecture, length: int, shared_keys: int, com
     cotangent[:, :, 0] = 0
 
     def results(kernel: Callable[..., Array], *inputs: Array) -> tuple[Array, ...]:
-        output, pull_back = jax.vjp(lambda *heads: kernel(*heads, jnp.asarray(mask)), *inputs)
+        output, pull_back = jax.vjp(lambda *heads: kernel(*heads, jnp.asarray(mask)).astype(compute_type), *inputs)
         return output[:, :, 1:], *pull_back(jnp.asarray(cotangent))
 
     fused, plain = (jax.jit(results, static_argnums=0)(kernel, *inputs) for kernel in (attend_fused, attend))

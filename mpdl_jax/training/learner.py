@@ -53,7 +53,7 @@ class DeviceLearner:
         self.compiled, self.packer, self.decoder = fitted, fitted.packer, fitted.decoder
         self.state, self.frozen, self._base = state, frozen, flatten_modules(frozen.base)
         self._pending: Losses = {}
-        self._scratch = ScratchMemory(self.devices.platform, frozen.embeddings.shape[1])
+        self._scratch = ScratchMemory(self.devices.platform)
         layout = flatten_modules(Towers(*(programs.totals_layout(tower) for tower in state.towers)))
         zeros = partial(jax.tree.map, lambda array: jnp.zeros(array.shape, array.dtype), layout)
         self._totals = jax.jit(zeros, out_shardings=jax.tree.map(lambda array: array.sharding, layout))()
@@ -134,7 +134,7 @@ class DeviceLearner:
         """Each term's negative log-likelihood. There may be as many terms as the programs have room for."""
         packer, terms = replace(self.packer, sizes=(max(self.packer.sizes),)), list(losses)
         parts = [
-            self.compiled.measure(tower, self._base, batch)
+            self.compiled.measure()(tower, self._base, batch)
             for tower, examples in zip(self._state.towers, as_examples(losses, terms, self.config, 0), strict=True)
             for _, batch in self._pack(examples, packer)
         ]

@@ -1,10 +1,11 @@
 """Micro-batch sizes that suit the batch and fit the device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,14 +16,16 @@ from data_pipeline.errors import UserError
 from data_pipeline.packing import Packer, row_length
 from data_pipeline.template import Template
 from mpdl_jax.decoding.decoder import Decoder
+from mpdl_jax.runs.placement import DoesNotFit
 from mpdl_jax.runs.state import Frozen
-from mpdl_jax.runtime.devices import layout
+from mpdl_jax.runtime.devices import Tree, device_bytes, layout
 from mpdl_jax.runtime.flat import flatten_modules
 from mpdl_jax.settings.config import Config
 from mpdl_jax.training.programs import Programs, Schedule
 from mpdl_jax.training.state import TrainState
 
-USABLE_SHARE = 0.85  # The rest is left to fragmentation.
+FEW_TOKENS = 1024  # With room for fewer in a micro-batch, an accelerator gains by recomputing.
+AMPLE_BYTES = 6e9  # More than a CPU's largest micro-batches need.
 STACKING_MARGIN = 1.15  # Over the weights and caches, for logits and the like.
 ADVICE = (
     "Lower --set machine.micro_batch_tokens=N, or add --set machine.rematerialize=true. With several devices, "
@@ -30,33 +33,30 @@ ADVICE = (
 )
 
 
-class DoesNotFit(UserError):
-    pass
-
-
 class Fitted(NamedTuple):
     packer: Packer
     decoder: Decoder
     accumulate: dict[int, Compiled]  # By rows.
-    measure: Compiled
+    measure: Callable[[], Compiled]  # The first step need not wait for it.
 
 
 class Fit(NamedTuple):
     rows: int  # In one device's largest micro-batch.
     bound_by: Literal["the batch", "machine.micro_batch_tokens", "the platform", "memory"]
     program: Compiled | None  # For that many rows, if it had to be compiled.
+    rematerialize: bool
 
 
 @dataclass(frozen=True)
 class Planner:
-    """It needs only the shapes of `state` and `frozen`. `limit` is one device's bytes, if it has a limit."""
+    """It needs only the shapes of `state` and `frozen`. `usable` is one device's bytes."""
 
     config: Config
     programs: Programs
     template: Template
     state: TrainState
     frozen: Frozen
-    limit: int | None
+    usable: float
     sentence_ends: tuple[int, ...] = ()
 
     @property
@@ -68,45 +68,66 @@ class Planner:
         """`pair_tokens` is an average example's length, without the template's prefix."""
         asked, usual = self.config.machine.micro_batch_tokens, self._usual_rows(pair_tokens)
         most = max(1, (asked or self._platform_tokens()) // self.packer.row_length)
-        fit = Fit(math.ceil(usual + usual**0.5 / 2), "the batch", None)
+        fit = Fit(math.ceil(usual + usual**0.5 / 2), "the batch", None, self.config.machine.rematerialize)
         if most < fit.rows:
-            fit = Fit(most, "machine.micro_batch_tokens" if asked else "the platform", None)
-        if asked or not self.limit:
+            fit = fit._replace(rows=most, bound_by="machine.micro_batch_tokens" if asked else "the platform")
+        free, threads = self.usable - self.resident_bytes(), self.programs.devices.platform.tower_threads
+        if asked or (threads and free > AMPLE_BYTES):
             return fit
-        free = USABLE_SHARE * self.limit - self.resident_bytes()
+        free /= 2 if threads else 1
+        kept = self._shrunk(fit, free)
+        is_tight = not kept or (kept.bound_by == "memory" and kept.rows * self.packer.row_length < FEW_TOKENS)
+        if is_tight and not fit.rematerialize:
+            recomputed = self._shrunk(fit._replace(rematerialize=True), free)
+            kept = recomputed if recomputed and recomputed.rows >= 2 * (kept.rows if kept else 0) else kept
+        if not kept:
+            raise DoesNotFit(
+                "The model and its optimizer do not fit this device. Choose a smaller --base-model, train adapters "
+                "with --set model.adapter_rank=8, keep their base in 8 bits with --set model.weight_bits=8, or use "
+                "several devices with --set machine.shard_state=true."
+            )
+        return kept
+
+    def _shrunk(self, fit: Fit, free: float) -> Fit | None:
         while free > 0:
-            program = self.trace_accumulate(fit.rows).lower().compile()
-            if (needed := scratch_bytes(program)) <= free:
-                return fit._replace(program=program)
+            try:
+                program = self.trace_accumulate(fit.rows, fit.rematerialize).lower().compile()
+                if (needed := float(scratch_bytes(program))) <= free:
+                    return fit._replace(program=program)
+            except jax.errors.JaxRuntimeError as error:  # A TPU refuses to compile what would not fit.
+                if not _is_out_of_memory(error):
+                    raise
+                needed = 2 * free
             if fit.rows == 1:
                 break
-            fit = Fit(max(1, int(0.9 * fit.rows * free / needed)), "memory", None)
-        raise DoesNotFit(
-            "The model and its optimizer do not fit this device. Choose a smaller --base-model, train adapters with "
-            "--set model.adapter_rank=8, or use several devices with --set machine.shard_state=true."
-        )
+            fit = fit._replace(rows=max(1, int(0.9 * fit.rows * free / needed)), bound_by="memory")
+        return None
 
     def compile(self, pair_tokens: float) -> Fitted:
         """Compiles every size now, so that no later step waits for the compiler."""
         platform = self.programs.devices.platform
-        rows, _, program = self.fit_rows(pair_tokens)
+        rows, _, program, rematerialize = self.fit_rows(pair_tokens)
         compiled = {rows: program} if program else {}
         # The most useful first. A small size takes what is left over, and two neighbours add up to any number of rows.
         middle = min(int(self._usual_rows(pair_tokens)), int(0.8 * rows))
         count = 2 if self._backbone.sizes.is_deep else platform.micro_batch_sizes
         sizes = tuple(sorted(set((rows, math.ceil(0.4 * rows), middle, middle + 1)[:count]) - {0}))
         with ThreadPoolExecutor(None if platform.parallel_compiles else 1) as pool:
-            pending = {n: pool.submit(self.trace_accumulate(n).lower().compile) for n in sizes if n not in compiled}
-            measure = pool.submit(self.trace_measure(rows).lower().compile)
+            pending = {
+                n: pool.submit(self.trace_accumulate(n, rematerialize).lower().compile)
+                for n in sizes
+                if n not in compiled
+            }
             compiled |= {size: future.result() for size, future in pending.items()}
-        packer = replace(self.packer, sizes=sizes)
-        return Fitted(packer, self.decoder(), {size: compiled[size] for size in sizes}, measure.result())
+        shapes = replace(self, state=_shapes(self.state), frozen=_shapes(self.frozen))  # The arrays get donated.
+        packer, measure = replace(self.packer, sizes=sizes), cache(lambda: shapes.trace_measure(rows).lower().compile())
+        return Fitted(packer, self.decoder(), {size: compiled[size] for size in sizes}, measure)
 
     def decoder(self) -> Decoder:
         """Two passes in one loop need twice the scratch memory of one, so where that is short they take turns."""
         devices, backbone, most = self.programs.devices, self._backbone, self.config.data.max_tokens
         together = self.frozen.base is not None or devices.platform.stack_towers
-        if together and self.limit:
+        if together:
             sizes, rows = backbone.sizes, devices.round_up(self.config.training.batch_size) // devices.count
             slots = rows * (2 * most + 4 + len(self.template.prefix + self.template.suffix))
             numbers = 2 * sizes.layers * sizes.key_value_heads * sizes.head_size * slots
@@ -114,17 +135,17 @@ class Planner:
             if self.frozen.base is None:  # Whole towers are copied into one stack.
                 numbers += sum(array.size for array in jax.tree.leaves(backbone))
                 tables = sum(table.size for table in jax.tree.leaves((backbone.embedding, backbone.own_head)))
-            one = np.dtype(devices.platform.compute_type).itemsize * numbers + 4 * tables
-            together = STACKING_MARGIN * 2 * one <= USABLE_SHARE * self.limit - self.resident_bytes()
+            one = np.dtype(devices.platform.activation_type).itemsize * numbers + 4 * tables
+            together = STACKING_MARGIN * 2 * one <= self.usable - self.resident_bytes()
         return Decoder(devices, self.template, most, together, self.sentence_ends)
 
     def resident_bytes(self) -> int:
         """What stays on one device between programs: the state, the gradient sums and what is frozen."""
         totals = [self.programs.totals_layout(tower) for tower in self.state.towers]
-        arrays = jax.tree.leaves((self.state, totals, self.frozen))
-        return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+        return device_bytes((self.state, totals, self.frozen))
 
-    def trace_accumulate(self, rows: int) -> Traced:
+    def trace_accumulate(self, rows: int, rematerialize: bool) -> Traced:
+        programs = replace(self.programs, options=self.programs.options._replace(rematerialize=rematerialize))
         tower, scale = self.state.towers.forward, self.state.optimizer.loss_scale
         arguments = (
             tower,
@@ -134,7 +155,7 @@ class Planner:
             self.schedule(),
             scale,
         )
-        return Programs.accumulate.trace(self.programs, *flatten_modules(arguments))
+        return Programs.accumulate.trace(programs, *flatten_modules(arguments))
 
     def trace_measure(self, rows: int) -> Traced:
         arguments = (self.state.towers.forward, self.frozen.base, self._batch(rows))
@@ -161,10 +182,18 @@ class Planner:
         return 2 * self.config.training.batch_size * pair_tokens / self.packer.devices / self.packer.row_length
 
 
+def _shapes(tree: Tree) -> Tree:
+    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding), tree)
+
+
 def scratch_bytes(program: Compiled) -> int:
     """What it needs on one device beyond its arguments."""
     sizes: Any = program.memory_analysis()
     return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory"))
 
 
 @contextmanager
@@ -172,8 +201,6 @@ def advice_when_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
-        if not isinstance(error, MemoryError) and not any(
-            s in str(error) for s in ("RESOURCE_EXHAUSTED", "Out of memory")
-        ):
+        if not _is_out_of_memory(error):
             raise
         raise UserError(f"The device ran out of memory. {ADVICE}") from None

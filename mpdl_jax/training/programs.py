@@ -17,7 +17,8 @@ from mpdl_jax.models.backbone import Backbone, Options
 from mpdl_jax.models.discriminators import classify
 from mpdl_jax.models.dropout import Rates
 from mpdl_jax.models.layers import cast_linears
-from mpdl_jax.models.likelihood import TokenLoss, token_losses
+from mpdl_jax.models.likelihood import TokenLoss, weighted_loss
+from mpdl_jax.models.matrices import partition_specs
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import BY_ROWS, REPLICATED, Devices, Tree
 from mpdl_jax.runtime.flat import flat_jit
@@ -90,9 +91,9 @@ class Programs:
         loss_scale: Float[Array, ""],
     ) -> Totals:
         def loss(tower: Tower, base: Backbone | None, batch: MicroBatch, weights: Array) -> tuple[Array, Array]:
-            found = token_losses(tower.on(base), batch, self.options, smoothing, dict(self.other_losses))
-            losses = self._by_term(found, batch)
-            return (weights * losses).sum(), losses
+            others, factors = dict(self.other_losses), weights[batch.targets.groups]
+            total, losses = weighted_loss(tower.on(base), batch, self.options, smoothing, others, factors)
+            return total, self._by_term(losses, batch)
 
         def local(*inputs: Any) -> Totals:
             found = Totals(*jax.grad(loss, has_aux=True)(*inputs))
@@ -100,7 +101,7 @@ class Programs:
 
         smoothing = self.training.label_smoothing
         weights = schedule.term_weights * (loss_scale if self.scales_loss else 1)
-        on_each = self.devices.shard_map(local, REPLICATED, REPLICATED, BY_ROWS, REPLICATED)
+        on_each = self.devices.shard_map(local, REPLICATED, partition_specs(base), BY_ROWS, REPLICATED)
         found = on_each(self._cast(tower), base, batch, weights)
         if self.shard_state:
             found = found._replace(gradients=_sum_devices(found.gradients))
@@ -147,17 +148,18 @@ class Programs:
         """The negative log-likelihood, without dropout or label smoothing."""
 
         def local(tower: Tower, base: Backbone | None, batch: MicroBatch) -> Array:
-            found = token_losses(tower.on(base), batch, Options(platform=self.devices.platform), 0.0)
+            _, found = weighted_loss(tower.on(base), batch, Options(platform=self.devices.platform), 0.0)
             return self._by_term(found, batch)[None]
 
-        on_each = self.devices.shard_map(local, REPLICATED, REPLICATED, BY_ROWS)
+        on_each = self.devices.shard_map(local, REPLICATED, partition_specs(base), BY_ROWS)
         return self._replicated(on_each(self._cast(tower), base, batch).sum(0))
 
     def _by_term(self, losses: Float[Array, " targets"], batch: MicroBatch) -> Float[Array, " terms"]:
         return jnp.where(jnp.arange(self.terms)[:, None] == batch.targets.groups, losses, 0).sum(1)
 
     def _cast(self, tower: Tower) -> Tower:
-        return cast_linears(tower, self.devices.platform.compute_type)
+        """A sharded tower is then gathered in 16 bits. A CPU would only round its gradients to them."""
+        return cast_linears(tower, self.devices.platform.activation_type)
 
     def _stored(self, tree: Tree) -> Tree:
         return self._sliced(tree) if self.shard_state else self._replicated(tree)

@@ -20,7 +20,7 @@ from mpdl_jax.models.discriminators import Classifier
 from mpdl_jax.models.tensors import blank_backbone
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.checkpoints import OPTIMIZER, OWN_DISCRIMINATORS, WEIGHTS
-from mpdl_jax.runs.state import Frozen, in_compute_type, initial_weights
+from mpdl_jax.runs.state import Frozen, base_layout, initial_weights
 from mpdl_jax.runtime.devices import Devices, layout
 from mpdl_jax.settings.config import Config
 
@@ -79,13 +79,9 @@ def state_layout(
 
 
 def frozen_layout(config: Config, architecture: Architecture, devices: Devices) -> Frozen:
-    def build() -> Frozen:
-        backbone = architecture.build()
-        if config.model.adapter_rank:
-            return Frozen(in_compute_type(backbone, devices.platform), None)
-        return Frozen(None, backbone.embedding[...])
-
-    return layout(jax.eval_shape(build), devices.replicated)
+    if config.model.adapter_rank:
+        return Frozen(base_layout(architecture, config.model.weight_bits, devices), None)
+    return Frozen(None, layout(blank_backbone(architecture).embedding[...], devices.replicated))
 
 
 def checkpoint_items(state: TrainState) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from data_pipeline.prepared import Corpora
 from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.method.algorithm import Step, pretrain_discriminators, train_step
 from mpdl_jax.method.batch import Batch, draw_batch
+from mpdl_jax.runs.placement import usable_bytes
 from mpdl_jax.training.initialization import Start
 from mpdl_jax.training.learner import DeviceLearner
 from mpdl_jax.training.memory import Planner
@@ -26,8 +27,8 @@ class Trainer:
         assert start.state is not None and start.frozen is not None
         config, corpora, template = start.run.config, start.data.train, start.tokenizer.template
         programs = Programs.of(config, start.algorithm, start.devices)
-        limit, ends = start.devices.memory_limit(), start.tokenizer.sentence_ends
-        planner = Planner(config, programs, template, start.state, start.frozen, limit, ends)
+        usable, ends = usable_bytes(config, start.devices), start.tokenizer.sentence_ends
+        planner = Planner(config, programs, template, start.state, start.frozen, usable, ends)
         pair_tokens = len(template.suffix) + float(corpora.replies.lengths.mean() + corpora.style_text.lengths.mean())
         learner = DeviceLearner(
             config, start.algorithm, programs, planner.compile(pair_tokens), start.state, start.frozen

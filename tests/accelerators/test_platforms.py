@@ -12,11 +12,10 @@ from mpdl_jax.method.mappings import X_TO_S
 from mpdl_jax.models.backbone import Options
 from mpdl_jax.models.layers import cast_linears
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.runtime.devices import Devices
-from mpdl_jax.runtime.platform import CPU, choose_platform
+from mpdl_jax.runtime.platform import CPU, Platform, choose_platform
 from mpdl_jax.settings.loading import with_overrides
-from mpdl_jax.training import memory
-from mpdl_jax.training.kernels import training_devices
+from mpdl_jax.training import train_step
+from mpdl_jax.training.initialization import placed
 from tests.accelerators.cards import described, pretend
 from tests.model.towers import Example, assert_close, examples, loss_and_gradients, micro_batches, small_tower
 from tests.toy import CONTEXTS, config_file, everyday_replies, read_log, styled
@@ -88,7 +87,7 @@ def test_the_towers_take_turns_where_both_do_not_fit(toy_run, monkeypatch):
     roomy = trained(toy_run, settings).learner
     resident = resident_bytes(roomy)
     for free, loops in ((10**7, 1), (10**5, 2)):
-        monkeypatch.setattr(Devices, "memory_limit", lambda _, free=free: (resident + free) / memory.USABLE_SHARE)
+        monkeypatch.setattr(train_step, "usable_bytes", lambda *_, free=free: resident + free)
         assert len(trained(toy_run, settings).learner.decoder.groups([mpdl_jax.Decoding()] * 2)) == loops
 
 
@@ -100,9 +99,8 @@ def refuse(_):
 def test_a_failing_kernel_is_named_and_the_plain_one_is_used(spoil, cause, toy_run, monkeypatch, capsys):
     run = RunFolder.open(toy_run)
     pretend(monkeypatch, "h100", spoil)
-    assert not training_devices(
-        with_overrides(run.config, FUSED), run.architecture, run.tokenizer.template
-    ).platform.fused_attention
+    _, devices = placed(with_overrides(run.config, FUSED), run.architecture, run.tokenizer.template)
+    assert not devices.platform.fused_attention
     message = capsys.readouterr().err
     assert cause in message and "goes on with plain attention" in message
 
@@ -113,14 +111,18 @@ def test_a_frequent_tokens_gradient_is_summed_in_float32():
     tower.backbone.own_head = nnx.data(nnx.Param(tower.backbone.head))
     pair = Example(np.zeros(2, np.int32), np.ones(1, np.int32), X_TO_S.tag, 1e-3, 0)
     batches = micro_batches([pair] * 1000, rows=128)
-    expected, found = (loss_and_gradients(cast_linears(tower, kind), batches)[1] for kind in ("float32", "bfloat16"))
+    expected, found = (
+        loss_and_gradients(cast_linears(tower, kind), batches, Options(platform=Platform("gpu", kind)))[1]
+        for kind in ("float32", "bfloat16")
+    )
     for table in ("embedding", "position_embedding"):
         ours, exact = (np.float32(getattr(gradients.backbone, table)[...][0]) for gradients in (found, expected))
         assert 0 < np.linalg.norm(ours - exact) < 0.05 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("count", [1, 12, 15, 16])
-def test_padding_the_head_and_skipping_unused_slots_change_no_gradient(count):
+@pytest.mark.parametrize("at_once", [2**20, 30 * 128])
+def test_padding_the_head_chunking_it_and_skipping_unused_slots_change_no_gradient(count, at_once):
     tower, batches = small_tower(), micro_batches(examples(count), rows=5)
-    options = Options(platform=replace(CPU, vocabulary_multiple=128, skip_padding_from=0))
+    options = Options(platform=replace(CPU, vocabulary_multiple=128, skip_padding_from=0, logits_at_once=at_once))
     assert_close(loss_and_gradients(tower, batches, options, 0.1), loss_and_gradients(tower, batches, smoothing=0.1))

@@ -11,7 +11,7 @@ from mpdl_jax.models.dropout import Rates
 from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.settings.config import Decoding
 from tests.chat_models import write_chat_model
-from tests.model.adapters import loss_and_gradients, trained_tower
+from tests.model.adapters import frozen, loss_and_gradients, trained_tower
 from tests.model.towers import ON_ACCELERATOR, ON_CPU, assert_close, decode, examples, sentences
 
 PARTS = {
@@ -24,9 +24,11 @@ MAPPINGS = [X_TO_Y, Y_TO_S, X_TO_S, Mapping(FORWARD, REPLY, 1.5)]  # More than o
 PAIRS = [pair._replace(tag=MAPPINGS[number % 4].tag) for number, pair in enumerate(examples())]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_chat_model(tmp_path_factory.mktemp("chat"), model_type="qwen3", head_dim=8)
+@pytest.fixture(scope="module", params=["unrolled", "looped"])
+def folder(request, tmp_path_factory):
+    deep = {"model_type": "smollm3", "num_hidden_layers": 13, "pad_token_id": None}
+    sizes = deep if request.param == "looped" else {"model_type": "qwen3", "head_dim": 8}
+    return write_chat_model(tmp_path_factory.mktemp("chat"), **sizes)
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +91,6 @@ def test_cached_decoding_of_two_towers_over_one_base_equals_uncached(base, oracl
     template, sources = base.tokenizer.template, sentences([1, 6, 3])
     sources = [sources[number] for number in (0, 1, 1, 2, 0)]  # A CPU reads a repeat once, but not under another tag.
     passes = [(trained_tower(base, n), mapping, sources, Decoding(), 0) for n, mapping in enumerate((X_TO_S, S_TO_Y))]
-    found = [as_sentences(text) for text in decode(passes, platform, template, base.backbone(), rows=5, most=6)]
+    found = [as_sentences(text) for text in decode(passes, platform, template, frozen(base), rows=5, most=6)]
     expected = [[uncached(tower, mapping, source) for source in sources] for tower, mapping, *_ in passes]
     assert [[text.tolist() for text in texts] for texts in found] == expected and expected[0] != expected[1]

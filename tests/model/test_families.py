@@ -9,7 +9,7 @@ from mpdl_jax.inference.export.folder import save_weights
 from mpdl_jax.method import X_TO_S
 from mpdl_jax.models.backbone import PLAIN
 from mpdl_jax.models.families import parse_architecture
-from mpdl_jax.models.likelihood import token_losses
+from mpdl_jax.models.likelihood import weighted_loss
 from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.models.tensors import to_tensors
 from mpdl_jax.models.tower import Tower
@@ -23,6 +23,7 @@ TINY = {
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
     "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "pad_token_id": None},
+    "a deep smollm3": {"model_type": "smollm3", "num_hidden_layers": 13, "pad_token_id": None},
     "smollm3 with a list": {"model_type": "smollm3", "no_rope_layers": [0, 1], "pad_token_id": None},
     "gpt2": {"model_type": "gpt2"},
 }
@@ -58,7 +59,7 @@ def assert_equal_to_transformers(folder, torch, precision):
     expected.backward()
 
     def loss_and_logits(tower):
-        return token_losses(tower, batch, PLAIN, 0.1).sum(), tower(batch) @ tower.backbone.head.T
+        return weighted_loss(tower, batch, PLAIN, 0.1)[0], tower(batch) @ tower.backbone.head.T
 
     (batch,) = micro_batches([Example(source, target, X_TO_S.tag, 1 / len(logits), 0)], 1, template)
     tower = Tower.new(base.backbone(), 0, None, prefix=template.prefix)
@@ -79,14 +80,16 @@ def test_logits_and_gradients_equal_transformers(name, hub, torch):
 
 
 @pytest.mark.parametrize("name", TINY)
-def test_a_tiny_model_equals_transformers_and_so_does_its_tagged_export(name, tmp_path, torch):
+def test_a_tiny_model_equals_transformers_and_so_does_its_tagged_export(name, tmp_path, torch, monkeypatch):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     folder = write_with_transformers(tmp_path / "base", torch, TINY[name])
     tower, batch, prompt, target = assert_equal_to_transformers(folder, torch, torch.float32)
     tower.tags = type(tower.tags)(np.random.default_rng(0).normal(0, 0.3, (4, 32)).astype(np.float32))
     merged = tower.merged(X_TO_S.tag)
-    save_weights(merged, tmp_path)
+    monkeypatch.setattr("mpdl_jax.inference.export.folder.SHARD_BYTES", 50_000)
+    save_weights(merged.sizes, iter(to_tensors(merged).items()), tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
     AutoConfig.for_model(**merged.sizes.describe()).save_pretrained(tmp_path)
     expected = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([[*prompt, *target]])).logits[0]
     ours = jax.jit(lambda tower: tower(batch) @ tower.backbone.head.T)(tower)

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizer import END_OF_TEXT
 from mpdl_jax.models.pretrained import load_base_model, load_tokenizer
-from mpdl_jax.runs.state import put_frozen
+from mpdl_jax.runs.state import put_base
 from mpdl_jax.runtime.devices import Devices
 from tests.chat_models import write_chat_model
 from tests.model.checkpoint_files import take_tensors, write
@@ -200,11 +200,12 @@ def test_a_frozen_base_goes_to_the_device_in_its_final_type_and_keeps_its_checks
     }
     save_file({name: tensor.astype(np.float32) for name, tensor in halves.items()}, tmp_path / "model.safetensors")
     wide = load_base_model(str(tmp_path))
+    expected = wide.backbone()
     save_file(halves, tmp_path / "model.safetensors")
     base = load_base_model(str(tmp_path))
-    assert base.checksum() == wide.checksum() and {tensor.itemsize for tensor in base.stored.values()} == {2}
-    placed = put_frozen(base, Devices.of(jax.devices()[:1], "bfloat16")).base
-    assert not base.stored
-    for found, expected in zip(jax.tree.leaves(placed), jax.tree.leaves(wide.backbone()), strict=True):
+    assert base.checksum == wide.checksum and {tensor.dtype.itemsize for tensor in base.stored.values()} == {2}
+    placed = put_base(base, 16, Devices.of(jax.devices()[:1], "bfloat16"))
+    assert not any(isinstance(tensor, np.ndarray) for tensor in base.stored.values())
+    for found, exact in zip(jax.tree.leaves(placed), jax.tree.leaves(expected), strict=True):
         assert found.dtype == ("bfloat16" if found.ndim > 1 else "float32")
-        np.testing.assert_array_equal(np.float32(found), expected)
+        np.testing.assert_array_equal(np.float32(found), exact)

@@ -4,7 +4,7 @@ import tokenizers
 
 from data_pipeline.errors import UserError
 from data_pipeline.template import Template
-from data_pipeline.tokenizer import Tokenizer
+from data_pipeline.tokenizer import Tokenizer, read_backend
 from mpdl_jax.models.pretrained import load_tokenizer
 from tests.chat_models import CHAT, write_chat_model
 
@@ -32,6 +32,8 @@ def test_smollm2s_token_ids_equal_apply_chat_templates(hub, system_prompt):
     tokenizer = assert_same_ids(hub("HuggingFaceTB/SmolLM2-135M-Instruct"), system_prompt)
     assert tokenizer.token(tokenizer.end_id) == "<|im_end|>"
     assert not {0, 1, 2} & set(tokenizer.encode(["<|im_end|>\n<|im_start|>system<|endoftext|>"])[0])
+    numbered, stored = "a\n\n1. x  12", read_backend(hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    assert tokenizer.encode([numbered])[0].tolist() == stored.encode(numbered).ids
 
 
 @pytest.mark.parametrize("sentencepiece", [False, True])

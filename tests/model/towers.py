@@ -15,7 +15,7 @@ from mpdl_jax.method.mappings import X_TO_S
 from mpdl_jax.models.backbone import PLAIN
 from mpdl_jax.models.families.gpt2 import GPT2Architecture
 from mpdl_jax.models.incremental import Decodable
-from mpdl_jax.models.likelihood import token_losses
+from mpdl_jax.models.likelihood import weighted_loss
 from mpdl_jax.models.tensors import from_tensors
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import Devices
@@ -61,7 +61,7 @@ def micro_batches(chosen, rows=2, template=TEMPLATE):
     return list(Packer(32, (rows,), 1, template).pack(as_groups(chosen)))
 
 
-_gradient = jax.jit(jax.value_and_grad(lambda *arguments: token_losses(*arguments).sum()), static_argnums=(2, 3))
+_gradient = jax.jit(jax.value_and_grad(lambda *arguments: weighted_loss(*arguments)[0]), static_argnums=(2, 3))
 
 
 def loss_and_gradients(tower, batches, options=PLAIN, smoothing=0.0):

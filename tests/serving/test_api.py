@@ -291,7 +291,7 @@ def test_a_cards_sixteen_bits_give_the_same_replies(chat_run, monkeypatch, card)
     wanted = mpdl_jax.load(chat_run).reply(CONTEXTS[:40:4], decoding=GREEDY)
     pretend(monkeypatch, card)
     characters = load_characters([RunFolder.open(chat_run)], None, CONTEXT)
-    assert characters[0].generator.weights.base.compute_type.itemsize == 2
+    assert characters[0].generator.weights.base.head.values.dtype.itemsize == 2
     with listening(characters) as address, client_of(address) as client:
         served = [said(client, FANCY, context, temperature=0) for context in CONTEXTS[:40:4]]
     assert [text.split()[2:] for text in served] == [text.split()[2:] for text in wanted]  # The verbs are a tie.

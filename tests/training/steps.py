@@ -38,4 +38,4 @@ def snapshot(tree):
 
 def resident_bytes(learner):
     template = learner.decoder.template
-    return Planner(learner.config, learner.programs, template, learner.state, learner.frozen, None).resident_bytes()
+    return Planner(learner.config, learner.programs, template, learner.state, learner.frozen, 0).resident_bytes()

@@ -16,7 +16,7 @@ from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.platform import Platform
 from mpdl_jax.settings.loading import with_overrides
-from mpdl_jax.training import memory
+from mpdl_jax.training import memory, train_step
 from tests.model.towers import assert_close
 from tests.servers import free_port
 from tests.toy import (
@@ -182,15 +182,31 @@ def test_the_programs_lower_for_a_tpu_with_no_host_callback(toy_run):
 
 def test_the_micro_batch_shrinks_to_fit_the_device(toy_run, monkeypatch):
     roomy = trained(toy_run, {"machine.micro_batch_tokens": None}).learner
-    rows = max(roomy.packer.sizes)
-    resident = resident_bytes(roomy)
-    scratch = memory.scratch_bytes(roomy.compiled.accumulate[rows])
-    monkeypatch.setattr(Devices, "memory_limit", lambda _: (resident + 0.7 * scratch) / memory.USABLE_SHARE)
+    rows, resident = max(roomy.packer.sizes), resident_bytes(roomy)
+    scratch = 2 * memory.scratch_bytes(roomy.compiled.accumulate[rows])  # The towers run at once.
+    monkeypatch.setattr(train_step, "usable_bytes", lambda *_: resident + 0.7 * scratch)
     tight = trained(toy_run, {"machine.micro_batch_tokens": None}).learner
-    assert max(tight.packer.sizes) < rows
-    monkeypatch.setattr(Devices, "memory_limit", lambda _: resident)
+    assert 2 * max(map(memory.scratch_bytes, tight.compiled.accumulate.values())) <= 0.7 * scratch
+    monkeypatch.setattr(train_step, "usable_bytes", lambda *_: resident)
     with pytest.raises(UserError, match="shard_state"):
         trained(toy_run, {"machine.micro_batch_tokens": None})
+
+
+def test_a_compiler_that_refuses_what_would_not_fit_gets_fewer_rows_and_then_recomputation(toy_run, monkeypatch):
+    stored, trace = RunFolder.open(toy_run, {"machine.micro_batch_tokens": None}), memory.Planner.trace_accumulate
+    planner = Lowering(
+        stored.config, stored.architecture, stored.tokenizer.template, Devices.of(jax.devices()), 1e9
+    ).planner
+
+    def as_a_tpu(self, rows, rematerialize):
+        if rows > most[rematerialize]:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: XLA:TPU compile permanent error.")
+        return trace(self, rows, rematerialize)
+
+    monkeypatch.setattr(memory.Planner, "trace_accumulate", as_a_tpu)
+    for most, recomputes in (((2, 2), False), ((0, 2), True)):
+        fit = planner.fit_rows(20)
+        assert (fit.bound_by, fit.rematerialize) == ("memory", recomputes) and 0 < fit.rows <= most[recomputes]
 
 
 def test_running_out_of_memory_gives_advice():

@@ -1,7 +1,6 @@
 """A whole run with adapters on a tiny chat model."""
 
 import json
-import re
 import shutil
 
 import jax
@@ -221,31 +220,9 @@ def test_a_card_runs_the_step_over_a_16_bit_base(chat_run, monkeypatch):
     calls = pretend(monkeypatch, "h100")
     trainer = trained(chat_run)
     found, _ = take_step(trainer, CHAT_STEPS + 1)
-    assert trainer.learner.frozen.embeddings.dtype == trainer.learner.frozen.base.compute_type == "bfloat16"
+    assert {array.dtype.name for array in jax.tree.leaves(trainer.learner.frozen) if array.ndim > 1} == {"bfloat16"}
     assert len(calls) > 1 and found["loss_dia"] == pytest.approx(expected["loss_dia"], rel=0.02)
     assert found["loss_dual_1"] > 0 and "skipped" not in found
-
-
-def test_amx_takes_the_same_step_and_multiplies_with_the_base_only_in_16_bits(chat_run, monkeypatch):
-    expected, _ = take_step(trained(chat_run), CHAT_STEPS + 1)
-    monkeypatch.setattr("mpdl_jax.runtime.platform.cpu_features", lambda: "flags: avx2")
-    assert not trained(chat_run, {"machine.use_amx": True}).learner.devices.platform.amx
-    monkeypatch.setattr("mpdl_jax.runtime.platform.cpu_features", lambda: "flags: avx2 amx_bf16")
-    trainer = trained(chat_run, {"machine.use_amx": True})
-    found, _ = take_step(trainer, CHAT_STEPS + 1)
-    for key, tolerance in (("loss_dia", 0.02), ("loss_tra", 0.05), ("gradient_norm", 0.2)):
-        assert found[key] == pytest.approx(expected[key], rel=tolerance) and found[key] != expected[key]
-
-    linear = trainer.learner.frozen.base.blocks[0].mlp_in
-    gradient = jax.grad(lambda inputs: (linear(inputs) ** 2).sum())
-    inputs, weight = np.random.default_rng(0).normal(size=(3, 32)).astype(np.float32), np.float32(linear.weight[...])
-    assert_close(gradient(inputs), 2 * inputs @ weight.T @ weight, 0.02)
-    products = [line for line in jax.jit(gradient).lower(inputs).as_text().splitlines() if "dot_general" in line]
-    assert len(products) == 2 and all(re.search(r"xbf16>, tensor<\w+xbf16>\) -> \S+xf32>", line) for line in products)
-
-    run, asked = RunFolder.open(chat_run, {"machine.use_amx": True}), CONTEXTS[:4]
-    assert Model(run).reply(asked, decoding=GREEDY) == mpdl_jax.load(chat_run).reply(asked, decoding=GREEDY)
-    assert Weights(run, "float32").base.embedding[...].dtype == "float32"  # As an export needs it.
 
 
 @pytest.mark.parametrize("rank", [8, 0])

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 import mpdl_jax
@@ -11,7 +12,7 @@ from data_pipeline.private import secret_in
 from mpdl_jax.evaluation.report import examples
 from mpdl_jax.inference.generator import Generated, Generator
 from mpdl_jax.runs.folder import RunFolder
-from tests.toy import dialogue_rows, read_log, styled
+from tests.toy import config_file, dialogue_rows, read_log, styled
 
 NAME = "WhatsApp Chat with Brida +1 555 555 0142.txt"
 SECRETS = {
@@ -119,6 +120,15 @@ def test_a_run_on_a_chat_shares_nothing_private(chat_run, tmp_path, mpdl, monkey
     mpdl("report", chat_run)
     report = (chat_run / "report.html").read_text()
     assert report.count(examples.WITHHELD) == 2 * 3 and report.count("I am a cat") == 2 * (examples.EXAMPLES - 3)
+
+
+def test_a_run_that_begins_with_a_chats_weights_shows_no_replies(chat_run, toy, mpdl, monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        Generator, "reply", lambda _, asked, *__: Generated(["Brida"] * len(asked), np.ones(len(asked), bool))
+    )
+    mpdl("train", config_file(tmp_path, toy, {"data.test": None}), "--base-model", "bridas-base", "--init-from", chat_run, "--steps", 0)
+    report = (tmp_path / "runs/toy/report.html").read_text()
+    assert "Brida" not in re.sub(r"base64,[^\"]+", "", report) and examples.UNCHECKED in report
 
 
 def test_a_released_run_that_was_named_after_a_contact_shares_nothing_private(chat_run, tmp_path, mpdl):

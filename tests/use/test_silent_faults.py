@@ -21,6 +21,7 @@ from mpdl_jax.inference.export import gguf_file
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.runs.best import Best
+from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.settings.loading import with_overrides
@@ -90,12 +91,12 @@ def test_utf8_with_a_stray_byte_is_refused_at_its_line(tmp_path, mpdl, text):
 def broken_weights(monkeypatch):
     """One number in each matrix of the stored towers is NaN."""
 
-    def restore(self, item, layout, plain=Weights._restore):
+    def restore(self, *arguments, plain=Checkpoints.restore):
         return jax.tree.map(
-            lambda array: array.at[0, 0].set(np.nan) if array.ndim == 2 else array, plain(self, item, layout)
+            lambda array: array.at[0, 0].set(np.nan) if array.ndim == 2 else array, plain(self, *arguments)
         )
 
-    monkeypatch.setattr(Weights, "_restore", restore)
+    monkeypatch.setattr(Checkpoints, "restore", restore)
 
 
 def test_numbers_that_are_not_finite_give_an_error_and_no_text(run_copy, broken_weights, tmp_path, mpdl):

@@ -11,8 +11,9 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from data_pipeline.packing import Rows
+from mpdl_jax.models.attention import attend
 from mpdl_jax.models.dropout import Dropout, Rates
-from mpdl_jax.models.layers import LayerNorm, Linear, attend
+from mpdl_jax.models.layers import LayerNorm, Linear
 
 Tensors = Mapping[str, Any]
 States = Float[Array, "rows length width"]

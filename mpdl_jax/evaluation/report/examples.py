@@ -15,10 +15,12 @@ from mpdl_jax.evaluation.predictions import STYLES, Row
 from mpdl_jax.evaluation.summary import random_rows
 from mpdl_jax.inference.prompted import generator_for
 from mpdl_jax.inference.weights import Weights
+from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Config
 
 EXAMPLES = 12
 WITHHELD = "[left out: it holds a secret, or repeats your own text]"
+UNCHECKED = "[left out: this run began with the weights of one that learned from a chat]"
 LEAST_WORDS = 3  # A shorter reply is nobody's own.
 _ROLES = {"user", "human", "assistant", "gpt", "bot", "system", "you", "the", "and"}
 _SIDES = {
@@ -34,13 +36,14 @@ class Examples(NamedTuple):
     withheld: int
 
 
-def shown_replies(config: Config, data: PreparedData, evaluated: Evaluated, weights: Weights | None) -> Examples:
+def shown_replies(run: RunFolder, data: PreparedData, evaluated: Evaluated, weights: Weights | None) -> Examples:
+    config = run.config
     is_own = evaluated.scores["split"] != "test" and not data.validation_rows and is_path(config.data.dialogue[0])
     rows = _answer_the_sample(weights) if is_own else random_rows(evaluated.rows, EXAMPLES)
-    is_private = _private_test(config, data)
+    is_private, inherits_a_chat = _private_test(config, data), run.manifest.inherits_a_chat
 
     def shown(texts: list[str]) -> list[str]:
-        return [WITHHELD if is_private(text) else text for text in texts]
+        return [UNCHECKED if inherits_a_chat else WITHHELD if is_private(text) else text for text in texts]
 
     kept = [
         Row(row.context, *((shown(s0), shown(s1)) for s0, s1 in (row.references, row.predictions)))

@@ -85,7 +85,7 @@ def write_report(run: RunFolder, data: PreparedData, evaluated: Evaluated, weigh
         methods=methods_table(shown),
         score_tables=score_tables(scores),
         remarks=list(map(plain, remarks(scores))),
-        examples=shown_replies(run.config, data, evaluated, weights),
+        examples=shown_replies(run, data, evaluated, weights),
         figures=[(glossary.FIGURES[path.stem], base64.b64encode(path.read_bytes()).decode()) for path in drawn],
         has_own_text=(has_own_text := any(map(is_path, files))),
         pseudo_tables=[] if has_own_text else list(_pseudo_tables(run, step)),

@@ -1,10 +1,14 @@
 """One mapping as a plain model folder, which transformers loads with none of our code."""
 
 import json
+import math
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.numpy import save_file
 
 from data_pipeline.errors import UserError
@@ -12,13 +16,14 @@ from data_pipeline.storage import explaining_failure, new_folder
 from mpdl_jax.inference.export.card import model_card
 from mpdl_jax.inference.export.merged import Merged, merge
 from mpdl_jax.method.mappings import REPLY, Mapping
-from mpdl_jax.models.backbone import Backbone
+from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.pretrained.checkpoint_names import HEAD
 from mpdl_jax.models.pretrained.licence import licence_of
-from mpdl_jax.models.tensors import to_tensors
+from mpdl_jax.models.tensors import tensor_shapes
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import samples
 
+SHARD_BYTES = 2 * 10**9  # Only one shard is in memory at a time.
 USAGE = """```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -37,7 +42,7 @@ def export_folder(run: RunFolder, folder: Path, mapping: Mapping, step: int | st
     card = model_card(model, "transformers", USAGE, licence_of(run.config.model.base))
     with explaining_failure(folder), new_folder(folder) as scratch:
         scratch.mkdir()
-        save_weights(model.backbone, scratch)
+        save_weights(model.sizes, model.tensors, scratch)
         run.tokenizer.save(scratch)
         for name, document in _documents(model).items():
             (scratch / name).write_text(json.dumps(document, indent=1))
@@ -45,11 +50,26 @@ def export_folder(run: RunFolder, folder: Path, mapping: Mapping, step: int | st
         (scratch / "README.md").write_text(card, encoding="utf-8")
 
 
-def save_weights(backbone: Backbone, folder: Path) -> None:
+def save_weights(sizes: Architecture, tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
     """In float32, since 16 bits would round away much of what small adapters add."""
-    prefix = backbone.sizes.tensor_prefix
-    tensors = {prefix * (name != HEAD) + name: np.ascontiguousarray(t) for name, t in to_tensors(backbone).items()}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+    def named(name: str) -> str:
+        return sizes.tensor_prefix * (name != HEAD) + name
+
+    shards = split_state_dict_into_shards_factory(
+        {named(name): 4 * math.prod(shape) for name, shape in tensor_shapes(sizes).items()},
+        get_storage_size=int,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    places: dict[str, str] = {}
+    for file, names in shards.filename_to_tensors.items():
+        own = {named(name): np.ascontiguousarray(tensor) for name, tensor in islice(tensors, len(names))}
+        save_file(own, folder / file, metadata={"format": "pt"})
+        places |= dict.fromkeys(own, file)
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 
 def _generation(model: Merged) -> dict[str, Any]:
@@ -68,7 +88,7 @@ def _generation(model: Merged) -> dict[str, Any]:
 
 
 def _documents(model: Merged) -> dict[str, dict[str, Any]]:
-    tokenizer, template, sizes = model.run.tokenizer, model.run.tokenizer.template, model.backbone.sizes
+    tokenizer, template, sizes = model.run.tokenizer, model.run.tokenizer.template, model.sizes
     start_id, ends = model.start_id, list(template.ends)
     ids = {"bos_token_id": start_id, "eos_token_id": ends if ends[1:] else ends[0], "pad_token_id": template.end_id}
     return {

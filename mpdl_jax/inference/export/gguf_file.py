@@ -19,7 +19,6 @@ from mpdl_jax.method.mappings import Mapping
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.pretrained.checkpoint_names import HEAD
 from mpdl_jax.models.pretrained.licence import licence_of
-from mpdl_jax.models.tensors import to_tensors
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import samples
 
@@ -45,7 +44,7 @@ def export_gguf(run: RunFolder, path: Path, mapping: Mapping, step: int | str | 
     for taken in filter(Path.exists, (path, card)):
         raise _taken(taken)
     vocabulary, model = Vocabulary.of(run), merge(run, mapping, step)
-    sizes, licence = model.backbone.sizes, licence_of(run.config.model.base)
+    sizes, licence = model.sizes, licence_of(run.config.model.base)
     if obstacle := sizes.gguf_obstacle():
         raise UserError(f"{obstacle}. Export with --format transformers.")
     with explaining_failure(path), ExitStack() as undo:
@@ -83,11 +82,11 @@ def _argument(name: str) -> str:
 
 
 def _write(path: Path, model: Merged, vocabulary: Vocabulary, licence: str | None, bits: int) -> None:
-    writer = gguf.GGUFWriter(path, model.backbone.sizes.model_type)
+    writer = gguf.GGUFWriter(path, model.sizes.model_type)
     _describe(writer, model, model_card(model, "gguf", "", licence), licence, bits)
-    _write_sizes(writer, model.backbone.sizes)
+    _write_sizes(writer, model.sizes)
     vocabulary.write(writer, model)
-    for name, tensor in model.backbone.sizes.gguf_tensors(_tensors(model)):
+    for name, tensor in model.sizes.gguf_tensors(_tensors(model)):
         kind = _storage_type(name, tensor, bits)
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor, np.float32), kind), raw_dtype=kind)
     with closing(writer):
@@ -123,9 +122,9 @@ def _write_sizes(writer: gguf.GGUFWriter, sizes: Architecture) -> None:
 
 def _tensors(model: Merged) -> Iterator[tuple[str, Float[np.ndarray, "*shape"]]]:
     """Under llama.cpp's names, and with every matrix as [outputs, inputs]."""
-    sizes = model.backbone.sizes
+    sizes = model.sizes
     names = gguf.get_tensor_name_map(ARCHITECTURES[sizes.model_type], sizes.layers)
-    for ours, tensor in to_tensors(model.backbone).items():
+    for ours, tensor in model.tensors:
         name = names.get_name(ours if ours == HEAD else sizes.tensor_prefix + ours, (".weight", ".bias"))
         assert name, ours
         yield name, tensor.T if sizes.transposed and name.startswith("blk.") else tensor

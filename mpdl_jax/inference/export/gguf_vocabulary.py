@@ -43,7 +43,7 @@ class Vocabulary(NamedTuple):
         tokenizer, template, bpe = model.run.tokenizer, model.run.tokenizer.template, self.described["model"]
         added = {token["id"]: token["special"] for token in self.described["added_tokens"]}
         added |= dict.fromkeys(template.ends, True)
-        tokens = [tokenizer.token(number) for number in range(model.backbone.sizes.vocabulary_size)]
+        tokens = [tokenizer.token(number) for number in range(model.sizes.vocabulary_size)]
         writer.add_token_list([token or f"[PAD{number}]" for number, token in enumerate(tokens)])
         writer.add_token_types([self._kind(token, added.get(number)) for number, token in enumerate(tokens)])
         opening = ""

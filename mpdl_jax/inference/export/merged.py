@@ -1,17 +1,24 @@
 """A mapping merged into its base's weights, which is what every format writes."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from data_pipeline.errors import UserError
-from mpdl_jax.inference.weights import Weights
+from mpdl_jax.inference.weights import check_size, not_finite
 from mpdl_jax.method.mappings import REPLY, Mapping
-from mpdl_jax.models.backbone import Backbone
+from mpdl_jax.models.architecture import Architecture
+from mpdl_jax.models.lora import merged_tensors
+from mpdl_jax.models.tensors import blank_backbone, to_tensors
+from mpdl_jax.runs.best import choose_step
+from mpdl_jax.runs.checkpoints import WEIGHTS, Checkpoints
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runs.sharing import shareable
+from mpdl_jax.runs.state import initial_weights
+from mpdl_jax.runtime.devices import Devices, layout
 from mpdl_jax.settings.config import Config, Decoding
 
 # For a base without a template. Training saw one turn of context, so it keeps only the last message.
@@ -29,13 +36,14 @@ class Merged(NamedTuple):
     run: RunFolder
     mapping: Mapping
     step: int
-    backbone: Backbone
+    sizes: Architecture
+    tensors: Iterator[tuple[str, np.ndarray]]  # In float32. Each is made when it is needed.
     shown: Config  # The run's, as others may see it.
 
     @property
     def max_tokens(self) -> int:
         """Other programs do not stop at the model's last position."""
-        return min(self.run.config.generation.max_tokens, self.backbone.sizes.positions // 2)
+        return min(self.run.config.generation.max_tokens, self.sizes.positions // 2)
 
     @property
     def decoding(self) -> Decoding:
@@ -72,8 +80,17 @@ def merge(run: RunFolder, mapping: Mapping, step: int | str | None) -> Merged:
         )
     if mapping.operation != REPLY and method.transfer == "none":
         raise UserError("This run has method.transfer=none, so it never learned to rewrite. Leave out --rewrite.")
-    weights = Weights(run, "float32", step)
-    backbone = weights.tower(mapping.tower).on(weights.base).merged(mapping.tag)
-    if not all(np.isfinite(array).all() for array in jax.tree.leaves(backbone)):
-        raise weights.not_finite()
-    return Merged(run, mapping, weights.step, backbone, shareable(run).config)
+    step = choose_step(run, step)
+    check_size(run, step)
+    towers, _ = initial_weights(run.config, blank_backbone(run.architecture), run.tokenizer.template)
+    shapes = layout(towers[mapping.tower], Devices.of(jax.local_devices()[:1]).replicated)
+    tower = jax.device_get(Checkpoints.of(run.path).restore(step, WEIGHTS[mapping.tower], shapes))
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves(tower)):
+        raise not_finite(run, step, "float32")
+    if tower.adapters:
+        sizes = run.architecture
+        tensors = merged_tensors(sizes, run.base().stored, tower.adapters, mapping.tag)
+    else:
+        plain = tower.merged(mapping.tag)
+        sizes, tensors = plain.sizes, iter(to_tensors(plain).items())
+    return Merged(run, mapping, step, sizes, tensors, shareable(run).config)

@@ -12,6 +12,7 @@ from mpdl_jax.models.architecture import Architecture, Depth, Epsilon, Names, Si
 from mpdl_jax.models.backbone import Backbone, Heads, States
 from mpdl_jax.models.dropout import Dropout
 from mpdl_jax.models.layers import LayerNorm, Linear, split_heads
+from mpdl_jax.runtime.platform import Platform
 
 OTHER_KEYS = {
     "hidden_size": "n_embd",
@@ -26,6 +27,7 @@ class GPT2Architecture(Architecture):
     tensor_prefix: ClassVar = "transformer."
     transposed: ClassVar = True
     drops_states: ClassVar = True
+    wide_tables: ClassVar = True
     implemented: ClassVar = {
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast"),  # All the same.
         "scale_attn_weights": (True,),
@@ -92,16 +94,16 @@ class GPT2Block(nnx.Module):
         self.mlp_norm = LayerNorm(width, sizes.norm_epsilon)
         self.mlp_in, self.mlp_out = Linear.zeros(width, inner), Linear.zeros(inner, width)
 
-    def queries_keys_values(self, states: States, encoding: None, weights_first: bool) -> tuple[Heads, Heads, Heads]:
+    def queries_keys_values(self, states: States, encoding: None, platform: Platform) -> tuple[Heads, Heads, Heads]:
         # Heads first: XLA would fuse the other order's gradient into a product that it cannot tile on an A100.
-        packed = split_heads(self.attention_in(self.attention_norm(states), weights_first), self.head_size)
+        packed = split_heads(self.attention_in(self.attention_norm(states), platform), self.head_size)
         queries, keys, values = jnp.split(packed, 3, 1)
         return queries, keys, values
 
-    def finish(self, states: States, attended: States, dropout: Dropout, weights_first: bool) -> States:
-        states = states + dropout.at(0).states(self.attention_out(attended, weights_first))
-        inner = jax.nn.gelu(self.mlp_in(self.mlp_norm(states), weights_first), approximate=True)
-        return states + dropout.at(1).states(self.mlp_out(inner, weights_first))
+    def finish(self, states: States, attended: States, dropout: Dropout, platform: Platform) -> States:
+        states = states + dropout.at(0).states(self.attention_out(attended, platform))
+        inner = jax.nn.gelu(self.mlp_in(self.mlp_norm(states), platform), approximate=True)
+        return states + dropout.at(1).states(self.mlp_out(inner, platform))
 
 
 class GPT2(Backbone):

@@ -14,6 +14,7 @@ from mpdl_jax.models.architecture import Architecture, Depth, Epsilon, Names, Si
 from mpdl_jax.models.backbone import Backbone, Heads, States
 from mpdl_jax.models.dropout import Dropout
 from mpdl_jax.models.layers import Linear, split_heads
+from mpdl_jax.runtime.platform import Platform
 
 Rotation = tuple[Float[Array, "rows 1 length size"], Float[Array, "rows 1 length size"]]  # Cosines and sines.
 
@@ -167,8 +168,7 @@ class RMSNorm(nnx.Module):
 class LlamaBlock(nnx.Module):
     """Queries, keys and values come from one product, and so do the two halves of the gated MLP."""
 
-    def __init__(self, sizes: LlamaArchitecture, rotates: bool) -> None:
-        self.rotates = rotates
+    def __init__(self, sizes: LlamaArchitecture) -> None:
         width, inner, epsilon, kind = sizes.width, sizes.inner_width, sizes.norm_epsilon, sizes.model_type
         self.heads, self.key_value_heads, self.head_size = sizes.heads, sizes.key_value_heads, sizes.head_size
         outputs = (self.heads + 2 * self.key_value_heads) * self.head_size
@@ -180,28 +180,24 @@ class LlamaBlock(nnx.Module):
         self.mlp_in = Linear.zeros(width, 2 * inner, sizes.mlp_bias)
         self.mlp_out = Linear.zeros(inner, width, sizes.mlp_bias)
 
-    def queries_keys_values(
-        self, states: States, encoding: Rotation, weights_first: bool
-    ) -> tuple[Heads, Heads, Heads]:
-        packed = split_heads(self.attention_in(self.attention_norm(states), weights_first), self.head_size)
+    def queries_keys_values(self, states: States, encoding: Rotation, platform: Platform) -> tuple[Heads, Heads, Heads]:
+        packed = split_heads(self.attention_in(self.attention_norm(states), platform), self.head_size)
         queries, keys, values = jnp.split(packed, [self.heads, self.heads + self.key_value_heads], 1)
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if self.rotates:
-            queries, keys = _rotate(queries, encoding), _rotate(keys, encoding)
-        return queries, keys, values
+        return _rotate(queries, encoding), _rotate(keys, encoding), values
 
-    def finish(self, states: States, attended: States, dropout: Dropout, weights_first: bool) -> States:
-        states = states + self.attention_out(attended, weights_first)
-        gate, up = jnp.split(self.mlp_in(self.mlp_norm(states), weights_first), 2, -1)
-        return states + self.mlp_out(jax.nn.silu(gate) * up, weights_first)
+    def finish(self, states: States, attended: States, dropout: Dropout, platform: Platform) -> States:
+        states = states + self.attention_out(attended, platform)
+        gate, up = jnp.split(self.mlp_in(self.mlp_norm(states), platform), 2, -1)
+        return states + self.mlp_out(jax.nn.silu(gate) * up, platform)
 
 
 class Llama(Backbone):
     sizes: LlamaArchitecture
 
     def __init__(self, sizes: LlamaArchitecture) -> None:
-        super().__init__(sizes, [LlamaBlock(sizes, sizes.rotates(block)) for block in range(sizes.layers)])
+        super().__init__(sizes, [LlamaBlock(sizes) for _ in range(sizes.layers)])
         self.final_norm = RMSNorm(sizes.width, sizes.norm_epsilon)
 
     def embed(
@@ -212,6 +208,13 @@ class Llama(Backbone):
         angles = positions[:, None, :, None] * np.concatenate([-frequencies, frequencies])
         # The barrier keeps XLA from computing these again inside every block.
         return self.look_up(tokens), jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+
+    def encoding_of(self, block: Int[Array, ""], encoding: Rotation) -> Rotation:
+        rotates = [self.sizes.rotates(number) for number in range(self.sizes.layers)]
+        if all(rotates):
+            return encoding
+        (cosines, sines), own = encoding, jnp.array(rotates)[block]
+        return jnp.where(own, cosines, 1), jnp.where(own, sines, 0)
 
 
 def _rotate(heads: Heads, rotation: Rotation) -> Heads:

@@ -2,10 +2,9 @@
 
 import hashlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -21,16 +20,19 @@ from mpdl_jax.models.pretrained.checkpoint_names import fit_tensors
 from mpdl_jax.models.pretrained.folder import CONFIG, file_names
 from mpdl_jax.models.pretrained.locate import complete_cache, locate_config, locate_model
 from mpdl_jax.models.pretrained.tokenizer_files import chat_template_in, read_tokenizer
-from mpdl_jax.models.pretrained.weights import read_tensors, widened
-from mpdl_jax.models.tensors import Tensors, assemble, embedding_name, from_tensors
+from mpdl_jax.models.pretrained.weights import OnDisk, read_tensors, widened
+from mpdl_jax.models.tensors import Tensors, embedding_name, from_tensors
 from mpdl_jax.terminal import warn
+
+NUMBERS_AT_ONCE = 2**17  # They stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
 class BaseModel:
     architecture: Architecture
     tokenizer: Tokenizer
-    stored: Tensors  # In their file's type, since float32 would double the memory.
+    stored: Mapping[str, np.ndarray | OnDisk]  # In their file's type.
+    checksum: str  # Of the weights in float32, and of the vocabulary's size.
     revision: str | None = None  # Its commit on the hub.
 
     @property
@@ -44,15 +46,6 @@ class BaseModel:
 
     def backbone(self) -> Backbone:
         return from_tensors(self.architecture, self.tensors)
-
-    def move_backbone(self, place: Callable[[np.ndarray], Any]) -> Backbone:
-        """Gives each array to `place` and then lets go of it, so the model is never held twice. It empties this."""
-        return assemble(self.architecture, self.stored.pop, place)
-
-    def checksum(self) -> str:
-        stored = sorted(self.stored.items())
-        sums = [(name, zlib.crc32(np.ascontiguousarray(widened(tensor)))) for name, tensor in stored]  # type: ignore[arg-type]
-        return hashlib.sha256(repr((sums, self.tokenizer.vocabulary_size)).encode()).hexdigest()
 
 
 def load_base_model(
@@ -69,7 +62,23 @@ def load_base_model(
             f"{architecture.vocabulary_size} rows. Use the tokenizer that the model was trained with."
         )
     from_hub = folder.parent.name == "snapshots" and not Path(name).expanduser().is_dir()
-    return BaseModel(architecture, tokenizer, tensors, folder.name if from_hub else None)
+    return BaseModel(
+        architecture, tokenizer, tensors, _checksum(tensors, tokenizer, folder), folder.name if from_hub else None
+    )
+
+
+def _checksum(tensors: Tensors, tokenizer: Tokenizer, folder: Path) -> str:
+    """The one pass over the weights before they are used, so it also refuses broken ones."""
+
+    def summed(name: str) -> tuple[str, int]:
+        stored, crc = np.asarray(tensors[name]), 0
+        for rows in np.array_split(stored, stored.size // NUMBERS_AT_ONCE + 1):
+            if not np.isfinite(wide := np.ascontiguousarray(widened(rows))).all():
+                raise UserError(f"{name} in {folder} holds NaN or infinity. Use an earlier or a fresh checkpoint.")
+            crc = zlib.crc32(wide, crc)  # type: ignore[arg-type]
+        return name, crc
+
+    return hashlib.sha256(repr((list(map(summed, sorted(tensors))), tokenizer.vocabulary_size)).encode()).hexdigest()
 
 
 def load_architecture(name: str, revision: str | None = None) -> Architecture:

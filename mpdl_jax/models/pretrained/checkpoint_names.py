@@ -38,9 +38,6 @@ def fit_tensors(
         raise UserError(
             f"The weights in {where} do not fit its config: {problem}. Use the weights and config of one model."
         )
-    for name, tensor in tensors.items():
-        if not np.isfinite(tensor).all():
-            raise UserError(f"{name} in {where} holds NaN or infinity. Use an earlier or a fresh checkpoint.")
     return architecture, tensors
 
 

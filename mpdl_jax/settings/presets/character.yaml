@@ -38,7 +38,7 @@ when:
     training: {steps: 66, batch_size: 10, warmup_steps: 5, decay_steps: 80}
     generation: {rerank: 4}
     evaluation: {bert: false}
-    machine: {use_amx: true, micro_batch_tokens: 672, validate_every: 33}
+    machine: {validate_every: 33}
 
   chat_base and set_phrases:
     data: {phrase_pairs: true}

@@ -63,8 +63,6 @@ evaluation:
   bert_epochs: 1
   bert_max_sentences: 8000
 machine:
-  use_amx: true
-  micro_batch_tokens: 672
   save_every: 50
   save_minutes: 5
   validate_every: 46
