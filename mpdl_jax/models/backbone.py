@@ -55,6 +55,8 @@ class Attention(NamedTuple):
     cache: KeysValues | None = None  # It comes before the new keys. A cache of one row serves all rows.
     slot: Int[Array, "*length"] | None = None  # If given, the new keys are written into the cache here.
     read: Int[Array, " keys"] | None = None  # With a `slot`, the only slots that the masks speak of.
+    # (columns, keys): the first columns of all rows, end to end, give so many keys that every row has in their place.
+    shared: tuple[int, int] | None = None
     encoder: tuple[Bool[Array, "rows length 1"], States] | None = None  # Where every block reads these states instead.
 
 
@@ -146,6 +148,8 @@ class Backbone(nnx.Module):
                 seen = [read_slots(whole, first, heads, attention.read) for whole in new]
             elif cached is not None:
                 seen = [_after(old, part) for old, part in zip(cached, new, strict=True)]
+            elif attention.shared:
+                seen = [_with_shared(part, *attention.shared) for part in new]
             drop = partial(own_dropout.at(2).attention, key_positions=attention.key_positions)
             kernel = attend_fused if platform.fused_attention else partial(attend, drop=drop, platform=platform)
             rest = (states, mean_attention(kernel, queries, seen[0], seen[1], attention.masks), own_dropout)
@@ -184,6 +188,16 @@ def mean_attention(kernel: Callable[..., Heads], queries: Heads, keys: Heads, va
 
 def _after(cached: Heads, new: Heads) -> Heads:
     return jnp.concatenate([jnp.broadcast_to(cached, (len(new), *cached.shape[1:])), new], 2)
+
+
+def _with_shared(heads: Heads, columns: int, keys: int) -> Heads:
+    return _after(in_one_row(heads[:, :, :columns], keys), heads[:, :, columns:])
+
+
+def in_one_row(heads: Heads, keys: int) -> Heads:
+    """Its rows end to end, cut or padded to so many keys."""
+    joined = heads.swapaxes(0, 1).reshape(1, heads.shape[1], -1, heads.shape[3])[:, :, :keys]
+    return jnp.pad(joined, ((0, 0), (0, 0), (0, keys - joined.shape[2]), (0, 0)))
 
 
 def _at(places: Int[Array, " targets"], array: Array) -> Array:

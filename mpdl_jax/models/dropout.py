@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, ArrayLike, Float, Int, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 
 class Rates(NamedTuple):
@@ -33,15 +33,17 @@ def _drop(values: Float[Array, "..."], bits: UInt32[Array, "..."], rate: float) 
 class Dropout:
     seeds: UInt32[Array, "*tokens"]
     rates: Rates = struct.field(pytree_node=False, default=Rates())
+    spared: Bool[Array, "*tokens"] | None = None
 
     def at(self, site: Int[ArrayLike, "..."]) -> "Dropout":
         """An independent mask."""
-        return Dropout(_mix(self.seeds, site), self.rates) if any(self.rates) else self
+        return Dropout(_mix(self.seeds, site), self.rates, self.spared) if any(self.rates) else self
 
     def states(self, states: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
         if not self.rates.states:
             return states
-        return _drop(states, _mix(self.seeds[..., None], jnp.arange(states.shape[-1])), self.rates.states)
+        dropped = _drop(states, _mix(self.seeds[..., None], jnp.arange(states.shape[-1])), self.rates.states)
+        return dropped if self.spared is None else jnp.where(self.spared[..., None], states, dropped)
 
     def attention(
         self, weights: Float[Array, "rows heads length keys"], key_positions: Int[ArrayLike, "rows keys"] | None
@@ -50,7 +52,8 @@ class Dropout:
             return weights
         heads = weights.shape[1]
         numbers = jnp.asarray(key_positions)[:, None, None] * heads + jnp.arange(heads)[:, None, None]
-        return _drop(weights, _mix(self.seeds[:, None, :, None], numbers), self.rates.attention)
+        dropped = _drop(weights, _mix(self.seeds[:, None, :, None], numbers), self.rates.attention)
+        return dropped if self.spared is None else jnp.where(self.spared[:, None, :, None], weights, dropped)
 
 
 NO_DROPOUT = Dropout(np.zeros((), np.uint32))  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ tag gate them, and is stored without its backbone, which is frozen and which bot
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,7 +16,17 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from data_pipeline.packing import TAGS, MicroBatch, Rows
-from mpdl_jax.models.backbone import PLAIN, Attention, Backbone, Block, KeysValues, Options, States, Steering
+from mpdl_jax.models.backbone import (
+    PLAIN,
+    Attention,
+    Backbone,
+    Block,
+    KeysValues,
+    Options,
+    States,
+    Steering,
+    in_one_row,
+)
 from mpdl_jax.models.dropout import Dropout
 from mpdl_jax.models.layers import with_linears
 from mpdl_jax.models.lora import Adapters, adapting, new_adapters, off_for
@@ -65,11 +76,43 @@ class Tower(nnx.Module):
 
     def __call__(self, batch: MicroBatch, options: Options = PLAIN) -> Float[Array, "targets width"]:
         """The final states from which the targets are predicted."""
-        prefix = None if batch.prefix_tags is None else self.read_prefix(jnp.asarray(batch.prefix_tags), options)
-        return self.read(batch.rows, prefix, options, jnp.asarray(batch.targets.places))[0][0]
+        rows, places = Rows(*map(jnp.asarray, batch.rows)), jnp.asarray(batch.targets.places)
+        if batch.prefix_tags is None:
+            return self.read(rows, None, options, places)[0][0]
+        return self._read_with_prefix(rows, jnp.asarray(batch.prefix_tags), options, places)[0]
+
+    def _read_with_prefix(
+        self, rows: Rows, prefix_tags: Float[Array, "slots tags"], options: Options, places: Int[Array, " targets"]
+    ) -> States:
+        """The prefixes are dealt out as a few more columns, which saves a second pass over the weights.
+
+        They get no dropout, since no one example could seed it.
+        """
+        (count, width), length = jnp.shape(rows.tokens), len(self.prefix)
+        attention, dropout = _own_attention(rows, length, options)
+        attention = _seeing_prefixes(attention, prefix_tags, length, jnp.asarray(rows.tags))
+        total, (mask,) = len(prefix_tags) * length, attention.masks
+        columns, keys = -(-total // (2 * count)) * 2, np.arange(mask.shape[-1])
+        dealt = np.minimum(np.arange(count * columns), total - 1).reshape(count, columns)
+        slots, positions = np.divmod(dealt, length)
+
+        def before(first: ArrayLike, rest: ArrayLike) -> Array:
+            return jnp.concatenate([jnp.asarray(first, jnp.result_type(rest)), rest], 1)
+
+        sees = (keys >= length * slots[..., None]) & (keys <= dealt[..., None])
+        attention = attention._replace(masks=(before(sees, mask),), shared=(columns, len(keys) - width))
+        spared = before(np.ones_like(dealt), np.zeros((count, width), bool))
+        return self.backbone(
+            before(np.array(self.prefix)[positions], rows.tokens),
+            before(positions, rows.positions + length),
+            attention,
+            self.steering(before(prefix_tags[slots], rows.tags), options.platform),
+            options,
+            Dropout(before(0 * dealt, jnp.broadcast_to(dropout.seeds, (count, width))), options.dropout, spared),
+            places + (places // width + 1) * columns,
+        )[0]
 
     def read_prefix(self, tags: Float[Array, "slots tags"], options: Options) -> Prefix:
-        """Without dropout, since no one example could seed it."""
         shape = (len(tags), len(self.prefix))
         tokens, positions = (jnp.broadcast_to(jnp.array(row), shape) for row in (self.prefix, np.arange(shape[1])))
         attention = Attention((positions[:, :, None] >= positions[:, None],))
@@ -82,20 +125,21 @@ class Tower(nnx.Module):
     def read(
         self, rows: Rows, prefix: Prefix | None, options: Options, places: Int[Array, " targets"] | None = None
     ) -> tuple[States, KeysValues]:
-        tokens, segments, positions, target_positions, tags, noise = map(jnp.asarray, rows)
-        positions += len(self.prefix)
-        same = segments[:, :, None] == segments[:, None]
-        attention = Attention((same & (positions[:, :, None] >= positions[:, None]),), positions)
-        dropout, steering = Dropout(noise, options.dropout).at(positions), self.steering(tags, options.platform)
+        tokens, segments, positions, target_positions, tags, _ = map(jnp.asarray, rows)
+        attention, dropout = _own_attention(rows, len(self.prefix), options)
+        positions, steering = positions + len(self.prefix), self.steering(tags, options.platform)
         if self.form == "joint":
-            attention = attention if prefix is None else _with_prefix(attention, prefix, tags)
+            if prefix is not None:
+                attention = _seeing_prefixes(attention, prefix.tags, len(self.prefix), tags)
+                keys = attention.masks[0].shape[-1] - tokens.shape[1]
+                attention = attention._replace(cache=jax.tree.map(partial(in_one_row, keys=keys), prefix.keys_values))
             return self.backbone(tokens, positions, attention, steering, options, dropout, places)
 
         # Every block's source keys and values come from the last states of an untagged pass.
         encoded, _ = self.backbone(
             tokens, positions, attention, self.steering(0 * tags, options.platform), options, dropout.at(0)
         )
-        in_source = target_positions < 0
+        in_source, same = target_positions < 0, segments[:, :, None] == segments[:, None]
         masks = (attention.masks[0] & ~in_source[:, None], same & in_source[:, None])
         attention = attention._replace(masks=masks, encoder=(in_source[..., None], encoded))
         positions = jnp.where(in_source, positions, target_positions)
@@ -125,22 +169,20 @@ def _add_after_attention(block: Block, _: None, vectors: States) -> Block:
     return with_linears(block, tagged)
 
 
-def _with_prefix(attention: Attention, prefix: Prefix, tags: Float[Array, "rows length tags"]) -> Attention:
+def _own_attention(rows: Rows, prefix_length: int, options: Options) -> tuple[Attention, Dropout]:
+    segments, positions = jnp.asarray(rows.segments), jnp.asarray(rows.positions) + prefix_length
+    mask = (segments[:, :, None] == segments[:, None]) & (positions[:, :, None] >= positions[:, None])
+    return Attention((mask,), positions), Dropout(jnp.asarray(rows.noise), options.dropout).at(positions)
+
+
+def _seeing_prefixes(
+    attention: Attention, prefix_tags: Float[Array, "slots tags"], length: int, tags: Float[Array, "rows length tags"]
+) -> Attention:
     """All slots' keys stand in one row before the rows' own. A position sees those of its tag's slot."""
-    slots, _, length, _ = prefix.keys_values[0][0].shape
-    extra = -(slots * length) % KEYS_MULTIPLE
-
-    def in_one_row(part: Array) -> Array:
-        joined = part.swapaxes(0, 1).reshape(1, part.shape[1], slots * length, -1)
-        return jnp.pad(joined, ((0, 0), (0, 0), (0, extra), (0, 0)))
-
-    own_slot = (tags[:, :, None] == prefix.tags).all(-1)
+    own_slot = (tags[:, :, None] == prefix_tags).all(-1)
     own_slot &= own_slot.cumsum(-1) == 1  # Two slots may have one tag.
-    seen = jnp.pad(own_slot.repeat(length, -1), ((0, 0), (0, 0), (0, extra)))
-    positions = jnp.broadcast_to(jnp.arange(slots * length + extra) % length, (len(tags), seen.shape[-1]))
+    seen = jnp.pad(own_slot.repeat(length, -1), ((0, 0), (0, 0), (0, -(len(prefix_tags) * length) % KEYS_MULTIPLE)))
+    positions = jnp.broadcast_to(jnp.arange(seen.shape[-1]) % length, (len(tags), seen.shape[-1]))
     assert attention.key_positions is not None
-    return Attention(
-        (jnp.concatenate([seen, attention.masks[0]], -1),),
-        jnp.concatenate([positions, attention.key_positions], -1),
-        jax.tree.map(in_one_row, prefix.keys_values),
-    )
+    mask = jnp.concatenate([seen, attention.masks[0]], -1)
+    return Attention((mask,), jnp.concatenate([positions, attention.key_positions], -1))

@@ -126,7 +126,16 @@ def test_a_run_that_begins_with_a_chats_weights_shows_no_replies(chat_run, toy, 
     monkeypatch.setattr(
         Generator, "reply", lambda _, asked, *__: Generated(["Brida"] * len(asked), np.ones(len(asked), bool))
     )
-    mpdl("train", config_file(tmp_path, toy, {"data.test": None}), "--base-model", "bridas-base", "--init-from", chat_run, "--steps", 0)
+    mpdl(
+        "train",
+        config_file(tmp_path, toy, {"data.test": None}),
+        "--base-model",
+        "bridas-base",
+        "--init-from",
+        chat_run,
+        "--steps",
+        0,
+    )
     report = (tmp_path / "runs/toy/report.html").read_text()
     assert "Brida" not in re.sub(r"base64,[^\"]+", "", report) and examples.UNCHECKED in report
 
