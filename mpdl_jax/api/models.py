@@ -50,7 +50,8 @@ def export(
         run: The run's folder.
         path: A new folder, or for GGUF a new file.
         style: One of the run's style names, or "s0" or "s1".
-        format: "transformers", or "gguf" for llama.cpp and Ollama. By default the path's ending says which.
+        format: "transformers", "gguf" for llama.cpp and Ollama, or "peft" for only the adapters. By default it is
+            GGUF for a path that ends in .gguf, and else transformers.
         bits: 16 or 8, for a GGUF file's weights.
         rewrite: Export the model that rewrites, and not the one that replies.
         strength: How strong the style is. By default it is the run's own.
@@ -59,8 +60,8 @@ def export(
     """
     path = local_path(path, "PATH")
     format = format or ("gguf" if path.suffix.lower() == ".gguf" else "transformers")
-    if format not in ("transformers", "gguf"):
-        raise UserError(f"There is no format {format!r}. Choose transformers or gguf.")
+    if format not in ("transformers", "gguf", "peft"):
+        raise UserError(f"There is no format {format!r}. Choose transformers, gguf or peft.")
     if bits is not None and (format != "gguf" or bits not in (16, 8)):
         raise UserError("--bits takes 16 or 8, and goes with --format gguf.")
     opened = RunFolder.open(run).with_persona(persona)
@@ -75,7 +76,7 @@ def export(
         _, *beside = export_gguf(opened, path, mapping, step, bits or 16)
         err.print(printable(f"Beside it are {' and '.join(file.name for file in beside)}."))
     else:
-        export_folder(opened, path, mapping, step)
+        export_folder(opened, path, mapping, step, format)
     return path
 
 

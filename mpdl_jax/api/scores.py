@@ -41,7 +41,7 @@ def evaluate(
 
     Args:
         run: The run's folder. With `predictions`, it lends its judges and its test set.
-        overrides: Settings of evaluation.*, generation.*, data.test, seed, machine.compute_type or model.weight_bits.
+        overrides: Settings of evaluation.*, generation.*, data.test, seed or machine.compute_type, by dotted key.
         step: A kept checkpoint's number, or "best". By default it is the newest.
         backup: A folder that then gets a copy of the run and its results.
         test: Records of style, context and reply, in a file or in memory. By default they are the run's.

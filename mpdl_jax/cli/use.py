@@ -160,8 +160,8 @@ def export(
     step: Step = None,
     persona: Persona = None,
     kind: Annotated[
-        Literal["transformers", "gguf"] | None,
-        Option("--format", help="GGUF is for llama.cpp and Ollama, and is the default for a PATH that ends in .gguf."),
+        Literal["transformers", "gguf", "peft"] | None,
+        Option("--format", help="GGUF is for llama.cpp and Ollama, and the default for a .gguf. PEFT is the adapters."),
     ] = None,
     bits: Annotated[int | None, Option(metavar="16|8", help="Of a GGUF file's weights; by default 16.")] = None,
 ) -> None:

@@ -56,6 +56,8 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
         scores["rewrite"] = rewrite_scores(generator, scorer, data, STYLES)
     scores |= describe(run.path, config, data, generator.weights.step)
     scores["notices"] += map(str, run.manifest.changes) if trained else [PROMPTED_NOTICE]
+    if generator.weights.bits != config.model.weight_bits:
+        scores["notices"].append("These scores are from the base in 8 bits, since it did not fit this machine in 16.")
     if any(cut.values()):
         scores["notices"].append(
             f"{sum(cut.values()):,} replies stop short at the limit of {settings.max_tokens} tokens."

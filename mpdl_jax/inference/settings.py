@@ -29,11 +29,10 @@ def scoring_changes(changes: Flat) -> Flat:
         "seed",
         "machine.data_dir",
         "machine.compute_type",
-        "model.weight_bits",
     )
     if fixed := [key for key in changes if not key.startswith(free)]:
         raise UserError(
             f"{fixed[0]} is fixed by training. "
-            "Here --set takes evaluation.*, generation.*, data.test, seed, machine.compute_type and model.weight_bits."
+            "Here --set takes evaluation.*, generation.*, data.test, seed and machine.compute_type."
         )
     return changes

@@ -38,15 +38,7 @@ class Weights:
         self.run = run
         self._checkpoints, self.step = Checkpoints.of(run.path), choose_step(run, step)
         check_size(run, self.step)
-        config = with_overrides(run.config, {"machine.compute_type": compute_type}) if compute_type else run.config
-        # cuDNN's attention would gain little on scoring's few rows, and would need a trial first.
-        found = Devices.of(jax.local_devices(), config.machine.compute_type).with_plain_attention()
-        self._placement: Placement = (
-            beside._placement
-            if beside
-            else place(config, run.architecture, found, run.manifest.compute_type, training=False)
-        )
-        self.devices = self._placement.devices
+        self.devices, self.bits = placement_of(run, compute_type)
         self.base: Backbone | None = None  # The frozen model under the towers' adapters.
         if run.config.model.adapter_rank:
             self.base = beside.base if beside else self.put_base()
@@ -55,7 +47,7 @@ class Weights:
         self._towers: dict[int, Tower] = {}
 
     def put_base(self) -> Backbone:
-        return put_base(self.run.base(), self._placement.weight_bits, self.devices)
+        return put_base(self.run.base(), self.bits, self.devices)
 
     def tower(self, side: int) -> Tower:
         if side not in self._towers:
@@ -79,6 +71,13 @@ class Weights:
 
     def _restore(self, item: str, shapes: Any) -> Any:
         return self._checkpoints.restore(self.step, item, shapes)
+
+
+def placement_of(run: RunFolder, compute_type: str | None = None) -> Placement:
+    config = with_overrides(run.config, {"machine.compute_type": compute_type}) if compute_type else run.config
+    # cuDNN's attention would gain little on scoring's few rows, and would need a trial first.
+    found = Devices.of(jax.local_devices(), config.machine.compute_type).with_plain_attention()
+    return place(config, run.architecture, found, run.manifest.compute_type, training=False)
 
 
 def not_finite(run: RunFolder, step: int, compute_type: str) -> NotFiniteError:

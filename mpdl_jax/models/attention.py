@@ -16,6 +16,19 @@ MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
 MANY_QUERIES = 48  # From here on, a CPU gains by rounding attention's operands to the compute type.
 
 
+def to_cache(heads: Float[Array, "*shape"], platform: Platform) -> Array:
+    """In the compute type. A CPU keeps its bits, or it would convert the whole cache at every token."""
+    heads = heads.astype(platform.compute_type)
+    return (
+        jax.lax.bitcast_convert_type(heads, jnp.uint16) if platform.compute_type != platform.activation_type else heads
+    )
+
+
+def from_cache(heads: Array, platform: Platform) -> Float[Array, "*shape"]:
+    floats = jax.lax.bitcast_convert_type(heads, platform.compute_type) if heads.dtype == jnp.uint16 else heads
+    return floats.astype(platform.activation_type)
+
+
 @jax.custom_batching.custom_vmap
 def write_slot(
     cache: Float[Array, "*rows all_heads slots size"],

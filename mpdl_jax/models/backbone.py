@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from mpdl_jax.models.attention import attend, attend_fused, read_slots, write_slot
+from mpdl_jax.models.attention import attend, attend_fused, from_cache, read_slots, to_cache, write_slot
 from mpdl_jax.models.block_loop import loop_over_blocks
 from mpdl_jax.models.dropout import NO_DROPOUT, Dropout, Rates
 from mpdl_jax.models.layers import Linear, value_of
@@ -109,7 +109,7 @@ class Backbone(nnx.Module):
         sizes = self.sizes
         pairs = 1 if sizes.is_deep else sizes.layers
         shape = (rows, sizes.layers // pairs * sizes.key_value_heads, slots, sizes.head_size)
-        return [(jnp.zeros(shape, platform.activation_type),) * 2] * pairs
+        return [(to_cache(jnp.zeros(shape), platform),) * 2] * pairs
 
     def token_cache(self, cache: KeysValues, platform: Platform) -> KeysValues:
         """As the steps of decoding need it. With a pair for each block, those are not run by a loop."""
@@ -140,16 +140,16 @@ class Backbone(nnx.Module):
                 states = jnp.where(*attention.encoder, states)
             steered, own_dropout = steering.apply(block, own, steering.per_token), dropout.at(number)
             found = steered.queries_keys_values(states, self.encoding_of(number, encoding), platform)
-            queries, *new = (part.astype(platform.activation_type) for part in found)
-            seen = new
+            queries, *seen = (part.astype(platform.activation_type) for part in found)
+            new = [to_cache(part, platform) for part in seen]
             if attention.slot is not None:
                 first = number * heads if looped else 0
                 new = [write_slot(old, part, first, attention.slot) for old, part in zip(cached, new, strict=True)]
-                seen = [read_slots(whole, first, heads, attention.read) for whole in new]
+                seen = [from_cache(read_slots(whole, first, heads, attention.read), platform) for whole in new]
             elif cached is not None:
-                seen = [_after(old, part) for old, part in zip(cached, new, strict=True)]
+                seen = [_after(from_cache(old, platform), part) for old, part in zip(cached, seen, strict=True)]
             elif attention.shared:
-                seen = [_with_shared(part, *attention.shared) for part in new]
+                seen = [_with_shared(part, *attention.shared) for part in seen]
             drop = partial(own_dropout.at(2).attention, key_positions=attention.key_positions)
             kernel = attend_fused if platform.fused_attention else partial(attend, drop=drop, platform=platform)
             rest = (states, mean_attention(kernel, queries, seen[0], seen[1], attention.masks), own_dropout)

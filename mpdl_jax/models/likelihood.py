@@ -46,7 +46,8 @@ def weighted_loss(
     targets = (tokens, plain, jnp.broadcast_to(factors, plain.shape))
     total, losses = cross_entropy(head, states, table, jax.lax.stop_gradient(padded), targets)
     if others:
-        log_probs = jax.nn.log_softmax(project(states, table, head.platform, precise=True))
+        weight = padded.values if head.is_trained else padded
+        log_probs = jax.nn.log_softmax(project(states, weight, head.platform, precise=True)[:, : head.vocabulary])
         for group, function in others.items():
             own = (groups == group) & (weights != 0)
             # The other targets get even odds, so that nothing there can make the function's gradient NaN.

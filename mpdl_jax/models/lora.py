@@ -39,6 +39,7 @@ class Adapter(NamedTuple):
 
 
 Adapters = dict[str, Adapter]  # By the name of the block's Linear.
+LowRank = dict[str, tuple[np.ndarray, np.ndarray]]  # `up` and `down`, by the name of the weight that they change.
 
 
 class Adapted(NamedTuple):
@@ -93,15 +94,21 @@ def concatenate_adapters(several: Sequence[Adapters]) -> Adapters:
     return {name: join(*(adapters[name] for adapters in several)) for name in several[0]}
 
 
+def low_rank(adapters: Adapters, tag: tuple[float, ...]) -> LowRank:
+    """On the host: one mapping as plain LoRA, with its gates in `up`."""
+    return {
+        f"blocks.{block}.{name}.weight": (up * (np.asarray(tag, np.float32) @ tags), down)
+        for name, adapter in jax.device_get(adapters).items()
+        for block, (down, up, tags) in enumerate(zip(*adapter, strict=True))
+    }
+
+
 def merged_tensors(
-    sizes: Architecture, stored: Mapping[str, Any], adapters: Adapters, tag: tuple[float, ...]
+    sizes: Architecture, stored: Mapping[str, Any], adapted: LowRank
 ) -> Iterator[tuple[str, np.ndarray]]:
     """On the host, one at a time, in float32: those of a plain model that runs one mapping."""
-    adapted = {f"blocks.{n}.{name}.weight": (name, n) for name in adapters for n in range(sizes.layers)}
     for name in named_arrays(blank_backbone(sizes)):
         array = joined(sizes, name, stored).astype(np.float32)
         if name in adapted:
-            linear, block = adapted[name]
-            down, up, tags = (np.asarray(part[block]) for part in adapters[linear])
-            array += (up * (np.asarray(tag, np.float32) @ tags)) @ down
+            array += np.matmul(*adapted[name])
         yield from split(sizes, name, array).items()

@@ -13,12 +13,13 @@ from mpdl_jax.runs.state import base_layout
 from mpdl_jax.runtime.devices import Devices, device_bytes
 from mpdl_jax.runtime.platform import cpu_features
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import given_keys
+from mpdl_jax.settings.loading import CONFIG, given_keys
 from mpdl_jax.terminal import warn
 
 USABLE_SHARE = 0.85  # The rest is left to fragmentation.
 PROCESS_BYTES = 1.2e9  # Python, the libraries and the compiler, where the host is the device.
 LEAST_SCRATCH_BYTES = 0.4e9
+WIDE = 2048  # One tower of such a model keeps all cores busy, and its scratch memory is gigabytes.
 TRAINED_COPIES = 4  # A weight, its gradient and Adam's two moments.
 
 
@@ -34,8 +35,9 @@ class Placement(NamedTuple):
 def usable_bytes(config: Config, devices: Devices, limit: int | None = None) -> float:
     """Of one device. `limit` is for a device that is not at hand."""
     asked, found = config.machine.memory_gb, limit or devices.memory_limit()
-    usable = USABLE_SHARE * (min(asked * 1e9, found) if asked else found)
-    return usable - PROCESS_BYTES * (devices.platform.kind == "cpu")
+    if devices.platform.kind == "cpu":  # With swap, a host can be asked for more than it has.
+        return USABLE_SHARE * (asked * 1e9 if asked else found) - PROCESS_BYTES / len(devices.local)
+    return USABLE_SHARE * (min(asked * 1e9, found) if asked else found)
 
 
 def place(
@@ -49,6 +51,8 @@ def place(
     """The most exact way that fits. `trained_in` is a stored run's compute type."""
     machine, adapters = config.machine, bool(config.model.adapter_rank)
     usable, kinds = usable_bytes(config, devices, limit), _compute_types(config, devices, trained_in)
+    if devices.platform.kind == "cpu" and sizes.width >= WIDE:
+        devices = replace(devices, platform=replace(devices.platform, tower_threads=False, frugal=True))
     asked = config.model.weight_bits
     for bits, kind in product([asked, 8] if adapters else [asked], kinds):
         typed = replace(devices, platform=replace(devices.platform, compute_type=kind))
@@ -59,7 +63,8 @@ def place(
         if (needed := _needed(config, sizes, placement, training)) > usable:
             continue
         if bits != asked and training and "model.weight_bits" in given_keys(config):
-            raise DoesNotFit(f"{config.model.base} does not fit in 16 bits. Train with --set model.weight_bits=8.")
+            way = f"Set model.weight_bits to 8 in the run's {CONFIG}" if trained_in else "Add --set model.weight_bits=8"
+            raise DoesNotFit(f"{config.model.base} does not fit in 16 bits. {way}.")
         if (bits, kind) != (asked, kinds[0]):
             way = "8 bits" if bits != asked else kind
             warn(f"{config.model.base} does not fit this machine in {kinds[0]}, so it is kept in {way}.")

@@ -16,7 +16,7 @@ from mpdl_jax.settings.schedule import FREEZE, PRETRAIN, SCHEDULE
 READING = tuple(f"data.reading.{corpus}.{key}" for corpus in Readings.model_fields for key in Reading.model_fields)
 LOCATIONS = ("model.base", "machine.data_dir", *SOURCES, *READING)  # What they give is compared by checksum.
 SCORING = ("generation.", "evaluation.")
-FREE = ("name", "model.weight_bits", "training.steps", *LOCATIONS)
+FREE = ("name", "training.steps", *LOCATIONS)
 
 
 def experiment_settings(config: Config) -> Flat:

@@ -33,10 +33,11 @@ class Platform:
     micro_batch_sizes: int = 3  # Each is one program to compile.
     parallel_compiles: bool = False  # On a GPU they would disturb each other's autotuning.
     keep_freed_memory: bool = False  # Tune malloc.
+    frugal: bool = False  # Keep only the scratch memory of the program that ran last.
 
     @property
     def activation_type(self) -> str:
-        """Of the KV cache. A CPU gains only on large products, and converts all else."""
+        """Between the products. A CPU gains only on large products, and converts all else."""
         return "float32" if self.cpu_kernels else self.compute_type
 
 

@@ -64,15 +64,16 @@ class ScratchMemory:
     """A CPU's runtime takes a program's scratch memory from malloc, as soon as the program is queued."""
 
     def __init__(self, chosen: Platform) -> None:
-        self._platform, self._largest = chosen, 0
+        self._platform, self._largest, self._last = chosen, 0, 0
 
     def make_room(self, size: int, earlier: object) -> None:
-        """Before a program of this `size` is queued behind the one that makes `earlier`."""
+        """Before a program of this `size` is queued behind the one that makes `earlier`. 0 is any other program."""
         if not self._platform.queue_ahead:
             jax.block_until_ready(earlier)
-        if self._platform.keep_freed_memory and size > self._largest:  # Smaller sizes' scratch cannot be reused.
-            self._largest = size
+        outgrown = size > self._largest  # Smaller sizes' scratch cannot be reused.
+        if self._platform.keep_freed_memory and (outgrown or (self._platform.frugal and not 0 < size == self._last)):
             release_freed_memory()
+        self._largest, self._last = max(size, self._largest), size
 
 
 def _mallopt(setting: int, value: int) -> None:

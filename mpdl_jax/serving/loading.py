@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from data_pipeline.packing import TAGS
 from mpdl_jax.inference.prompted import generator_for
-from mpdl_jax.inference.weights import Weights
+from mpdl_jax.inference.weights import Weights, placement_of
 from mpdl_jax.method.mappings import FORWARD
 from mpdl_jax.models.lora import concatenate_adapters
 from mpdl_jax.models.tower import Tower
@@ -22,8 +22,8 @@ def load_characters(runs: Sequence[RunFolder], step: int | str | None, context: 
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for number, run in enumerate(runs):
         shares = run.config.model.adapter_rank and _can_batch(run.config)
-        kept_as = run.config.machine.compute_type, run.manifest.compute_type, run.config.model.weight_bits
-        base = run.manifest.checksums["base_model"], run.architecture, kept_as
+        with silenced():  # Loading says the same.
+            base = run.manifest.checksums["base_model"], run.architecture, placement_of(run)
         groups[base if shares else number].append(number)
     names, characters = _names(runs), {}
     for numbers in groups.values():

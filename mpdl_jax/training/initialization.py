@@ -153,8 +153,7 @@ def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None
     require_same(stored, config, data.checksums, algorithm.describe() if algorithm else None)
 
     algorithm, checkpoints = algorithm or paper_algorithm(config), Checkpoints.of(stored.path)
-    config, devices = placed(config, stored.architecture, tokenizer.template, stored.manifest.compute_type)
-    run = replace(run, config=config)
+    devices = Devices.of(jax.devices(), config.machine.compute_type)
     layout = checkpoint_items(
         state_layout(config, stored.architecture, tokenizer.template, devices, algorithm.discriminators)
     )
@@ -166,6 +165,8 @@ def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None
             f"{stored.path} is finished and keeps no optimizer state, so it cannot go on. "
             f"Start from its weights with --init-from {stored.path} and another --out."
         )
+    config, devices = placed(config, stored.architecture, tokenizer.template, stored.manifest.compute_type)
+    run = replace(run, config=config)
     items = {item: checkpoints.restore(step, item, tree) for item, tree in layout.items() if item != OPTIMIZER}
     restore, freeze = partial(checkpoints.restore, step, OPTIMIZER), config.method.freeze_steps
     items[OPTIMIZER] = upgraded_optimizer(restore, checkpoints.format(step), layout[OPTIMIZER], freeze)

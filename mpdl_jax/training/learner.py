@@ -128,11 +128,13 @@ class DeviceLearner:
             settings = pass_settings(self.config.method, mapping)
             return Pass(self._state.towers[mapping.tower], mapping.tag, sources, keys, settings)
 
+        self._scratch.make_room(0, ())
         return self.decoder(partial(Decodable, base=self._base), *map(complete, passes))
 
     def measure(self, losses: Losses) -> dict[str, float]:
         """Each term's negative log-likelihood. There may be as many terms as the programs have room for."""
         packer, terms = replace(self.packer, sizes=(max(self.packer.sizes),)), list(losses)
+        self._scratch.make_room(0, ())
         parts = [
             self.compiled.measure()(tower, self._base, batch)
             for tower, examples in zip(self._state.towers, as_examples(losses, terms, self.config, 0), strict=True)

@@ -25,7 +25,7 @@ from mpdl_jax.training.programs import Programs, Schedule
 from mpdl_jax.training.state import TrainState
 
 FEW_TOKENS = 1024  # With room for fewer in a micro-batch, an accelerator gains by recomputing.
-AMPLE_BYTES = 6e9  # More than a CPU's largest micro-batches need.
+AMPLE_BYTES = 6e9  # More than a CPU's largest micro-batches need, besides copies of the towers.
 STACKING_MARGIN = 1.15  # Over the weights and caches, for logits and the like.
 ADVICE = (
     "Lower --set machine.micro_batch_tokens=N, or add --set machine.rematerialize=true. With several devices, "
@@ -71,10 +71,11 @@ class Planner:
         fit = Fit(math.ceil(usual + usual**0.5 / 2), "the batch", None, self.config.machine.rematerialize)
         if most < fit.rows:
             fit = fit._replace(rows=most, bound_by="machine.micro_batch_tokens" if asked else "the platform")
-        free, threads = self.usable - self.resident_bytes(), self.programs.devices.platform.tower_threads
-        if asked or (threads and free > AMPLE_BYTES):
+        free, devices = self.usable - self.resident_bytes(), self.programs.devices
+        # Asking the compiler first keeps it from compiling all sizes at once.
+        if asked or (devices.platform.parallel_compiles and free > AMPLE_BYTES + 4 * device_bytes(self.state.towers)):
             return fit
-        free /= 2 if threads else 1
+        free /= 2 if devices.platform.tower_threads and devices.count == 1 else 1
         kept = self._shrunk(fit, free)
         is_tight = not kept or (kept.bound_by == "memory" and kept.rows * self.packer.row_length < FEW_TOKENS)
         if is_tight and not fit.rematerialize:
@@ -135,7 +136,7 @@ class Planner:
             if self.frozen.base is None:  # Whole towers are copied into one stack.
                 numbers += sum(array.size for array in jax.tree.leaves(backbone))
                 tables = sum(table.size for table in jax.tree.leaves((backbone.embedding, backbone.own_head)))
-            one = np.dtype(devices.platform.activation_type).itemsize * numbers + 4 * tables
+            one = np.dtype(devices.platform.compute_type).itemsize * numbers + 4 * tables
             together = STACKING_MARGIN * 2 * one <= self.usable - self.resident_bytes()
         return Decoder(devices, self.template, most, together, self.sentence_ends)
 

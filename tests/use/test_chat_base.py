@@ -309,3 +309,30 @@ def test_a_system_message_is_added_to_an_exports_own_prompt(chat_run, mpdl):
     messages = [{"role": "system", "content": "be a dog"}, {"role": "user", "content": "what"}]
     text = AutoTokenizer.from_pretrained("out").apply_chat_template(messages, tokenize=False)
     assert text.startswith("<s>system\nthou art a cat\na red one\nbe a dog</s>")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_peft_adapter_gives_our_greedy_replies_in_transformers(family, chat_run, toy, toy_run, mpdl, tmp_path, torch):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    run, asked = chat_run, CONTEXTS[:40:5]
+    if family == "gpt2":
+        assert "no adapter" in mpdl("export", toy_run, "adapter", "--format", "peft", code=2).err
+        settings = {"model.adapter_rank": 3, "training.steps": 8, "training.warmup_steps": 0}
+        run = mpdl_jax.train(toy, settings | {"machine.validate_every": 0}, out=tmp_path / "run")
+    mpdl("export", run, "adapter", "--format", "peft", "--strength", 1.1)
+    base = RunFolder.open(run).config.model.base
+    model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), "adapter")
+    tokenizer, settings = transformers.AutoTokenizer.from_pretrained("adapter"), {"max_new_tokens": 6}
+    settings["eos_token_id"] = transformers.GenerationConfig.from_pretrained("adapter").eos_token_id
+
+    def replies():
+        chats = [[{"role": "user", "content": context}] for context in asked]
+        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        made = model.generate(**inputs, do_sample=False, **settings)[:, inputs["input_ids"].shape[1] :]
+        return [text.strip() for text in tokenizer.batch_decode(made, skip_special_tokens=True)]
+
+    ours = mpdl_jax.load(run).reply(asked, decoding=GREEDY, strength=1.1, max_tokens=6)
+    assert replies() == ours
+    with model.disable_adapter():
+        assert replies() != ours
+    assert not [file for file in (tmp_path / "adapter").iterdir() if base.encode() in file.read_bytes()]

@@ -1,4 +1,4 @@
-"""One mapping as a plain model folder, which transformers loads with none of our code."""
+"""One mapping as a model folder or an adapter, which transformers loads with none of our code."""
 
 import json
 import math
@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import explaining_failure, new_folder
+from mpdl_jax.inference.export import peft_adapter
 from mpdl_jax.inference.export.card import model_card
 from mpdl_jax.inference.export.merged import Merged, merge
 from mpdl_jax.method.mappings import REPLY, Mapping
@@ -35,16 +36,29 @@ print(tokenizer.decode(model.generate(**inputs)[0, inputs["input_ids"].shape[1] 
 ```"""
 
 
-def export_folder(run: RunFolder, folder: Path, mapping: Mapping, step: int | str | None = None) -> None:
+def export_folder(run: RunFolder, folder: Path, mapping: Mapping, step: int | str | None, library: str) -> None:
+    """`library` is transformers, or peft for only the adapters."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not empty, so it is left alone. Name a new folder.")
+    is_adapter = library == "peft"
+    if is_adapter and not run.config.model.adapter_rank:
+        raise UserError(
+            "This run trained every weight, so it has no adapter for PEFT. Export with --format transformers."
+        )
     model = merge(run, mapping, step)
-    card = model_card(model, "transformers", USAGE, licence_of(run.config.model.base))
+    card = model_card(
+        model, library, peft_adapter.usage(model) if is_adapter else USAGE, licence_of(run.config.model.base)
+    )
     with explaining_failure(folder), new_folder(folder) as scratch:
         scratch.mkdir()
-        save_weights(model.sizes, model.tensors, scratch)
+        documents = _documents(model)
+        if is_adapter:
+            peft_adapter.save_adapter(model, scratch)
+            del documents["config.json"]  # With it, transformers would look for whole weights here.
+        else:
+            save_weights(model.sizes, model.tensors, scratch)
         run.tokenizer.save(scratch)
-        for name, document in _documents(model).items():
+        for name, document in documents.items():
             (scratch / name).write_text(json.dumps(document, indent=1))
         (scratch / "chat_template.jinja").write_text(model.chat_template, encoding="utf-8")
         (scratch / "README.md").write_text(card, encoding="utf-8")

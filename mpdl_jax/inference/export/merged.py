@@ -11,7 +11,7 @@ from data_pipeline.errors import UserError
 from mpdl_jax.inference.weights import check_size, not_finite
 from mpdl_jax.method.mappings import REPLY, Mapping
 from mpdl_jax.models.architecture import Architecture
-from mpdl_jax.models.lora import merged_tensors
+from mpdl_jax.models.lora import LowRank, low_rank, merged_tensors
 from mpdl_jax.models.tensors import blank_backbone, to_tensors
 from mpdl_jax.runs.best import choose_step
 from mpdl_jax.runs.checkpoints import WEIGHTS, Checkpoints
@@ -38,6 +38,7 @@ class Merged(NamedTuple):
     step: int
     sizes: Architecture
     tensors: Iterator[tuple[str, np.ndarray]]  # In float32. Each is made when it is needed.
+    low_rank: LowRank  # What adapters added to them.
     shown: Config  # The run's, as others may see it.
 
     @property
@@ -88,9 +89,9 @@ def merge(run: RunFolder, mapping: Mapping, step: int | str | None) -> Merged:
     if not all(np.isfinite(array).all() for array in jax.tree.leaves(tower)):
         raise not_finite(run, step, "float32")
     if tower.adapters:
-        sizes = run.architecture
-        tensors = merged_tensors(sizes, run.base().stored, tower.adapters, mapping.tag)
+        sizes, changes = run.architecture, low_rank(tower.adapters, mapping.tag)
+        tensors = merged_tensors(sizes, run.base().stored, changes)
     else:
         plain = tower.merged(mapping.tag)
-        sizes, tensors = plain.sizes, iter(to_tensors(plain).items())
-    return Merged(run, mapping, step, sizes, tensors, shareable(run).config)
+        sizes, changes, tensors = plain.sizes, {}, iter(to_tensors(plain).items())
+    return Merged(run, mapping, step, sizes, tensors, changes, shareable(run).config)
