@@ -13,6 +13,7 @@ from experiments.compiling.hlo import Program
 from experiments.compiling.programs import Lowering
 from mpdl_jax.models.tensors import block_weights
 from mpdl_jax.runs.placement import DoesNotFit
+from mpdl_jax.runtime.devices import device_bytes
 from mpdl_jax.terminal import err
 from mpdl_jax.training.memory import Fit, scratch_bytes
 
@@ -35,7 +36,9 @@ def analyse(run: Lowering, card: Card, pair_tokens: float) -> Analysis:
     compiled = _compile_all(run, fit)
     texts = {name: program.as_text() or "" for name, program in compiled.items()}
     scratch = {name: scratch_bytes(program) for name, program in compiled.items()}
-    resident, largest = run.planner.resident_bytes(), max(scratch, key=lambda name: scratch[name])
+    resident, loaded = run.planner.resident_bytes(), device_bytes((run.frozen, run.state.towers))
+    needed = {name: size + (loaded if name.startswith("generate") else resident) for name, size in scratch.items()}
+    largest = max(needed, key=lambda name: needed[name])
 
     usable = run.planner.usable
     loops = [_token_loop(run, name, texts[name], len(settings)) for name, settings in run.token_loops()]
@@ -48,8 +51,8 @@ def analyse(run: Lowering, card: Card, pair_tokens: float) -> Analysis:
         "weight_bits": run.config.model.weight_bits,
         "base_sharded": run.devices.shard_base,
         "rematerialize": fit.rematerialize,
-        "fits": room and resident + scratch[largest] <= usable,
-        "memory_gib": round((resident + scratch[largest]) / GIB, 2),
+        "fits": room and needed[largest] <= usable,
+        "memory_gib": round(needed[largest] / GIB, 2),
         "memory_limit_gib": round(usable / GIB, 2),
         "resident_gib": round(resident / GIB, 2),
         "scratch_gib": {name: round(size / GIB, 2) for name, size in scratch.items()},

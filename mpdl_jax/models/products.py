@@ -1,5 +1,6 @@
 """Products with a weight matrix, and their gradients, each in the form that XLA has a fast kernel for."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ Outputs = Float[Array, "rows outputs"]
 # On a CPU, up to these many rows:
 WEIGHTS_FIRST_ROWS = {"float32": 128, "int8": 4}  # Its kernel repacks the right operand, so the small one goes there.
 INTEGER_ROWS = 32  # Rounding the inputs to integers costs less than converting int8 weights.
+CONVERTED_AT_ONCE = 2**27
 NARROW = 64  # An adapter's matrix is too small to gain by going first.
 
 
@@ -47,6 +49,9 @@ def _project(platform: Platform, precise: bool, inputs: Inputs, weight: Matrix) 
             return _times_transposed(inputs, values.astype(kind), platform, precise)
         if platform.cpu_kernels and len(inputs) <= INTEGER_ROWS:
             return _in_integers(inputs, values, platform) * scales
+        if (count := _parts_to_convert(values)) > 1:
+            parts = jax.lax.map(partial(multiply, inputs), _split(FrozenMatrix(values, scales), count))
+            return parts.swapaxes(0, 1).reshape(len(inputs), -1)
         return _times_transposed(inputs, values.astype(kind), platform, True) * scales
 
     kind = platform.compute_type
@@ -60,6 +65,12 @@ def _pull_back(platform: Platform, precise: bool, saved: tuple[Inputs, Matrix], 
 
     def multiply(errors: Outputs, matrix: FrozenMatrix) -> Inputs:
         values, scales = _whole(matrix)
+        if scales is not None and (count := _parts_to_convert(values)) > 1:
+            parts = (
+                errors.reshape(len(errors), count, -1).swapaxes(0, 1),
+                _split(FrozenMatrix(values, scales), count),
+            )
+            return jax.lax.map(lambda part: multiply(*part), parts).sum(0)
         # Scales as small as these would push float16 errors below its range.
         whole = (values if scales is None else values * scales[:, None]).astype(kind)
         return einsum("ro,oi->ri", errors, whole, jnp.float32 if precise else kind).astype(jnp.float32)
@@ -83,6 +94,15 @@ def _with_matrix(multiply: Callable[[Array, FrozenMatrix], Array], operand: Arra
 def _whole(matrix: FrozenMatrix) -> tuple[Shaped[Array, "outputs inputs"], Float[Array, " outputs"] | None]:
     parts = matrix.values, matrix.scales
     return jax.lax.all_gather(parts, AXIS, tiled=True) if matrix.sharded else parts
+
+
+def _parts_to_convert(values: Shaped[Array, "outputs inputs"]) -> int:
+    """A large model's int8 head would take a gigabyte once converted."""
+    return math.gcd(len(values), 8) if values.size > CONVERTED_AT_ONCE else 1
+
+
+def _split(matrix: FrozenMatrix, count: int) -> FrozenMatrix:
+    return jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), matrix)
 
 
 def _padded(inputs: Inputs, platform: Platform) -> Inputs:

@@ -22,7 +22,8 @@ def normal(*shape):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 80, 96), (5, 3, 2), (40, 80, 96), (200, 4, 96)])
-def test_a_product_and_its_gradients(platform, rows, inputs, outputs):
+def test_a_product_and_its_gradients(platform, rows, inputs, outputs, monkeypatch):
+    monkeypatch.setattr("mpdl_jax.models.products.CONVERTED_AT_ONCE", 1000)
     x, weight, errors, platform = (
         normal(rows, inputs),
         normal(outputs, inputs),

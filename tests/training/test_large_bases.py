@@ -124,3 +124,10 @@ def test_a_sharded_base_gives_the_same_step_and_replies(chat, tmp_path):
     assert_close(*({k: v for k, v in stored_arrays(run).items() if ".mu." in k} for run in (two, one)), 1e-4)
     assert json.loads(found) == expected and any(expected[0])
     assert [text.split()[:1] for text in expected[0]] == [text.split()[:1] for text in expected[2]]
+
+
+def test_training_leaves_nothing_on_the_device(toy, tmp_path):
+    """Scoring then has the room that the optimizer had."""
+    before = jax.live_arrays()
+    mpdl_jax.train(toy, steps=1, out=tmp_path / "run")
+    assert sum(array.nbytes for array in jax.live_arrays()) <= sum(array.nbytes for array in before) + 1000
