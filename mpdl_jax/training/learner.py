@@ -70,6 +70,10 @@ class DeviceLearner:
     def totals(self) -> Towers[Totals]:
         return restore_modules(self._totals)
 
+    def make_room(self) -> None:
+        """Before other work than gradients."""
+        self._scratch.make_room(0, ())
+
     def add_losses(self, losses: Losses) -> None:
         """They wait for the rest of the step's, since one packing has less padding than two."""
         self._pending |= losses
@@ -96,6 +100,7 @@ class DeviceLearner:
 
     def apply_gradients(self, step: int) -> Outcome:
         self.accumulate(self.pack_pending(step), step)
+        self.make_room()
         (towers, networks, optimizer), schedule = self._state, self._schedule(step)
         of_towers, outcome = self.programs.reduce(optimizer._replace(discriminators={}), self._totals, schedule)
         towers, self._totals, outcome = self.programs.update(towers, of_towers, self._totals, schedule, outcome)
@@ -128,13 +133,13 @@ class DeviceLearner:
             settings = pass_settings(self.config.method, mapping)
             return Pass(self._state.towers[mapping.tower], mapping.tag, sources, keys, settings)
 
-        self._scratch.make_room(0, ())
+        self.make_room()
         return self.decoder(partial(Decodable, base=self._base), *map(complete, passes))
 
     def measure(self, losses: Losses) -> dict[str, float]:
         """Each term's negative log-likelihood. There may be as many terms as the programs have room for."""
         packer, terms = replace(self.packer, sizes=(max(self.packer.sizes),)), list(losses)
-        self._scratch.make_room(0, ())
+        self.make_room()
         parts = [
             self.compiled.measure()(tower, self._base, batch)
             for tower, examples in zip(self._state.towers, as_examples(losses, terms, self.config, 0), strict=True)

@@ -202,6 +202,7 @@ class TrainingLoop:
         if self.metrics_logger:
             self.metrics_logger.sync()
         learner = self.trainer.learner
+        learner.make_room()
         self.saver.save(
             number, checkpoint_items(learner.state), self.best.step if self.config.machine.keep_best else None
         )
