@@ -63,6 +63,7 @@ def time_serving(
     alone: Annotated[int, Option(min=1, max=200, help="Requests from one client.")] = 20,
     together: Annotated[int, Option(min=1, max=600, help=f"Requests from {CLIENTS} clients.")] = 64,
     soak: Annotated[int, Option(min=0, help="Short requests, over which our memory is watched.")] = 5000,
+    plain: Annotated[bool, Option(help="Time the transformers server too, which takes the longest.")] = True,
     only_ours: bool = False,
 ) -> None:
     """Print each server's tokens a second as JSON. Replies are greedy, and no message is sent twice."""
@@ -73,7 +74,7 @@ def time_serving(
     figures: dict[str, Any] = {}
     texts: dict[str, list[str]] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, command in _commands(run, Path(scratch), only_ours).items():
+        for name, command in _commands(run, Path(scratch), plain, only_ours).items():
             err.print(f"Timing {name}.")
             with _started(command) as server:
                 server.ask_all(messages[-WARM_UP:], most, 1)
@@ -107,20 +108,21 @@ def _under_load(server: Server, crowd: Sequence[str], most: int, soak: int) -> d
     }
 
 
-def _commands(run: Path, scratch: Path, only_ours: bool) -> dict[str, list[object]]:
+def _commands(run: Path, scratch: Path, plain: bool, only_ours: bool) -> dict[str, list[object]]:
     """Each ends where its port goes."""
     commands: dict[str, list[object]] = {"ours": [*MPDL, "serve", run, "--port"]}
     if only_ours:
         return commands
     export = partial(subprocess.run, env=child_environment(), stdout=subprocess.DEVNULL, check=True)
-    export([*MPDL, "export", run, scratch / "plain"])
-    commands["transformers"] = [
-        sys.executable,
-        "-m",
-        "experiments.speed.plain_server",
-        scratch / "plain",
-        cpu_compute_type(),
-    ]
+    if plain:
+        export([*MPDL, "export", run, scratch / "plain"])
+        commands["transformers"] = [
+            sys.executable,
+            "-m",
+            "experiments.speed.plain_server",
+            scratch / "plain",
+            cpu_compute_type(),
+        ]
     if not shutil.which("llama-server"):
         warn("llama-server is not on the PATH, so llama.cpp is left out.")
         return commands

@@ -22,9 +22,10 @@ from mpdl_jax.method.mappings import X_TO_S
 from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.method.pieces import PAPER_DISCRIMINATORS, Pairs
 from mpdl_jax.models.incremental import Decodable
-from mpdl_jax.models.pretrained import load_base_model
+from mpdl_jax.models.pretrained import load_architecture, load_base_model
 from mpdl_jax.models.tensors import to_tensors
 from mpdl_jax.models.tower import Tower
+from mpdl_jax.runs.placement import WIDE
 from mpdl_jax.runtime import process
 from mpdl_jax.runtime.flat import named_arrays
 from mpdl_jax.runtime.platform import choose_platform
@@ -128,7 +129,7 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
 
     from experiments.speed.torch_baselines import Plain, Tuned
 
-    if tuning:
+    if tuning and load_architecture(config.model.base).width < WIDE:  # Or its heap would grow past 20 GB.
         process.use_one_arena()
         process.keep_freed_memory()  # It helps PyTorch as it helps us.
     torch.manual_seed(0)

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -137,7 +138,10 @@ def _alone(name: str, function: Callable[..., T], *arguments: Any) -> T:
     """A fresh process has its own peak memory, and leaves the device free for the next."""
     err.print(f"Timing {name}.")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        try:
+            return pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            raise UserError(f"{name} was killed, perhaps for memory. Lower --batch-size or --tuned-tokens.") from None
 
 
 def _results(config: Config, ours: Ours, systems: dict[str, Timings]) -> dict[str, Any]:
