@@ -46,7 +46,8 @@ def write_tokenizer(folder, chat=CHAT, sentencepiece=False):
     return bpe.get_vocab_size()
 
 
-def write_chat_model(folder, chat=CHAT, sentencepiece=False, **changes):
+def write_chat_model(folder, chat=CHAT, sentencepiece=False, sharpness=1, **changes):
+    """Adapters cannot make the logits larger, so a base that they are to teach well needs a `sharpness` above 1."""
     config = SIZES | {"vocab_size": write_tokenizer(folder, chat, sentencepiece)} | changes
     (folder / "config.json").write_text(json.dumps(config))
     rng, shapes = np.random.default_rng(0), tensor_shapes(parse_architecture(config, folder))
@@ -54,5 +55,6 @@ def write_chat_model(folder, chat=CHAT, sentencepiece=False, **changes):
         "model." * ("lm_head" not in name) + name: np.float32(rng.normal("norm" in name, 0.2, shape))
         for name, shape in shapes.items()
     }
+    tensors["model.norm.weight"] *= sharpness
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder

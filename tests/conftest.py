@@ -87,7 +87,7 @@ def toy(toy_run):
 
 @pytest.fixture(scope="session")
 def chat(toy, made_once):
-    base = made_once("chat base", lambda folder: write_chat_model(folder, num_hidden_layers=1))
+    base = made_once("chat base", lambda folder: write_chat_model(folder, sharpness=3, num_hidden_layers=1))
     settings = {"model.base": str(base), "model.adapter_rank": 8, "model.system_prompt": "thou art a cat"}
     settings |= {"model.dropout": 0.0, "model.attention_dropout": 0.0, "evaluation.gpt2": toy.model.base}
     settings |= {"training.steps": CHAT_STEPS, "method.freeze_steps": 150, "training.adapter_rate_factor": 3}

@@ -87,9 +87,7 @@ def test_llama_cpp_gives_our_tokens_and_our_replies(mpdl, request, tmp_path, tra
     with llama_cpp(tmp_path / "out/fancy.gguf") as client:
         for turns in [*ODD, *[CHAT] * (trained == "chat_run")]:
             assert their_ids(client, turns) == our_ids(run, turns)
-        # llama.cpp fails a reply that has a stray byte inside it.
-        asked = {message: whole(own) for message, own in zip(MESSAGES, ours, strict=True) if "\ufffd" not in whole(own)}
-        assert sum(reply(client, message) == own for message, own in asked.items()) >= max(len(asked) - 2, 15)
+        assert sum(reply(client, message) == whole(own) for message, own in zip(MESSAGES, ours, strict=True)) >= 18
     assert len(set(ours)) > 4 and all("thou" in own for own in ours)
 
 
