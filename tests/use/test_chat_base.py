@@ -331,7 +331,7 @@ def test_a_peft_adapter_gives_our_greedy_replies_in_transformers(family, chat_ru
         made = model.generate(**inputs, do_sample=False, **settings)[:, inputs["input_ids"].shape[1] :]
         return [text.strip() for text in tokenizer.batch_decode(made, skip_special_tokens=True)]
 
-    ours = mpdl_jax.load(run).reply(asked, decoding=GREEDY, strength=1.1, max_tokens=6)
+    ours = [text.strip() for text in mpdl_jax.load(run).reply(asked, decoding=GREEDY, strength=1.1, max_tokens=6)]
     assert replies() == ours
     with model.disable_adapter():
         assert replies() != ours
