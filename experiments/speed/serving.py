@@ -82,7 +82,11 @@ def time_serving(
                 for clients, asked in loads.items():
                     answers, seconds = server.ask_all(asked, most, clients)
                     if failed := [answer.status for answer in answers if answer.status != 200]:
-                        raise UserError(f"{name} answered with HTTP {failed[0]}, so it cannot be timed.")
+                        if name != "llama.cpp":  # It fails any reply that has a stray byte inside it.
+                            raise UserError(f"{name} answered with HTTP {failed[0]}, so it cannot be timed.")
+                        warn(f"llama.cpp failed {len(failed)} of {len(answers)} requests, so this load is not timed.")
+                        texts[name] += [answer.text for answer in answers]
+                        continue
                     texts[name] += (replies := [answer.text for answer in answers])
                     tokens = sum(map(len, folder.tokenizer.encode(replies)))
                     figures[name][f"tokens a second, {clients} at once"] = round(tokens / seconds, 1)
