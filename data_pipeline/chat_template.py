@@ -23,6 +23,7 @@ SYSTEM_TURN = (
     '{%- if messages[0]["role"] != "system" -%}'
     '{%- set messages = [{"role": "system", "content": PROMPT}] + messages -%}{%- endif -%}'
 )
+_FLAGS = re.compile(r"/(?:system_override|no_think)")  # SmolLM3's template takes them out.
 _TAG = re.compile(r"<\S+>")
 
 
@@ -72,7 +73,7 @@ def _prompted(
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
         advice = "Choose another --base-model" + (f", or unset {option}" if system_prompt is not None else "")
         raise UserError(f"Cannot use the chat template in {folder}: {cause}. {advice}.") from error
-    if system_prompt and system_prompt.strip() not in text:
+    if any(part.strip() not in text for part in _FLAGS.split(system_prompt or "")):
         raise UserError(f"The chat template in {folder} has no place for a system prompt. Unset {option}.")
     for token in loaded.added_tokens_decoder.values():
         if token.special and token.content in (system_prompt or ""):

@@ -1,7 +1,7 @@
 """The corpora that are known by name, in the layouts that their makers ship."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from data_pipeline.downloads import DOWNLOADS, download
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text, split_lines
 from data_pipeline.prepared import RewriteCase
-from data_pipeline.readers import files_of, read_aligned, read_files, require_records
+from data_pipeline.readers import describe_speakers, files_of, read_aligned, read_files, require_records
 from data_pipeline.readers.tfds import PREFIX as TFDS_PREFIX
 from data_pipeline.records import FIELDS, Corpus, Kind, Speaker
 from data_pipeline.spec import DataSpec, Reading
@@ -18,6 +18,7 @@ from data_pipeline.text import restore
 
 SAMPLE = Path(__file__).with_name("sample")
 GYAFC_DOMAINS = ("GYAFC_Corpus/Entertainment_Music", "GYAFC_Corpus/Family_Relationships")
+ASSISTANTS = ("assistant", "gpt", "bot", "model")
 RewriteCases = tuple[list[RewriteCase], list[RewriteCase]]
 
 # name -> kind -> its files in a data folder
@@ -61,7 +62,9 @@ def sources_of(spec: DataSpec) -> dict[Kind, tuple[str, ...]]:
     every: dict[Kind, tuple[str, ...]] = {
         "dialogue": spec.dialogue,
         "transfer": spec.transfer,
-        "text": speaker_files(spec) if spec.speaker else spec.style_text,
+        "text": speaker_files(spec)
+        if spec.speaker
+        else spec.style_text or (() if spec.transfer else spec.styled_dialogue),
         "test": spec.test,
     }
     return {kind: names for kind, names in every.items() if names}
@@ -91,6 +94,8 @@ def describe_missing(spec: DataSpec, data_dir: Path) -> str | None:
 def locate_in(spec: DataSpec, kind: Kind, data_dir: Path) -> Source:
     """With `spec.speaker`, the style text is that speaker's, and dialogue from the same files is the others'."""
     names, speaker = sources_of(spec)[kind], None
+    if kind == "text" and names == spec.styled_dialogue and not spec.style_text:
+        return Source(" and ".join(names), [], partial(_styled_lines, spec, data_dir), own=True)
     if spec.speaker and kind in ("text", "dialogue") and names == speaker_files(spec):
         speaker = Speaker(spec.speaker, others=kind == "dialogue")
     return locate(names, kind, data_dir, spec.styles, _reading(spec, kind), speaker, spec.private == "drop")
@@ -100,6 +105,32 @@ def locate_replies(spec: DataSpec, data_dir: Path) -> Source:
     """The pairs whose reply is `spec.speaker`'s."""
     speaker, reading = Speaker(spec.speaker or ""), _reading(spec, "text")
     return locate(speaker_files(spec), "dialogue", data_dir, spec.styles, reading, speaker, spec.private == "drop")
+
+
+def read_styled(names: Sequence[str], spec: DataSpec, data_dir: Path, kind: Kind = "dialogue") -> Corpus:
+    """Where the turns name who speaks, only one of them has the style: `spec.speaker`, or else the assistant."""
+
+    def read(speaker: Speaker | None) -> Corpus:
+        how = spec.reading.styled_dialogue, speaker, spec.private == "drop"
+        return locate(names, kind, data_dir, spec.styles, *how).read()
+
+    corpus = read(None)
+    if speaker := next(filter(corpus.has_speaker, filter(None, (spec.speaker, *ASSISTANTS))), None):
+        return read(Speaker(speaker))
+    if len(corpus.speakers) > 1:
+        raise UserError(
+            f"{corpus.source} has several speakers: {describe_speakers(corpus)}. Say who has the style, with --speaker."
+        )
+    return corpus
+
+
+def _styled_lines(spec: DataSpec, data_dir: Path) -> Corpus:
+    """The style text of a run that has only styled dialogue. A teacher's file holds real lines too."""
+    corpus = read_styled(spec.styled_dialogue, spec, data_dir)
+    if corpus.left_out["transfer pair"]:
+        return read_styled(spec.styled_dialogue, spec, data_dir, "text")
+    replies = [record[1:] for record in corpus.records]
+    return replace(corpus, kind="text", records=replies, conversations=[-1] * len(replies))
 
 
 def is_from_a_chat(spec: DataSpec, data_dir: Path) -> bool:
@@ -113,7 +144,7 @@ def is_from_a_chat(spec: DataSpec, data_dir: Path) -> bool:
 
 
 def speaker_files(spec: DataSpec) -> tuple[str, ...]:
-    return spec.style_text or spec.dialogue
+    return spec.style_text or (not any(map(is_path, spec.dialogue)) and spec.styled_dialogue) or spec.dialogue
 
 
 def _reading(spec: DataSpec, kind: Kind) -> Reading:

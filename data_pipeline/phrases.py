@@ -17,7 +17,6 @@ MOST_WORDS = 6  # Of a set phrase.
 LEAST_NEIGHBOURS = 3  # Different words beside it. A song's refrain recurs too, but always in the same place.
 LEAST_RATIO = 30  # Between its rates in the style and in everyday chat.
 LEAST_PHRASES = 6  # Fewer would be a tic, not a style.
-LEAST_USES_PER_LINE = 0.06  # Persona-Chat has 0.04, all of them stock sentences. Treasure Island's speech has 0.17.
 WORD = re.compile(r"\w[\w'’-]*")
 SENTENCE_START = re.compile(rf"(^|[.!?])\W*{WORD.pattern}")
 SPEAKER = re.compile(r"I\b")
@@ -36,31 +35,21 @@ class Use(NamedTuple):
 
 
 def set_phrases(style_text: Source) -> list[Use]:
-    return _lines_and_uses(style_text)[1]
-
-
-def rich_in_set_phrases(style_text: Source) -> bool:
-    """Any long text has some clauses that recur."""
-    lines, uses = _lines_and_uses(style_text)
-    return len(uses) >= LEAST_USES_PER_LINE * len(lines)
-
-
-def _lines_and_uses(style_text: Source) -> tuple[list[str], list[Use]]:
     lines, way_out = [line for (line,) in style_text.read().records], "--set data.phrase_pairs=false."
     if 2 * sum(line[0].islower() for line in lines) > len(lines):
         raise UserError(f"{style_text.name} is in lower case, so names cannot be told from set phrases. Add {way_out}")
-    uses = find_uses(lines, *_everyday_words_and_names())
+    uses = find_uses(lines, *everyday_words_and_names())
     if (count := len({use.phrase.lower() for use in uses})) < LEAST_PHRASES:
         raise UserError(
             f"{style_text.name} has {count} set phrases, and data.phrase_pairs needs {LEAST_PHRASES}. "
             f"Give more text, or add {way_out}"
         )
-    return lines, uses
+    return uses
 
 
 def find_uses(lines: Sequence[str], everyday: Sequence[str], usual_names: Iterable[str] = ()) -> list[Use]:
     """`everyday` is the words of everyday chat, in order. `usual_names` show up a name that only opens lines."""
-    names = _names(lines) | set(usual_names).difference(WORD.findall(" ".join(lines)))
+    names = names_in(lines) | set(usual_names).difference(WORD.findall(" ".join(lines)))
     neighbours, found = defaultdict[Words, set[Words]](set), list[Use]()
     for line in lines:
         clauses = line.rstrip(".!?").split(", ")
@@ -77,7 +66,7 @@ def find_uses(lines: Sequence[str], everyday: Sequence[str], usual_names: Iterab
 
 def with_phrases(replies: Sequence[str], uses: Sequence[Use], rng: np.random.Generator) -> Iterator[str]:
     """A sentence gets one phrase, if any fits, at the end at which the style text has it. No reply repeats one."""
-    names, phrases = _names(replies), np.array([use.phrase.lower() for use in uses])
+    names, phrases = names_in(replies), np.array([use.phrase.lower() for use in uses])
     _, opens, in_question, weights = map(np.array, zip(*uses, strict=True))
     for reply in replies:
         said, left = [], weights
@@ -108,7 +97,7 @@ def _joined(sentence: str, use: Use, names: set[str]) -> str:
     return f"{use.phrase}, {sentence if keeps_capital else sentence[0].lower() + sentence[1:]}"
 
 
-def _names(lines: Iterable[str]) -> set[str]:
+def names_in(lines: Iterable[str]) -> set[str]:
     """The words that mostly have a capital inside a sentence, in lower case."""
     inside = (word for line in lines for word in WORD.findall(SENTENCE_START.sub(" ", line)))
     words = Counter(word for word in inside if not SPEAKER.match(word))
@@ -123,9 +112,9 @@ def _count(wanted: set[Words], words: Sequence[str]) -> Counter[Words]:
 
 
 @cache
-def _everyday_words_and_names() -> tuple[Words, set[str]]:
+def everyday_words_and_names() -> tuple[Words, set[str]]:
     messages = all_messages()
-    return _words(" ".join(messages)), _names(messages)
+    return _words(" ".join(messages)), names_in(messages)
 
 
 def _words(text: str) -> Words:

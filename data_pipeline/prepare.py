@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,14 +10,25 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
 from data_pipeline.batches import randomness
-from data_pipeline.corpora import RewriteCases, Source, describe_missing, locate_in, locate_replies, sources_of
+from data_pipeline.corpora import (
+    RewriteCases,
+    Source,
+    describe_missing,
+    locate,
+    locate_in,
+    locate_replies,
+    read_styled,
+    sources_of,
+    speaker_files,
+)
 from data_pipeline.errors import UserError
 from data_pipeline.files import open_file
 from data_pipeline.phrases import set_phrases, with_phrases
 from data_pipeline.prepared import Corpora, CorpusStatistics, History, Overlap, PreparedData, Sentences, TestRow
 from data_pipeline.records import Corpus, Kind
 from data_pipeline.selection import clarity
-from data_pipeline.spec import DataSpec
+from data_pipeline.spec import DataSpec, Readings
+from data_pipeline.styled_dialogue import styled_pairs, transfer_pairs_in
 from data_pipeline.token_cache import SHOWN_RECORDS, Tokenized, fingerprint, records_checksum, tokenized
 from data_pipeline.tokenizer import Tokenizer
 
@@ -30,25 +42,34 @@ RowNumbers = Int[np.ndarray, " rows"]
 
 def find_sources(spec: DataSpec, data_dir: Path) -> dict[Kind, Source]:
     """Quick, apart from downloads, so that a missing file is reported before anything slow starts."""
-    if not spec.dialogue or not (spec.transfer or spec.style_text or spec.speaker):
+    if not spec.dialogue or not spec.has_style:
         raise UserError("A run needs dialogue and text in the target style. Name a preset, or give --style-text FILE.")
     if missing := describe_missing(spec, data_dir):
         raise UserError(f"{missing}\nPut them there, or name their folder with --data-dir.")
     sources = {kind: locate_in(spec, kind, data_dir) for kind in sources_of(spec)}
-    for path in (path for source in sources.values() for path in source.files):
+    styled = [locate(spec.styled_dialogue, "dialogue", data_dir)] if spec.styled_dialogue else []
+    for path in (path for source in (*sources.values(), *styled) for path in source.files):
         open_file(path).close()
     return sources
 
 
-def prepare(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, seed: int) -> PreparedData:
+def prepare(
+    spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, seed: int, taught: Path | None = None
+) -> PreparedData:
+    """`taught` is the file that the run's teacher wrote."""
     if spec.history and tokenizer.template.between_turns is None:
         raise UserError("This base has no template for earlier turns. Choose a chat model, or set data.history=0.")
     sources = find_sources(spec, data_dir)
     data = _prepare(sources, spec, tokenizer, seed)
-    if spec.speaker:
+    if spec.speaker and speaker_files(spec) != spec.styled_dialogue:
         data = _with_replies(data, locate_replies(spec, data_dir), spec, tokenizer)
     if spec.makes_pairs:
         data = _with_made_pairs(data, sources["text"], spec, tokenizer, seed)
+    if spec.styled_dialogue:
+        data = _with_styled(data, "styled", spec.styled_dialogue, spec, tokenizer, data_dir)
+    if taught:
+        screened = spec.model_copy(update={"private": "keep", "speaker": None, "reading": Readings()})
+        data = _with_styled(data, "teacher", [str(taught)], screened, tokenizer, data_dir)
     if spec.history:
         rows = randomness(0, "history").permutation(len(data.train.contexts))[:HISTORY_PROBES]
         whole = data.train.conversations(rows, tokenizer, spec)
@@ -174,11 +195,32 @@ def _with_made_pairs(data: PreparedData, text: Source, spec: DataSpec, tokenizer
     return replace(data, train=replace(data.train, transfer_s0=s0, transfer_s1=s1, styled_pairs=pairs))
 
 
+def _with_styled(
+    data: PreparedData, role: str, names: Sequence[str], spec: DataSpec, tokenizer: Tokenizer, data_dir: Path
+) -> PreparedData:
+    """Only for training, since the judges must learn the style from real text."""
+    corpus, train = read_styled(names, spec, data_dir), data.train
+    new = styled_pairs(corpus, f"{role}_replies", tokenizer, spec.max_tokens)
+    old = train.styled_pairs or (Sentences.of([]),) * 2
+    contexts, replies = (Sentences.of(side.every() + more.every()) for side, more in zip(old, new[:2], strict=True))
+    weights = np.append(np.ones(len(old[0])) if train.styled_weights is None else train.styled_weights, new.weights)
+    train = replace(train, styled_pairs=(contexts, replies), styled_weights=weights)
+    checksums = data.checksums | {new.statistics.role: new.checksum}
+    data = replace(data, statistics=[*data.statistics, new.statistics], checksums=checksums)
+    data = _with_overlaps(
+        data, new.statistics.role, np.array([list(map(fingerprint, record)) for record in corpus.records], np.uint64)
+    )
+    if not len(train.transfer_s0) and (source := transfer_pairs_in(names, spec, data_dir)):
+        data, (s0, s1) = _training_pairs(data, f"{role}_pairs", source, spec, tokenizer, "transfer")
+        train = replace(train, transfer_s0=s0, transfer_s1=s1)
+    return replace(data, train=train)
+
+
 def _training_pairs(
-    data: PreparedData, role: str, source: Source, spec: DataSpec, tokenizer: Tokenizer
+    data: PreparedData, role: str, source: Source, spec: DataSpec, tokenizer: Tokenizer, kind: Kind = "dialogue"
 ) -> tuple[PreparedData, tuple[Sentences, Sentences]]:
     """The two sides of a corpus of which nothing is held out, and `data` with its statistics and checksum."""
-    part = tokenized(source, "dialogue", tokenizer, spec.model_copy(update={"validation_size": 0}))
+    part = tokenized(source, kind, tokenizer, spec.model_copy(update={"validation_size": 0}))
     about = [part.about[key] for key in ("mean_words", "left_out", "layout", "samples", "contacts")]
     statistics = [*data.statistics, CorpusStatistics(role, source.name, len(part.lengths), 0, *about)]
     checksums = data.checksums | {role: part.about["checksum"]}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from data_pipeline.spec import DataSpec
 from data_pipeline.tokenizer import Tokenizer, Tokens
@@ -32,6 +32,9 @@ class Sentences:
         spans = zip(self.starts[rows].tolist(), self.lengths[rows].tolist(), strict=True)
         tokens = np.asarray(self.tokens)  # A plain view is sliced several times faster than a memory map.
         return [tokens[start : start + length].astype(np.int32, copy=False) for start, length in spans]
+
+    def every(self) -> list[Tokens]:
+        return self.take(np.arange(len(self)))
 
     def texts(self, most: int | None = None) -> list[str]:
         """In order. With `most`, a random part of them, which is the same for sides of equal length."""
@@ -70,7 +73,8 @@ class Corpora:
     transfer_s1: Sentences
     style_text: Sentences
     history: History | None = None
-    styled_pairs: tuple[Sentences, Sentences] | None = None  # Contexts, and a speaker's or made replies.
+    styled_pairs: tuple[Sentences, Sentences] | None = None  # Contexts, and replies that have the style.
+    styled_weights: Float[np.ndarray, " pairs"] | None = None
 
     def conversations(self, rows: Int[np.ndarray, " chosen"], tokenizer: Tokenizer, spec: DataSpec) -> list[Tokens]:
         """These contexts as sources, each with the earlier turns that `spec` asks for and has room for."""
@@ -91,7 +95,7 @@ class RewriteCase(NamedTuple):
 
 
 class CorpusStatistics(NamedTuple):
-    role: str  # dialogue, transfer, style_text, speaker_replies, made_replies or test
+    role: str  # dialogue, transfer, style_text, test, or the kind of styled replies
     source: str
     train_rows: int
     validation_rows: int

@@ -57,6 +57,7 @@ class Corpus:
     records: list[tuple[str, ...]] = field(default_factory=list)
     conversations: list[int] = field(default_factory=list)  # For each record; -1 if it stands alone.
     places: dict[int, tuple[list[Turn], int]] = field(default_factory=dict)  # A record's reply, among its turns.
+    weights: dict[int, float] = field(default_factory=dict)  # Of the records whose file gives one.
     speakers: Counter[str] = field(default_factory=Counter)  # Their messages, kept or not.
     chats: set[str] = field(default_factory=set)  # The files that hold real people's messages, for all we know.
     with_breaks: dict[str, str] = field(default_factory=dict)  # A record's text -> the same with its line breaks.

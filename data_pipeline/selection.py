@@ -14,7 +14,7 @@ def clarity(plain: Sentences, styled: Sentences) -> Float[np.ndarray, " pairs"]:
 
     The first is the mean naive Bayes log-odds of its tokens, and the second the sides' Dice coefficient.
     """
-    sides = [side.take(np.arange(len(side))) for side in (plain, styled)]
+    sides = [side.every() for side in (plain, styled)]
     tokens = [np.concatenate(side) for side in sides]
     s0, s1 = (np.bincount(own, minlength=max(map(np.max, tokens)) + 1) + SMOOTHING for own in tokens)
     marks = np.maximum(np.log(s1 / s0), 0)

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
-from data_pipeline.corpora import locate_replies
+from data_pipeline.corpora import locate_replies, read_styled
 from data_pipeline.errors import UserError
 from data_pipeline.prepare import find_sources
 from data_pipeline.prepared import History
 from data_pipeline.spec import DataSpec
+from data_pipeline.styled_dialogue import styled_pairs
 from data_pipeline.token_cache import Tokenized, tokenized
 from data_pipeline.tokenizer import Tokenizer
 
@@ -30,6 +31,10 @@ def needed_tokens(spec: DataSpec, tokenizer: Tokenizer, data_dir: Path, most: in
         needed.append(_longest(np.minimum(lengths, LONGEST_TEXT) if kind == "text" else lengths))
         if with_history:
             needed.append(_longest(_conversation_lengths(part, spec.history, tokenizer)))
+    if spec.styled_dialogue:
+        styled = styled_pairs(read_styled(spec.styled_dialogue, spec, data_dir), "", tokenizer, most)
+        last = list(map(len, tokenizer.last_turns(styled.contexts.every())))
+        needed.append(_longest(np.maximum(last, styled.replies.lengths)))
     if spec.speaker:
         with suppress(UserError):  # Training says why a speaker has no replies.
             needed.append(

@@ -42,6 +42,7 @@ class Readings(Settings):
     dialogue: Reading = Reading()
     transfer: Reading = Reading()
     style_text: Reading = Reading()
+    styled_dialogue: Reading = Reading()
     test: Reading = Reading()
 
 
@@ -49,6 +50,7 @@ class DataSpec(Settings):
     dialogue: Source = ("chitchat",)
     transfer: Source = ()
     style_text: Source = ()  # Empty: the S1 side of the transfer corpus.
+    styled_dialogue: Source = ()  # Its replies are in S1. It may be a teacher.jsonl, which has transfer pairs too.
     test: Source = ()  # Empty: held-out contexts, without references.
     speaker: str | None = None  # Their lines are the style text, and their replies are training pairs.
     reading: Readings = Readings()
@@ -67,9 +69,13 @@ class DataSpec(Settings):
     @property
     def own_name(self) -> str:
         """For the run and its style: the speaker's, or the last file's."""
-        files = self.style_text or self.transfer or ("",)
+        files = self.style_text or self.transfer or self.styled_dialogue or ("",)
         name = self.speaker or Path(files[-1]).name.split(".")[0]
         return re.sub(r"[^\w+-]+", "_", name).strip("_+-")[:50] or "mine"
+
+    @property
+    def has_style(self) -> bool:
+        return bool(self.style_text or self.transfer or self.speaker or self.styled_dialogue)
 
     @property
     def makes_pairs(self) -> bool:

@@ -3,7 +3,7 @@
 import html
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from html.entities import html5
 
 COMMONEST_WORDS = 50  # Sharing one of these says nothing about the topic.
@@ -66,3 +66,9 @@ def copied_share(reply: str, context: str) -> float:
     """How many of the reply's words are in the context."""
     words = words_of(reply)
     return sum(map(set(words_of(context)).__contains__, words)) / max(len(words), 1)
+
+
+def runs_of(texts: Iterable[str], size: int) -> Iterator[tuple[str, ...]]:
+    """Every so many words in a row."""
+    for words in map(words_of, texts):
+        yield from zip(*(words[start:] for start in range(size)), strict=False)

@@ -14,7 +14,7 @@ from data_pipeline.in_memory import Names
 from mpdl_jax.settings.recipes import preset_names
 from mpdl_jax.terminal import err, printable_lines, warn
 
-FILE_OPTIONS = ("--dialogue", "--transfer", "--style-text", "--test")
+FILE_OPTIONS = ("--dialogue", "--transfer", "--style-text", "--styled-dialogue", "--test")
 FileNames = str | None  # What such an option was given, joined by SEPARATOR.
 _LOOK_LIKE_LISTS = ("--speaker", "--style", "--columns")
 SEPARATOR = "\0"  # No argument can hold it.

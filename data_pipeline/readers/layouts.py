@@ -12,6 +12,7 @@ from data_pipeline.readers import books, chat_exports, dialogue_corpora, json_te
 from data_pipeline.readers.delimited import SEPARATORS, guess_separator, read_rows, sample_rows
 from data_pipeline.readers.objects import items_of, read_items
 from data_pipeline.readers.table import is_header, read_table
+from data_pipeline.readers.teacher_file import is_teacher_file, read_teacher_file
 from data_pipeline.records import Corpus
 
 TABLES, JSON, YAML = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson"), (".yml", ".yaml")
@@ -101,8 +102,8 @@ def _is_regular(text: str, separator: str | None) -> bool:
 
 def _read_json(text: str, suffix: str, corpus: Corpus) -> None:
     if json_text.is_json_lines(text, suffix):
-        corpus.layout = "JSON Lines"
-        read_items(list(json_text.json_lines(text, corpus.source)), corpus)
+        corpus.layout, items = "JSON Lines", list(json_text.json_lines(text, corpus.source))
+        (read_teacher_file if is_teacher_file(items) else read_items)(items, corpus)
     else:
         corpus.layout = "JSON"
         read_items(items_of(json_text.parse_json(text, corpus.source), corpus), corpus)

@@ -102,7 +102,7 @@ def ablate(
     any_routed = routed or srjt or bool({9, 10} & set(table or ()))  # Those tables have an `srjt` row.
     typed, scored = options.overrides, not options.no_eval
     root = local_path(typed.get("machine.out") or "runs", "--out")
-    has_own_text = bool(typed.keys() & {"data.style_text", "data.transfer", "data.speaker"})
+    has_own_text = bool(typed.keys() & {"data.style_text", "data.transfer", "data.speaker", "data.styled_dialogue"})
     default = CHARACTER if has_own_text else CHAT if prompted or additions else PAPER
     source = choose_source(preset or default, typed, root)
     if 10 in (table or ()):  # J needs both judges.

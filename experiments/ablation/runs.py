@@ -21,7 +21,7 @@ from experiments.ablation.studies import NO_RERANK, PROMPTED, System
 from experiments.environment import child_environment
 from mpdl_jax.runs.best import keep_newest_and_best
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import RunFolder, read_config
+from mpdl_jax.runs.folder import TEACHER_ANSWERS, RunFolder, read_config
 from mpdl_jax.runs.lock import in_turn, without_locks
 from mpdl_jax.runs.results import Result
 from mpdl_jax.settings.config import Config
@@ -119,6 +119,7 @@ def execute(run: Run, everything: Sequence[Run], scored: bool) -> bool:
     """In a process of its own, so that a failure loses no other run. Returns whether it succeeded."""
     if not _share_freeze(run, everything):
         return False
+    _share_answers(run.config, run.folder, everything)
     trains = run.done_steps < run.config.training.steps
     module = (
         ["experiments.sfusion"] if run.is_sfusion else ["mpdl_jax", "train", *(["--no-eval"] if not scored else [])]
@@ -129,6 +130,16 @@ def execute(run: Run, everything: Sequence[Run], scored: bool) -> bool:
         run.checkpoints.drop_optimizer()
         err.print(printable(f"{run.folder} keeps only its last and its best weights, without the optimizer's state."))
     return succeeded
+
+
+def _share_answers(config: Config, folder: Path, everything: Sequence[Run]) -> None:
+    """So that the teacher is not asked what another run of the sweep has asked it."""
+    saved = [path for run in everything if (path := run.folder / TEACHER_ANSWERS).is_file()]
+    if config.has_teacher and saved and not folder.exists():
+        lots = dict.fromkeys(line for path in saved for line in path.read_text(encoding="utf-8").split("\n")[:-1])
+        with new_folder(folder) as scratch:
+            scratch.mkdir()
+            write_text(scratch / TEACHER_ANSWERS, "".join(f"{line}\n" for line in lots))
 
 
 def _share_freeze(run: Run, everything: Sequence[Run]) -> bool:
@@ -146,6 +157,7 @@ def _share_freeze(run: Run, everything: Sequence[Run]) -> bool:
         config = with_overrides(run.config, {"training.steps": run.config.method.freeze_steps})
         if (trunk / CONFIG).is_file():  # Another member may have begun it.
             config = with_overrides(config, read_settings(trunk / CONFIG))
+        _share_answers(config, trunk, everything)
         if not _call(["mpdl_jax", "train", "--no-eval"], config, trunk):
             return False
         keep_newest_and_best(RunFolder.open(trunk))

@@ -48,8 +48,10 @@ def additions(config: Config) -> Study:
         for name, off in WITHOUT_ADDITIONS.items()
         if with_overrides(config, off).model_dump() != config.model_dump()
         and (config.data.transfer or name != "no-clearest-pairs")
+        and (config.has_teacher or name != "no-choice")
     ]
-    systems = [System(), *(System((name,)) for name in ("pipeline", "no-dx", "no-dy", *used))]
+    without_dual = "no-dual" if config.has_styled_replies else "pipeline"
+    systems = [System(), *(System((name,)) for name in (without_dual, "no-dx", "no-dy", *used))]
     return Study("additions", "What each part is worth", systems, styles=("s1", "s0"))
 
 

@@ -38,7 +38,10 @@ OPTIONS = {
     "batch_size": "training.batch_size",
     "freeze_steps": "method.freeze_steps",
     "seed": "seed",
-} | {name: f"data.{name}" for name in ("dialogue", "transfer", "style_text", "test", "styles", "speaker", "private")}
+    "teacher": "teacher.name",
+    "teacher_model": "teacher.model",
+    "persona": "teacher.persona",
+} | {name: f"data.{name}" for name in (*Readings.model_fields, "styles", "speaker", "private")}
 
 
 def load_config(

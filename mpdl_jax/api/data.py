@@ -16,7 +16,7 @@ from data_pipeline.spec import Reading
 from mpdl_jax.api.configs import configure, load_config, settings_of
 from mpdl_jax.api.facts import Machine
 from mpdl_jax.runs.folder import data_folder
-from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.config import Config, is_address
 from mpdl_jax.settings.loading import from_flat
 from mpdl_jax.settings.recipes import CHARACTER, read_recipe
 from mpdl_jax.terminal import silenced, warn
@@ -119,6 +119,8 @@ def _fetch(config: Config, scored: bool) -> PreparedData:
     tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
     config = fitted(config, architecture, tokenizer)
     locate_model(config.model.base)
+    if config.has_teacher and not is_address(config.teacher_name):
+        locate_model(config.teacher_name, option="--teacher")
     if scored:
         fetch_judges(config, architecture)
     return prepare_corpora(config.data, tokenizer, data_folder(config), config.seed)

@@ -3,12 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from data_pipeline.corpora import is_from_a_chat, locate_in
-from data_pipeline.errors import UserError
-from data_pipeline.phrases import rich_in_set_phrases
+from data_pipeline.corpora import is_from_a_chat
+from data_pipeline.styled_dialogue import transfer_pairs_in
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import silenced
+
+LEAST_BYTES = {"1.7B": 3.8e9, "3B": 6e9}  # That a device must have usable, to train such a base in 8 bits.
+
+
+def _memory(asked: Config) -> float:
+    import jax
+
+    from mpdl_jax.runs.placement import usable_bytes
+    from mpdl_jax.runtime.devices import Devices
+
+    return usable_bytes(asked, Devices.of(jax.local_devices(), asked.machine.compute_type))
 
 
 def on_a_cpu() -> bool:
@@ -45,13 +55,31 @@ class Machine:
             return True
         return load_architecture(model.base).model_type != "gpt2" and bool(load_tokenizer(model.base).template.jinja)
 
-    def set_phrases(self, asked: Config) -> bool:
-        if "phrase_pairs" in asked.data.model_fields_set:
-            return asked.data.makes_pairs
-        try:
-            return asked.lacks_pairs and rich_in_set_phrases(locate_in(asked.data, "text", data_folder(asked)))
-        except UserError:  # There are too few. Training reports whatever else is wrong with the text.
+    def taught(self, asked: Config) -> bool:
+        return bool(asked.data.styled_dialogue) or asked.has_teacher or "name" not in asked.teacher.model_fields_set
+
+    def needs_a_teacher(self, asked: Config) -> bool:
+        return not asked.data.styled_dialogue and asked.training.steps > 0
+
+    def room_for_1_7b(self, asked: Config) -> bool:
+        return _memory(asked) >= LEAST_BYTES["1.7B"]
+
+    def smollm3(self, asked: Config) -> bool:
+        """The base is one, or none is named and there is room for it."""
+        from mpdl_jax.models.pretrained import load_architecture
+
+        if asked.model.init_from:
+            return False  # It brings its base and its system prompt.
+        if "base" in asked.model.model_fields_set:
+            return load_architecture(asked.model.base).model_type == "smollm3"
+        return _memory(asked) >= LEAST_BYTES["3B"]
+
+    def only_styled_replies(self, asked: Config) -> bool:
+        """There is styled dialogue, but nothing gives transfer pairs."""
+        data = asked.data
+        if not data.styled_dialogue or data.transfer or data.phrase_pairs or asked.has_teacher:
             return False
+        return transfer_pairs_in(data.styled_dialogue, data, data_folder(asked)) is None
 
     def from_a_chat(self, asked: Config) -> bool:
         named = asked.data.model_copy(update={"styles": ("everyday", asked.data.own_name)})

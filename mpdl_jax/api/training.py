@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.storage import local_path
+from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.api.configs import config_of
 from mpdl_jax.api.data import fetch_judges
 from mpdl_jax.method import Algorithm
@@ -37,20 +38,31 @@ def train(
         backup: A folder that gets a copy of the run, from which a lost run comes back.
         profile: Write a trace of three steps into the run's folder.
         check_judges: Fetch the models that `evaluate` will need before training begins.
-        options: Those of `mpdl train`. The corpora are dialogue, transfer, style_text and test, and each may be
-            files or an iterable of records. The others are styles, speaker, private, columns, header, layout, prose,
-            markup, out, data_dir, base_model, init_from, steps, freeze_steps, batch_size, save_every and seed.
+        options: Those of `mpdl train`. The corpora are dialogue, transfer, style_text, styled_dialogue and test,
+            and each may be files or an iterable of records. The others are teacher, teacher_model, persona, styles,
+            speaker, private, columns, header, layout, prose, markup,
+            out, data_dir, base_model, init_from, steps, freeze_steps, batch_size, save_every and seed.
     """
     copy = local_path(backup, "--backup") if backup else None
     config = config_of(config, overrides, variants, options, copy)
 
+    from mpdl_jax.models.pretrained import load_architecture
     from mpdl_jax.runs.backup import backed_up_after, claimed_backup
+    from mpdl_jax.teacher.stage import teach
     from mpdl_jax.training import loop
     from mpdl_jax.training.initialization import resolve
 
     config, check = resolve(config), fetch_judges if check_judges else None
+
+    def checked_teach(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
+        if check:  # Or a missing judge would show only after the teacher's work.
+            check(config, load_architecture(config.model.base))
+        teach(config, tokenizer, folder)
+
     with claimed_backup(copy, out_folder(config), config):
-        folder = loop.train(config, algorithm, callbacks, profile=profile, check=check, backup=copy)
+        folder = loop.train(
+            config, algorithm, callbacks, profile=profile, check=check, backup=copy, teach=checked_teach
+        )
         with backed_up_after(folder, copy):
             return folder
 

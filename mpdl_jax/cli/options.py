@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from data_pipeline.in_memory import Names
+from data_pipeline.spec import Readings
 from mpdl_jax.api.configs import settings_of
 from mpdl_jax.entry_point import FileNames, check_repeats, join_files, new_app, split_files
 from mpdl_jax.settings.loading import SOURCES, Flat, parse_assignments
@@ -83,14 +84,22 @@ class TrainOptions(ReadingOptions):
     dialogue: Annotated[FileNames, Option(metavar="FILE...", help="Contexts and replies.")] = None
     transfer: Transfer = None
     style_text: Annotated[FileNames, Option(metavar="FILE...", help="Text in the target style.")] = None
+    styled_dialogue: Annotated[
+        FileNames, Option(metavar="FILE...", help="Dialogue whose replies have the style, such as a teacher.jsonl.")
+    ] = None
     test: Test = None
+    teacher: Annotated[
+        str | None, Option(metavar="NAME|FOLDER|URL|base|none", help="The chat model that writes the first pairs.")
+    ] = None
+    teacher_model: Annotated[str | None, Option(metavar="NAME", help="The model at the teacher's address.")] = None
+    persona: Annotated[str | None, Option(metavar="TEXT", help='Who the character is: "You are Tom, a baker."')] = None
     no_eval: Annotated[bool, Option("--no-eval", help="Leave out the scores and the report.")] = False
     assignments: Assignments = None
 
     @property
     def overrides(self) -> Flat:
         options = {name: value for name, value in vars(self).items() if name not in ("no_eval", "assignments")}
-        files = {name: split_files(options[name]) for name in ("dialogue", "transfer", "style_text", "test")}
+        files = {name: split_files(options[name]) for name in Readings.model_fields}
         return settings_of(assigned(self.assignments), **options | files)
 
 

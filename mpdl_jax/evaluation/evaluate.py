@@ -16,6 +16,7 @@ from mpdl_jax.evaluation.metrics.build import scorer_for_run
 from mpdl_jax.evaluation.metrics.published import published_scores
 from mpdl_jax.evaluation.metrics.scorer import Scorer, Scores
 from mpdl_jax.evaluation.predictions import STYLES, Row, cleaned, group, unanswered, write_predictions
+from mpdl_jax.evaluation.rival import against_the_teacher
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.method.mappings import FORWARD, REPLY, Mapping
@@ -54,6 +55,8 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
             scores.setdefault("reference_perplexity", {})[f"s{style}"] = perplexity
     if trained and config.method.transfer != "none":
         scores["rewrite"] = rewrite_scores(generator, scorer, data, STYLES)
+    if trained and config.has_teacher:
+        scores |= against_the_teacher(generator, scorer, settings, rows)
     scores |= describe(run.path, config, data, generator.weights.step)
     scores["notices"] += map(str, run.manifest.changes) if trained else [PROMPTED_NOTICE]
     if generator.weights.bits != config.model.weight_bits:

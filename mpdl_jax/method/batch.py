@@ -4,7 +4,7 @@ x is a context, y an everyday text, s (the paper's ỹ) a styled text.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,8 +32,9 @@ class Batch:
     tokenizer: Tokenizer
     seed: int
     stream: str = ""  # Sets the draws of the discriminators' pretraining apart.
-    x_styled: Sequence[Tokens] = ()  # Pairs whose reply has the style, under data.speaker or data.phrase_pairs.
+    x_styled: Sequence[Tokens] = ()  # Pairs whose reply has the style: a teacher's, a speaker's, or the user's.
     s_styled: Sequence[Tokens] = ()
+    styled_weights: Float[np.ndarray, " pairs"] = field(default_factory=lambda: np.ones(0))
 
     def rng(self, name: str) -> np.random.Generator:
         """It depends only on the seed, the step and `name`, so a resumed run draws the same."""
@@ -55,8 +56,8 @@ class Pseudo(NamedTuple):
 
 
 def draw_batch(config: Config, corpora: Corpora, tokenizer: Tokenizer, step: int, stream: str = "") -> Batch:
-    def rows(sentences: Sentences, name: str) -> Int[np.ndarray, " rows"]:
-        return draw(len(sentences), config.training.batch_size, config.seed, stream + name, step)
+    def rows(sentences: Sentences, name: str, factor: int = 1) -> Int[np.ndarray, " rows"]:
+        return draw(len(sentences), factor * config.training.batch_size, config.seed, stream + name, step)
 
     def take(sentences: Sentences, name: str) -> list[Tokens]:
         return sentences.take(rows(sentences, name))
@@ -70,5 +71,9 @@ def draw_batch(config: Config, corpora: Corpora, tokenizer: Tokenizer, step: int
         y_tra, s_tra = take(corpora.replies, "unpaired s0"), take(corpora.style_text, "unpaired s1")
     x, y = contexts("dialogue"), take(corpora.replies, "dialogue")
     s_sty, x_fresh = take(corpora.style_text, "style"), contexts("contexts")
-    styled = [take(side, "speaker") for side in corpora.styled_pairs or ()]
-    return Batch(x, y, y_tra, s_tra, s_sty, x_fresh, step, tokenizer, config.seed, stream, *styled)
+    batch = Batch(x, y, y_tra, s_tra, s_sty, x_fresh, step, tokenizer, config.seed, stream)
+    if not (pairs := corpora.styled_pairs):
+        return batch
+    chosen, weights = rows(pairs[0], "speaker", config.training.styled_batch_factor), corpora.styled_weights
+    weights = np.ones(len(chosen)) if weights is None else weights[chosen]
+    return replace(batch, x_styled=pairs[0].take(chosen), s_styled=pairs[1].take(chosen), styled_weights=weights)

@@ -46,7 +46,8 @@ def _dialogue(keep_base: bool, batch: Batch, made: Made) -> list[Pairs]:
     backward = Pairs(Y_TO_X, batch.y, batch.tokenizer.last_turns(batch.x))
     pairs = [backward] if keep_base else [Pairs(X_TO_Y, batch.x, batch.y), backward]
     if batch.x_styled:  # Ours: the paper has no dialogue in the style.
-        pairs += [Pairs(X_TO_S, batch.x_styled, batch.s_styled), Pairs(S_TO_X, batch.s_styled, batch.x_styled)]
+        x, s, weights, b = batch.x_styled, batch.s_styled, batch.styled_weights, len(batch.x)
+        pairs += [Pairs(X_TO_S, x, s, weights), Pairs(S_TO_X, s[:b], batch.tokenizer.last_turns(x[:b]), weights[:b])]
     return pairs
 
 

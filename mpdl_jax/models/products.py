@@ -19,6 +19,7 @@ Inputs = Float[Array, "rows inputs"]
 Outputs = Float[Array, "rows outputs"]
 # On a CPU, up to these many rows:
 WEIGHTS_FIRST_ROWS = {"float32": 128, "int8": 4}  # Its kernel repacks the right operand, so the small one goes there.
+LARGE, LARGE_WEIGHTS_FIRST_ROWS = 2**22, range(33, 65)  # In bfloat16, only there does that pay.
 INTEGER_ROWS = 32  # Rounding the inputs to integers costs less than converting int8 weights.
 CONVERTED_AT_ONCE = 2**27
 NARROW = 64  # An adapter's matrix is too small to gain by going first.
@@ -114,7 +115,8 @@ def _padded(inputs: Inputs, platform: Platform) -> Inputs:
 def _times_transposed(inputs: Array, weight: Array, platform: Platform, precise: bool) -> Outputs:
     kind = jnp.int32 if weight.dtype == jnp.int8 else jnp.float32 if precise else weight.dtype
     most = WEIGHTS_FIRST_ROWS.get(weight.dtype.name, 0) if min(weight.shape) > NARROW else 0
-    if platform.cpu_kernels and len(inputs) <= most:
+    gains = len(inputs) in LARGE_WEIGHTS_FIRST_ROWS and weight.size >= LARGE and weight.dtype == jnp.bfloat16
+    if platform.cpu_kernels and (len(inputs) <= most or gains):
         if weight.dtype == jnp.float32:  # The barriers keep XLA from swapping the operands back.
             return optimization_barrier(einsum("oi,ir->or", weight, optimization_barrier(inputs.T))).T
         return optimization_barrier(einsum("oi,ri->or", weight, inputs, kind)).T.astype(jnp.float32)

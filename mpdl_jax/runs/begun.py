@@ -13,6 +13,8 @@ KEPT = (
     "data.max_tokens",
     "data.private",
     "data.version",
+    "teacher.messages",
+    "teacher.lines",
     "evaluation.max_tokens",
 )
 

@@ -32,6 +32,7 @@ if TYPE_CHECKING:  # They import JAX, which `mpdl --help` must not wait for.
 
 MANIFEST, EMBEDDINGS = "run.json", "embeddings.safetensors"
 FIXED_FILES = ("tokenizer.json", EMBEDDINGS)  # They are written once.
+TEACHER, TEACHER_ANSWERS = "teacher.jsonl", "teacher-answers.jsonl"
 METRICS, PSEUDO = "metrics.jsonl", "pseudo.jsonl"
 SAMPLE_NOTICE = (
     "This is the built-in sample, whose formality corpus is small and model-written. "
@@ -81,6 +82,12 @@ def data_folder(config: Config) -> Path:
 
 def out_folder(config: Config) -> Path:
     return out_path(config.machine.out, config.name)
+
+
+def prepare_in(folder: Path, config: Config, tokenizer: Tokenizer) -> PreparedData:
+    """A run's corpora, with what its teacher wrote into its folder."""
+    taught = folder / TEACHER if config.has_teacher else None
+    return prepare(config.data, tokenizer, data_folder(config), config.seed, taught)
 
 
 @dataclass(frozen=True)
@@ -196,7 +203,7 @@ class RunFolder:
         tokenizer = self.tokenizer
         find_sources(config.data, data_folder(config))
         try:
-            return prepare(config.data, tokenizer, data_folder(config), config.seed)
+            return prepare_in(self.path, config, tokenizer)
         except UserError as error:
             if note := self.reading_note(""):
                 raise UserError(f"{error}\n{self.path} cannot read its corpora{note}.") from error
@@ -204,6 +211,8 @@ class RunFolder:
 
     def reading_note(self, role: str) -> str:
         """For a corpus whose records have changed."""
+        if role.startswith("teacher"):
+            return f" (to train on an edited {TEACHER}, give a copy to a new run as --styled-dialogue)"
         return "" if role == "base_model" else misreading_note(self.manifest.first_format, self.path)
 
     def last_logged_step(self) -> int:

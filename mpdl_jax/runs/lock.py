@@ -10,7 +10,7 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import is_stray
-from mpdl_jax.runs.folder import MANIFEST, read_manifest
+from mpdl_jax.runs.folder import MANIFEST, TEACHER, TEACHER_ANSWERS, read_manifest
 
 LOCK, RESULTS_LOCK = ".lock", ".lock-results"
 LEASE_SECONDS = 20
@@ -45,17 +45,26 @@ def claimed(folder: Path, marker: str = MANIFEST) -> Iterator[None]:
 @contextmanager
 def exclusive(folder: Path, option: str) -> Iterator[None]:
     """A second process is refused."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = _acquire(folder / LOCK, waits=False)
-    except Timeout:
-        raise UserError(f"Another process is working in {folder}. Wait for it, or choose another {option}.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another {option}.") from error
+    with writing_in(folder, option):
+        try:
+            lock = _acquire(folder / LOCK, waits=False)
+        except Timeout:
+            raise UserError(
+                f"Another process is working in {folder}. Wait for it, or choose another {option}."
+            ) from None
     try:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def writing_in(folder: Path, option: str) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another {option}.") from error
 
 
 @contextmanager
@@ -96,4 +105,6 @@ def _acquire(path: Path, waits: bool) -> BaseFileLock:
 
 def _is_leftover(path: Path) -> bool:
     """Of a file manager, or of a run that was killed before it had a manifest."""
-    return is_stray(path.name) or path.name.startswith(LOCK) or (path.name[0] == "." and path.name.endswith(MANIFEST))
+    is_scratch = path.name[0] == "." and path.name.endswith((MANIFEST, TEACHER))
+    is_teachers = path.name.startswith("teacher") and path.with_name(TEACHER_ANSWERS).is_file()
+    return is_stray(path.name) or path.name.startswith(LOCK) or is_scratch or is_teachers

@@ -9,6 +9,7 @@ from data_pipeline.corpora import is_path
 from data_pipeline.readers.tfds import PREFIX as TFDS_PREFIX
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.runs.migration import chat_and_style
+from mpdl_jax.settings.config import Config, is_address
 from mpdl_jax.settings.loading import SOURCES, Flat, flatten, with_overrides
 
 OWN_FILE = "own file"
@@ -21,6 +22,7 @@ def shareable(run: RunFolder) -> RunFolder:
     config, flat = run.config, flatten(run.config.model_dump())
     changes: Flat = {key: [shown_source(name) for name in flat[key]] for key in SOURCES}
     changes |= {key: "a local model" for key in _MODELS if _is_local(flat[key])}
+    changes |= {"teacher.name": shown_teacher(config), "teacher.model": None}
     changes |= {"model.init_from": config.model.init_from and "another run", "machine.data_dir": None}
     if is_chat(run):
         everyday, style = config.data.styles
@@ -28,6 +30,14 @@ def shareable(run: RunFolder) -> RunFolder:
         speaker = config.data.speaker and "one speaker"
         changes |= {"name": "character", "data.speaker": speaker, "data.styles": [everyday, style]}
     return replace(run, config=with_overrides(config, changes))
+
+
+def shown_teacher(config: Config) -> str:
+    """An address may be a private host's, and a server may name its model by a path."""
+    teacher = config.teacher
+    if is_address(teacher.name):
+        return f"{without_folders(teacher.model or 'a model')} at an address"
+    return "a local model" if _is_local(name := config.teacher_name) else name
 
 
 def is_chat(run: RunFolder) -> bool:

@@ -17,13 +17,13 @@ from data_pipeline.packing import TAGS
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.inference.chat import answer
 from mpdl_jax.inference.context import fit_context
+from mpdl_jax.inference.engine.sample import Ending, Sample
+from mpdl_jax.inference.engine.scheduler import Scheduler
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.rerank import best_candidates
 from mpdl_jax.method.mappings import FORWARD, REPLY, Mapping
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.serving.sample import Ending, Sample
-from mpdl_jax.serving.scheduler import Scheduler
 from mpdl_jax.settings.config import Generation
 
 KEPT_SYSTEM_MESSAGES = 64

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from data_pipeline.packing import TAGS
+from mpdl_jax.inference.engine.forward import Forward
+from mpdl_jax.inference.engine.scheduler import Scheduler
 from mpdl_jax.inference.prompted import generator_for
 from mpdl_jax.inference.weights import Weights, placement_of
 from mpdl_jax.method.mappings import FORWARD
@@ -11,8 +13,6 @@ from mpdl_jax.models.lora import concatenate_adapters
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.serving.character import Character
-from mpdl_jax.serving.forward import Forward
-from mpdl_jax.serving.scheduler import Scheduler
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import silenced, warn
 
@@ -49,7 +49,7 @@ def _scheduler(weights: Sequence[Weights], context: int) -> Scheduler:
     first, tower = weights[0], weights[0].tower(FORWARD)
     if first.base:
         tower = Tower(first.base, None, concatenate_adapters([own.tower(FORWARD).adapters for own in weights]))
-    return Scheduler(Forward(tower, TAGS * len(weights), first.devices, context))
+    return Scheduler(Forward(tower, TAGS * len(weights), first.devices, context)).start()
 
 
 def _names(runs: Sequence[RunFolder]) -> list[str]:

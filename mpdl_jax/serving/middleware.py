@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mpdl_jax.serving.forward import MOST_SEQUENCES
+from mpdl_jax.inference.engine.forward import MOST_SEQUENCES
 from mpdl_jax.serving.protocol import ApiError
 
 MAX_REQUEST_BYTES = 2**20

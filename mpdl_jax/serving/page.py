@@ -13,8 +13,8 @@ import gradio
 
 from data_pipeline.errors import UserError
 from mpdl_jax.inference.chat import never_silent
+from mpdl_jax.inference.engine.forward import MOST_SEQUENCES
 from mpdl_jax.serving.character import Character, Question
-from mpdl_jax.serving.forward import MOST_SEQUENCES
 from mpdl_jax.serving.middleware import MAX_WAITING
 from mpdl_jax.serving.protocol import MAX_CHARACTERS, MAX_RERANK, MAX_STRENGTH
 from mpdl_jax.settings.config import Generation, samples

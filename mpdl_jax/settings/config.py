@@ -61,6 +61,20 @@ class ModelConfig(Settings):
     attention_dropout: Fraction = Field(default_factory=_usual_dropout)
 
 
+def is_address(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+class Teacher(Settings):
+    name: Annotated[str, Field(min_length=1)] = "none"  # Or `base`, a hub name, a folder or an address.
+    model: str | None = None  # At that address.
+    persona: Annotated[str, Field(pattern=r"\S", max_length=1000)] | None = None
+    messages: PositiveInt = 1000
+    candidates: Annotated[int, Field(ge=1, le=64)] = 4  # For each message.
+    lines: PositiveInt = 1000  # Real ones that it puts into plain words, where there are no transfer pairs.
+    choose: bool = True  # False takes the first candidate without a plain fault.
+
+
 class Method(Settings):
     transfer: Literal["paired", "unpaired", "none"] = "paired"
     dual: Literal["multi_pass", "inverse", "none"] = "multi_pass"
@@ -83,6 +97,7 @@ class Method(Settings):
 class Training(Settings):
     steps: NonNegativeInt = 8000
     batch_size: PositiveInt = 120
+    styled_batch_factor: PositiveInt = 1  # A step has so many batches of the pairs whose reply has the style.
     learning_rate: PositiveFloat = 1.14e-4
     warmup_steps: NonNegativeInt = 1000
     decay_steps: PositiveInt | None = None  # None: inverse square root. Else linear, to a tenth at this step.
@@ -152,6 +167,7 @@ class Config(Settings):
     seed: Seed = 0
     model: ModelConfig = ModelConfig()
     data: DataSpec = DataSpec()
+    teacher: Teacher = Teacher()
     method: Method = Method()
     training: Training = Training()
     generation: Generation = Generation()
@@ -174,6 +190,8 @@ class Config(Settings):
             raise ValueError(
                 "Reranking chooses among sampled replies. Sample them (top-k above 1, one beam), or set rerank to 1"
             )
+        if self.teacher.model and not is_address(self.teacher.name):
+            raise ValueError("--teacher-model names a model at an address. Give that address as --teacher")
         s0, s1 = self.data.styles
         if s0 == s1 or s0 == "s1" or s1 == "s0":
             raise ValueError("data.styles needs two different names, the everyday style first")
@@ -185,8 +203,21 @@ class Config(Settings):
         return (
             self.method.transfer == "paired"
             and bool(self.data.style_text or self.data.speaker)
-            and not (self.data.transfer or self.data.phrase_pairs)
+            and not (self.data.transfer or self.data.phrase_pairs or self.data.styled_dialogue or self.has_teacher)
         )
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.teacher.name != "none"
+
+    @property
+    def teacher_name(self) -> str:
+        return self.model.base if self.teacher.name == "base" else self.teacher.name
+
+    @property
+    def has_styled_replies(self) -> bool:
+        """Then they are trained from the first step."""
+        return self.has_teacher or bool(self.data.speaker or self.data.makes_pairs or self.data.styled_dialogue)
 
     def style_index(self, name: str) -> int:
         names = {"s0": 0, "s1": 1, self.data.styles[0]: 0, self.data.styles[1]: 1}

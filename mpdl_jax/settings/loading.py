@@ -14,17 +14,18 @@ from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
 from data_pipeline.in_memory import kept_in
 from data_pipeline.storage import local_path
-from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.config import Config, is_address
 
 MAX_YAML_BYTES = 2**20
 MAX_YAML_DEPTH = 16
 Flat = dict[str, Any]  # Values by dotted key.
 CONFIG = "config.yaml"  # In a run folder.
-SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.test")
+SOURCES = ("data.dialogue", "data.transfer", "data.style_text", "data.styled_dialogue", "data.test")
 # From model.init_from.
 INHERITED = ("model.base", "model.form", "model.adapter_rank", "model.keep_base", "model.system_prompt")
 # Sections in which a run must tell the given from the defaults.
-MARKED = ("machine", "method", "training", "model", "data", "evaluation")
+MARKED = ("machine", "method", "training", "model", "data", "teacher", "evaluation")
+_TEXTS = ("model.system_prompt", "teacher.persona")  # YAML would cut them at ` #` or `: `.
 _FOLLOWING = ("model.dropout", "model.attention_dropout")  # Their defaults depend on other settings.
 
 
@@ -55,7 +56,7 @@ def parse_assignments(assignments: Iterable[str]) -> Flat:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise UserError(f"--set needs KEY=VALUE, such as training.steps=100, not {assignment!r}.")
-        is_text = key.strip() == "model.system_prompt" and value != "null"  # YAML would cut it at ` #` or `: `.
+        is_text = key.strip() in _TEXTS and value != "null"
         settings = merged(settings, flatten({key.strip(): value if is_text else _parse_yaml(value, f"--set {key}")}))
     return settings
 
@@ -79,7 +80,11 @@ def with_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
 
 def from_flat(settings: Flat, where: str = "", draft: bool = False) -> Config:
     """The settings over the defaults. Of a `draft`, each value is checked, but not yet how they go together."""
-    flat = flatten(Config().model_dump())
+    flat, teacher = flatten(Config().model_dump()), str(settings.get("teacher.name"))
+    if is_address(teacher) and {*"@?#"} & {*teacher}:  # Checked here, since a model's error would show the value.
+        raise UserError(
+            f"{where}The teacher's address is stored, so it may hold no login or query. Use MPDL_TEACHER_KEY."
+        )
     for key in settings:
         if key not in flat:
             inside = [known for known in flat if known.startswith(f"{key}.")]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from mpdl_jax.settings.config import Config, samples
-from mpdl_jax.settings.loading import Flat, flatten, from_flat, marking_given, read_settings, suggest
-from mpdl_jax.settings.schedule import is_too_short_to_keep_base, scaled_schedule
+from mpdl_jax.settings.loading import Flat, flatten, from_flat, marking_given, read_settings, suggest, with_overrides
+from mpdl_jax.settings.schedule import is_too_short_to_keep_base, scaled_schedule, scaled_teacher
 from mpdl_jax.settings.variants import variant_settings
 
 PRESETS = Path(__file__).with_name("presets")
@@ -75,9 +75,20 @@ def merge(
         not stored and is_too_short_to_keep_base(from_flat(preset | files | following | typed, draft=True))
     ):
         following["model.keep_base"] = False
+    if steps and not stored and untyped.training.steps:
+        following |= {key: value for key, value in scaled_teacher(untyped, steps).items() if key not in given}
     changed = _of_variants(variants, plain)
     config = from_flat(preset | following | files | changed | typed | {"name": name})
-    return marking_given(config, [*given, *changed.keys() & {"model.keep_base"}])
+    return marking_given(config if stored else with_persona(config), [*given, *changed.keys() & {"model.keep_base"}])
+
+
+def with_persona(config: Config) -> Config:
+    """A chat base reads it at every turn. Any other knows it only through its teacher's replies."""
+    persona, prompt = config.teacher.persona, config.model.system_prompt
+    if persona and prompt is None and not config.has_teacher:
+        raise UserError("--persona needs a chat base with a system prompt, or a teacher. Give one, or leave it out.")
+    is_new = persona and prompt is not None and persona not in prompt
+    return with_overrides(config, {"model.system_prompt": f"{prompt}\n{persona}"}) if is_new else config
 
 
 def _of_variants(variants: Sequence[str], config: Config) -> Flat:
@@ -92,7 +103,9 @@ def _preset_settings(preset: str | None, asked: Config, facts: Facts) -> Flat:
         return samples(asked.generation.reply) if condition == "sampling" else facts(condition, asked)
 
     settings = _named_after_its_text(asked, holds) if preset == CHARACTER else {}
-    for key, value in (read_settings(PRESETS / f"{preset}.yaml") if preset else {}).items():
+    own = read_settings(PRESETS / f"{preset}.yaml") if preset else {}
+    extended = read_settings(PRESETS / f"{own.pop('extends')}.yaml") if "extends" in own else {}
+    for key, value in (*extended.items(), *own.items()):
         conditions, key = key.split(".", 2)[1:] if key.startswith("when.") else ("", key)
         if not conditions or all(map(holds, conditions.split(" and "))):
             settings[key] = value
@@ -102,7 +115,7 @@ def _preset_settings(preset: str | None, asked: Config, facts: Facts) -> Flat:
 def _named_after_its_text(asked: Config, holds: Callable[[str], bool]) -> Flat:
     """The style's name goes into all that is shared, so a chat's file or speaker does not give it."""
     data = asked.data
-    if not (data.style_text or data.transfer or data.speaker):
+    if not data.has_style:
         presets = ", ".join(name for name in preset_names() if name != CHARACTER)
         raise UserError(f"Give your own text with --style-text FILE, or name a config file or a preset ({presets}).")
     if "styles" in data.model_fields_set or data.own_name in ("s0", "everyday") or holds("from_a_chat"):

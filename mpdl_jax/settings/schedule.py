@@ -8,6 +8,7 @@ from mpdl_jax.settings.config import Config, Method
 FREEZE, PRETRAIN = "method.freeze_steps", "method.discriminator_pretrain_steps"
 SCHEDULE = (FREEZE, "method.dual_ramp_steps", "training.warmup_steps", "training.decay_steps")
 DECODING = 0.25  # A decoding pass, against training on its texts in both directions.
+LEAST_TAUGHT = 16
 LEAST_STYLED_REPLIES = 400  # For model.keep_base. docs/results.md shows what fewer give.
 
 
@@ -25,10 +26,19 @@ def scaled_schedule(config: Config, steps: int) -> dict[str, Any]:
     return scaled
 
 
+def scaled_teacher(config: Config, steps: int) -> dict[str, Any]:
+    """It writes as much for each step as before."""
+    share, teacher = steps / config.training.steps, config.teacher
+    sizes = {"teacher.messages": teacher.messages, "teacher.lines": teacher.lines} if config.has_teacher else {}
+    return {key: max(math.ceil(share * size), min(size, LEAST_TAUGHT)) for key, size in sizes.items()}
+
+
 def is_too_short_to_keep_base(config: Config) -> bool:
     """Under model.keep_base the styled reply starts as the rewriter, and echoes until it has seen enough replies."""
     method, training = config.method, config.training
-    first = 0 if config.data.speaker or config.data.makes_pairs else method.freeze_steps
+    first = 0 if config.has_styled_replies else method.freeze_steps
+    if config.has_teacher or config.data.styled_dialogue:  # There the styled reply does not start as the rewriter.
+        return False
     return (
         method.dual != "none"
         and training.steps > 0

@@ -7,6 +7,8 @@ from mpdl_jax.settings.config import Config
 
 # Each of these variants switches off one of our additions to the paper's training.
 WITHOUT_ADDITIONS: dict[str, dict[str, Any]] = {
+    "no-teacher": {"teacher.name": "none", "teacher.model": None},
+    "no-choice": {"teacher.choose": False},
     "no-keep-base": {"model.keep_base": False},
     "no-clearest-pairs": {"data.clearest_pairs": None},
     "no-real-replies": {"method.real_replies": False},
@@ -26,6 +28,7 @@ def variant_settings(name: str, config: Config) -> dict[str, Any]:
         "transformer8": {"method.discriminator": "transformer8"},
         "unpaired": unpaired,
         "routed": {"model.form": "routed"},
+        "no-dual": {"method.freeze_steps": config.training.steps},
         "pipeline": {"method.dual": "none"},
         "s2s-bt": {"method.dual": "none"} | unpaired,
         "srjt": {"model.form": "routed", "method.transfer": "none", "method.dual": "inverse", "method.dual_weight": 0.5}

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from safetensors.numpy import save
 
-from data_pipeline.corpora import sources_of
 from data_pipeline.errors import UserError
 from data_pipeline.files import checksum
 from data_pipeline.in_memory import RECORDS
@@ -18,7 +17,7 @@ from mpdl_jax.runs.results import has_results, keep_results
 from mpdl_jax.runs.sameness import differences, experiment_settings
 from mpdl_jax.runtime.process import release_freed_memory
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, flatten, to_yaml
+from mpdl_jax.settings.loading import CONFIG, SOURCES, flatten, to_yaml
 from mpdl_jax.settings.schedule import describe_schedule, is_too_short_to_keep_base
 from mpdl_jax.terminal import err, printable, warn
 from mpdl_jax.training.initialization import Start
@@ -70,7 +69,7 @@ def _write_files(start: Start) -> None:
     if start.state is not None and (start.step == 0 or not manifest.files):
         files = {name: checksum([run.path / name]) for name in FIXED_FILES if (run.path / name).is_file()}
         write_text(run.path / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json(indent=1))
-    for path in (Path(name) for names in sources_of(run.config.data).values() for name in names):
+    for path in (Path(name) for key in SOURCES for name in flatten(run.config.model_dump())[key]):
         if path.name.endswith(RECORDS) and not (run.path / path.name).exists():
             write_text(run.path / path.name, path.read_text(encoding="utf-8"))
     if not (run.path / CONFIG).is_file() or to_yaml(read_config(run.path / CONFIG)) != to_yaml(run.config):

@@ -1,6 +1,7 @@
 """From a config to a state on the devices: a new run from a base model or another run, or an old one resumed."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
@@ -12,7 +13,7 @@ import numpy as np
 
 from data_pipeline.corpora import is_path
 from data_pipeline.errors import UserError
-from data_pipeline.prepare import find_sources, prepare
+from data_pipeline.prepare import find_sources
 from data_pipeline.prepared import PreparedData
 from data_pipeline.sizing import needed_tokens
 from data_pipeline.spec import MOST_TOKENS
@@ -32,6 +33,7 @@ from mpdl_jax.runs.folder import (
     Manifest,
     RunFolder,
     data_folder,
+    prepare_in,
 )
 from mpdl_jax.runs.migration import upgraded_optimizer
 from mpdl_jax.runs.placement import place
@@ -40,13 +42,16 @@ from mpdl_jax.runs.sharing import is_chat
 from mpdl_jax.runs.state import Frozen, put_base
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import SOURCES, flatten, given_keys, with_overrides
+from mpdl_jax.settings.loading import SOURCES, flatten, given_keys, marking_given, with_overrides
+from mpdl_jax.settings.recipes import with_persona
 from mpdl_jax.terminal import err, printable, warn
+from mpdl_jax.training.cost import announce_cost
 from mpdl_jax.training.kernels import training_devices
 from mpdl_jax.training.state import TrainState, checkpoint_items, from_items, initial_state, state_layout
 
-TRAINED_ON = ("dialogue", "transfer", "style_text")
+TRAINED_ON = ("dialogue", "transfer", "style_text", "styled_replies")
 LIBRARIES = ("mpdl-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+Teach = Callable[[Config, Tokenizer, Path], None]  # It leaves teacher.jsonl in a new run's folder.
 
 
 class Start(NamedTuple):
@@ -67,8 +72,9 @@ def resolve(config: Config) -> Config:
         key: [str(local_path(name, "a corpus").absolute()) if is_path(name) else name for name in flat[key]]
         for key in SOURCES
     }
-    for key in ("model.base", "evaluation.gpt2"):
-        if os.path.isdir(folder := os.path.expanduser(flat[key])):  # noqa: PTH111, PTH112 (these never raise)
+    keywords = {"teacher.name": ("base", "none")}
+    for key in ("model.base", "teacher.name", "evaluation.gpt2"):
+        if flat[key] not in keywords.get(key, ()) and os.path.isdir(folder := os.path.expanduser(flat[key])):  # noqa: PTH111, PTH112 (these never raise)
             changes[key] = str(Path(folder).absolute())
     if config.model.init_from:
         changes["model.init_from"] = str(local_path(config.model.init_from, "--init-from").absolute())
@@ -77,20 +83,21 @@ def resolve(config: Config) -> Config:
     if config.lacks_pairs:
         err.print("There are no transfer pairs, so this trains as `unpaired`: by denoising and back-translation.")
         changes["method.transfer"] = "unpaired"
-    return with_overrides(config, changes)
+    return with_persona(with_overrides(config, changes))
 
 
-def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None) -> Start:
+def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None, teach: Teach | None = None) -> Start:
     """`algorithm` is a researcher's own."""
     find_sources(config.data, data_folder(config))
     if config.model.init_from:
-        return _start_from(RunFolder.open(config.model.init_from), config, folder, algorithm)
+        return _start_from(RunFolder.open(config.model.init_from), config, folder, algorithm, teach)
     tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
     architecture = load_architecture(config.model.base)
     config = fitted(config, architecture, tokenizer)
     config, devices = placed(config, architecture, tokenizer.template)
+    announce_cost(config, devices)
     base = load_base_model(config.model.base, tokenizer=tokenizer)
-    data = prepare(config.data, tokenizer, data_folder(config), config.seed)
+    data = _prepared(folder, config, tokenizer, teach)
     manifest = Manifest(
         first_format=FORMAT,
         architecture=base.architecture.describe(),
@@ -109,7 +116,9 @@ def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None) 
     return Start(RunFolder(folder, manifest, config), algorithm, tokenizer, data, devices, state, frozen, 0)
 
 
-def _start_from(other: RunFolder, config: Config, folder: Path, algorithm: Algorithm | None) -> Start:
+def _start_from(
+    other: RunFolder, config: Config, folder: Path, algorithm: Algorithm | None, teach: Teach | None
+) -> Start:
     """With that run's weights. The optimizer, the schedule and the step count begin anew."""
     require_same_model(other, config)
     checkpoints, tokenizer = Checkpoints.of(other.path), other.tokenizer
@@ -117,7 +126,7 @@ def _start_from(other: RunFolder, config: Config, folder: Path, algorithm: Algor
     if config.model.system_prompt != other.config.model.system_prompt:
         tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
     config, devices = placed(fitted(config, other.architecture, tokenizer), other.architecture, tokenizer.template)
-    data = prepare(config.data, tokenizer, data_folder(config), config.seed)
+    data = _prepared(folder, config, tokenizer, teach)
     same_text = all(data.checksums.get(role) == other.manifest.checksums.get(role) for role in TRAINED_ON)
     changes: dict[str, Any] = {
         "first_format": FORMAT,
@@ -187,6 +196,11 @@ def library_versions() -> dict[str, str]:
 
 def fitted(config: Config, architecture: Architecture, tokenizer: Tokenizer) -> Config:
     """With a data.max_tokens that holds the user's own text, unless one is given."""
+    if "data.max_tokens" not in given_keys(config) and (config.has_teacher or config.data.styled_dialogue):
+        # The recipe leaves room for conversations, which a model with few positions does without.
+        half = (tokenizer.template.room_in(architecture.positions, "Shorten model.system_prompt") - 1) // 2
+        data = config.data.model_copy(update={"max_tokens": min(config.data.max_tokens, half)})
+        config = marking_given(config.model_copy(update={"data": data}), given_keys(config))
     most = min((require_fitting(config, architecture, tokenizer.template) - 1) // 2, MOST_TOKENS)
     if "data.max_tokens" in given_keys(config):
         return config
@@ -206,8 +220,17 @@ def placed(
     return config, training_devices(devices, config, architecture, template)
 
 
+def _prepared(folder: Path, config: Config, tokenizer: Tokenizer, teach: Teach | None) -> PreparedData:
+    if teach and config.has_teacher:
+        teach(config, tokenizer, folder)
+    data = prepare_in(folder, config, tokenizer)
+    if config.method.transfer == "paired" and not len(data.train.transfer_s0):
+        raise UserError("There are no transfer pairs. Give some as --transfer, or add --set method.transfer=unpaired.")
+    return data
+
+
 def _has_a_chats_style(data: PreparedData) -> bool:
-    return any(corpus.contacts is not None for corpus in data.statistics if corpus.role in ("style_text", "transfer"))
+    return any(corpus.contacts is not None for corpus in data.statistics if corpus.role in TRAINED_ON[1:])
 
 
 def require_fitting(config: Config, architecture: Architecture, template: Template) -> int:

@@ -28,7 +28,7 @@ from mpdl_jax.runtime.process import use_compilation_cache
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err
 from mpdl_jax.training.folder_setup import open_folder, require_nothing_to_lose
-from mpdl_jax.training.initialization import Start, resolve, resume, start_new
+from mpdl_jax.training.initialization import Start, Teach, resolve, resume, start_new
 from mpdl_jax.training.memory import advice_when_out_of_memory
 from mpdl_jax.training.state import checkpoint_items
 from mpdl_jax.training.train_step import Trainer
@@ -60,6 +60,7 @@ def train(
     profile: bool = False,
     check: Callable[[Config, Architecture], None] | None = None,
     backup: Path | None = None,
+    teach: Teach | None = None,
 ) -> Path:
     """Trains, or goes on from the newest checkpoint. `check` may object, once the inputs are known to be good.
 
@@ -81,7 +82,7 @@ def train(
         else:
             if existed:
                 require_nothing_to_lose(folder, config)
-            start = start_new(config, folder, algorithm)
+            start = start_new(config, folder, algorithm, teach)
         if check:
             check(start.run.config, start.run.architecture)
         if writes:

@@ -180,7 +180,14 @@ class Planner:
 
     def _usual_rows(self, pair_tokens: float) -> float:
         """A tower sees 2b supervised examples a step, and as many dual ones. Each half should fit one micro-batch."""
-        return 2 * self.config.training.batch_size * pair_tokens / self.packer.devices / self.packer.row_length
+        training = self.config.training
+        return (
+            (1 + training.styled_batch_factor)
+            * training.batch_size
+            * pair_tokens
+            / self.packer.devices
+            / self.packer.row_length
+        )
 
 
 def _shapes(tree: Tree) -> Tree:

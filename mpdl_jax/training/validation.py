@@ -17,10 +17,7 @@ SHOWN_CONTEXTS = 3
 
 
 def validation_losses(learner: DeviceLearner, tokenizer: Tokenizer, held_out: Corpora) -> dict[str, float]:
-    def every(sentences: Sentences) -> list[Tokens]:
-        return sentences.take(np.arange(len(sentences)))
-
-    losses = {}
+    losses, every = {}, Sentences.every
     if x := every(held_out.contexts):
         y, whole = every(held_out.replies), held_out.conversations(np.arange(len(x)), tokenizer, learner.config.data)
         losses["dia"] = [Pairs(X_TO_Y, whole, y), Pairs(Y_TO_X, y, x)]

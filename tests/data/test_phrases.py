@@ -10,10 +10,9 @@ from data_pipeline.phrases import Use, find_uses, with_phrases
 from data_pipeline.prepare import prepare
 from data_pipeline.spec import DataSpec
 from mpdl_jax import load_config
-from mpdl_jax.api.configs import configure
-from mpdl_jax.api.facts import Machine
 from mpdl_jax.evaluation.metrics.build import judge_corpus
 from mpdl_jax.models.pretrained import load_tokenizer
+from mpdl_jax.settings.variants import variant_settings
 from tests.tiny import write_tiny_model
 
 EVERYDAY = ("no", "it", "is", "far") * 1000 + ("sir",)
@@ -102,33 +101,9 @@ def test_the_run_trains_on_made_pairs_and_neither_the_judges_nor_validation_see_
         prepare(spec, tokenizer, tmp_path, 0)
 
 
-def own(tmp_path, text, **typed):
-    (path := tmp_path / "own.txt").write_text(text)
-    return "character", {"data.style_text": [str(path)]} | typed
-
-
-def test_text_with_sparse_phrases_or_without_capitals_gets_no_made_pairs(tmp_path):
-    rich = "".join(f"{thing}, {oath}.\n" for thing, oath in product(THINGS[:4], OATHS))
-    texts = rich, rich + "".join(f"No {number}.\n" for number in range(600)), rich.lower()
-    assert [load_config(*own(tmp_path, text)).data.phrase_pairs for text in texts] == [True, False, False]
-
-
-def test_the_schedule_of_made_pairs_follows_the_steps_and_unpaired_variants_make_none(tmp_path):
-    preset, typed = own(tmp_path, "".join(f"{thing}, {oath}.\n" for thing, oath in product(THINGS, OATHS)))
-    usual, twice = load_config(preset, typed), load_config(preset, typed | {"training.steps": 112})
-    assert twice.method.freeze_steps == 2 * usual.method.freeze_steps
-    made = {name: load_config(preset, typed, [name]).data.makes_pairs for name in ("no-dx", "unpaired", "s2s-bt")}
-    assert made == {"no-dx": True, "unpaired": False, "s2s-bt": False}
-
-
-def test_ones_own_text_gets_made_pairs_only_if_it_has_enough_set_phrases_and_no_real_pairs(tmp_path):
-    def recipe(oaths, on_a_cpu=True, **typed):
-        overrides = {"data.style_text": [write_lines(tmp_path / "salt.txt", oaths)]} | typed
-        return configure("character", overrides, machine=Machine(lambda: on_a_cpu))
-
-    assert not recipe(OATHS).lacks_pairs and recipe(OATHS).method.rewrite_pass.top_k > 1
-    assert recipe(OATHS).method.freeze_steps > recipe(OATHS[:2]).method.freeze_steps
-    assert recipe(OATHS, False).training == recipe(OATHS[:2], False).training
-    assert recipe(OATHS[:2]).lacks_pairs and recipe(OATHS, **{"data.phrase_pairs": False}).lacks_pairs
-    assert not recipe(OATHS, **{"data.transfer": ["sample"]}).data.phrase_pairs
-    assert not recipe(OATHS, **{"model.form": "routed"}).data.phrase_pairs
+def test_made_pairs_are_asked_for_and_unpaired_variants_make_none(tmp_path):
+    typed = {"data.style_text": [write_lines(tmp_path / "salt.txt", OATHS)], "teacher.name": "none"}
+    assert load_config("character", typed).lacks_pairs
+    typed["data.phrase_pairs"] = True
+    config = load_config("character", typed)
+    assert config.data.makes_pairs and variant_settings("unpaired", config)["data.phrase_pairs"] is False

@@ -13,10 +13,10 @@ import openai
 import pytest
 
 import mpdl_jax
+from mpdl_jax.inference.engine.sample import Sample
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.serving.middleware import MAX_REQUEST_BYTES
-from mpdl_jax.serving.sample import Sample
 from mpdl_jax.settings.config import Decoding
 from mpdl_jax.terminal import printable
 from tests.accelerators.cards import pretend

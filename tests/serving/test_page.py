@@ -7,7 +7,7 @@ import pytest
 from gradio_client import Client
 from playwright.sync_api import expect
 
-from mpdl_jax.serving.sample import Sample
+from mpdl_jax.inference.engine.sample import Sample
 from tests.servers import listening
 from tests.toy import styled
 

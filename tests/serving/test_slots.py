@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpdl_jax.serving.kv_cache import KVSlots
+from mpdl_jax.inference.engine.kv_cache import KVSlots
 
 SEQUENCES = st.tuples(st.sampled_from("ab"), st.lists(st.integers(0, 1), min_size=1, max_size=6), st.integers(0, 2))
 

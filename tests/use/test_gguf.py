@@ -4,11 +4,8 @@ import json
 import os
 import shutil
 import subprocess
-import time
-from contextlib import contextmanager
 
 import gguf
-import httpx
 import pytest
 import tokenizers
 
@@ -19,40 +16,12 @@ from mpdl_jax.method.mappings import X_TO_S
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.loading import with_overrides
 from tests.chat_models import write_chat_model
-from tests.servers import free_port, messages_of
-from tests.toy import CHAT, CONTEXTS, HANG_SECONDS
+from tests.servers import llama_cpp, messages_of, serving
+from tests.toy import CHAT, CONTEXTS
 
 GREEDY, MESSAGES = mpdl_jax.Decoding(), CONTEXTS[:60:3]
 ODD = ["I'LL pay  1234.50 €, won't you?", "Émile:\n\tthe 猫 👍🏽 ...", "a1b22 c333"]
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-@contextmanager
-def serving(program, arguments, ready, env=lambda port: {}):
-    if not shutil.which(program):
-        pytest.skip(f"needs {program} on the PATH")
-    port = free_port()
-    command = [program, *map(str, arguments(port))]
-    with (
-        subprocess.Popen(command, env=os.environ | env(port), stdout=subprocess.DEVNULL) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=HANG_SECONDS, trust_env=False) as client,
-    ):
-        try:
-            while True:
-                assert process.poll() is None
-                try:
-                    client.get(ready).raise_for_status()
-                    break
-                except httpx.HTTPError:
-                    time.sleep(0.05)
-            yield client
-        finally:
-            process.terminate()
-
-
-def llama_cpp(path):
-    options = ["--jinja", "--threads", 1, "--ctx-size", 128, "--parallel", 1, "--no-warmup"]
-    return serving("llama-server", lambda port: ["--model", path, "--port", port, *options], "/health")
 
 
 def reply(client, turns, **more):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
+from data_pipeline.corpora import sources_of
 from data_pipeline.errors import UserError
 from data_pipeline.prepare import prepare, prepare_transfer
 from data_pipeline.prepared import Corpora, PreparedData
@@ -82,6 +83,8 @@ def scorer_for_run(run: RunFolder, data: PreparedData, settings: Evaluation | No
     gpt2 = load_base_model(settings.gpt2)
     # Which rows are too long depends on the tokenizer, and the judges must not.
     whole = {"history": 0, "dialogue_size": None, "transfer_size": None, "clearest_pairs": None, "test": ()}
+    if sources_of(run.config.data).get("text") != run.config.data.styled_dialogue:
+        whole["styled_dialogue"] = ()
     data = prepare(run.config.data.model_copy(update=whole), gpt2.tokenizer, data_dir, run.config.seed)
     return scorer_for(data, gpt2.tokenizer, gpt2.embeddings, settings, data_dir)
 

@@ -27,6 +27,7 @@ _SIDES = {
     "dialogue": ("contexts", "replies"),
     "transfer": ("transfer_s0", "transfer_s1"),
     "style_text": ("style_text",),
+    "styled_dialogue": ("style_text",),
 }
 
 

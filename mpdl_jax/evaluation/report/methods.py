@@ -37,6 +37,7 @@ def methods_table(run: RunFolder) -> Table:
         "Schedule": " ".join([describe_schedule(config), *map(str, run.manifest.changes)]),
         "Batch": _clauses(
             f"{training.batch_size} of each kind of example, each side at most {data.max_tokens} tokens",
+            training.styled_batch_factor > 1 and f"{training.styled_batch_factor} times as many styled replies",
             data.history and f"contexts with up to {data.history} earlier turns",
         ),
         "Optimizer": f"AdamW with β₁ = {BETA_1}, β₂ = {BETA_2} and ε = {EPSILON:g}, weight decay "
@@ -53,6 +54,7 @@ def methods_table(run: RunFolder) -> Table:
             data.transfer and data.clearest_pairs and f"on at most {data.clearest_pairs} pairs, the clearest",
             method.denoising_weight and f"and denoising with weight {method.denoising_weight:g}",
         ),
+        "Teacher": config.has_teacher and _teacher(config),
         "Made pairs": data.makes_pairs and MADE_PAIRS,
         "Everyday replies": model.keep_base and "the base's own, with the adapters switched off",
         **_dual_stage(config),
@@ -68,6 +70,16 @@ def methods_table(run: RunFolder) -> Table:
         "Libraries": ", ".join(f"{name} {version}" for name, version in run.manifest.versions.items()),
     }
     return Table("For a methods section", ["setting", "value"], [[k, str(v)] for k, v in rows.items() if v])
+
+
+def _teacher(config: Config) -> str:
+    teacher = config.teacher
+    return _clauses(
+        f"{teacher.name}, prompted with lines of the style",
+        f"wrote {teacher.candidates} candidate replies to each of {teacher.messages:,} messages",
+        teacher.choose and "among which D_ỹ and a check of sense chose",
+        not config.data.transfer and f"and put up to {teacher.lines:,} real lines into plain words",
+    )
 
 
 def _dual_stage(config: Config) -> dict[str, str]:

@@ -65,7 +65,7 @@ def write_report(run: RunFolder, data: PreparedData, evaluated: Evaluated, weigh
     """`weights` is None if the scored checkpoint is gone."""
     shown, log, spec = shareable(run), list(run.log(METRICS)), run.config.data
     scores: Scores = evaluated.scores | {"styles": shown.config.data.styles}
-    files = [*spec.dialogue, *spec.transfer, *spec.style_text]
+    files = [*spec.dialogue, *spec.transfer, *spec.style_text, *spec.styled_dialogue]
     plain = partial(without_files, names=[*files, *spec.test, *read_config(run.path / CONFIG).data.test])
     if "left_out" in scores:
         scores["left_out"] = plain(scores["left_out"])

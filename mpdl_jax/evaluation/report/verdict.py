@@ -39,7 +39,8 @@ def verdict(scores: Scores, rows: Sequence[Row], log: Log, prompted: Scores | No
         sense, style = sense._replace(advice=""), style._replace(advice="")
     if scores["generation"].get("prompted"):  # Then these are the baseline's own replies.
         return [sense._replace(advice=""), style._replace(advice="")]
-    return [sense, style, _against_the_prompt(scores, prompted), training]
+    rival = _against_the_teacher(scores["rival"]) if "rival" in scores else _against_the_prompt(scores, prompted)
+    return [sense, style, rival, training]
 
 
 def _collapse(replies: Sequence[str]) -> str | None:
@@ -104,6 +105,27 @@ def _style(scores: Scores, config: Config) -> Finding:
     return Finding(question, "No", "bad", reason, advice)
 
 
+def _against_the_teacher(rival: Scores) -> Finding:
+    question, scores = "Is it better than its teacher under a prompt?", rival["s1"]
+    each = f"its best of {rival['rerank']} replies" if rival["rerank"] > 1 else "one reply"
+    reason = f"The teacher is {rival['teacher']}. Each gave {each} to {rival['contexts']} held-out messages. "
+    reason += " ".join(
+        f"In {COLUMNS[name]} this model scores {number(both['ours'])} and the teacher {number(both['teacher'])}."
+        for name, both in scores.items()
+    )
+    won, lost = (
+        " and ".join(COLUMNS[name] for name, both in scores.items() if min(sign * end for end in both["lead"]) > 0)
+        for sign in (1, -1)
+    )
+    if won and lost:
+        return Finding(question, f"In part: it wins in {won}, and the teacher in {lost}", "mixed", reason)
+    if won:
+        return Finding(question, f"Yes, it wins in {won}", "good", reason)
+    if lost:
+        return Finding(question, f"No, the teacher wins in {lost}", "bad", reason, LONGER)
+    return Finding(question, "Neither wins", "mixed", f"{reason} No difference is beyond chance.")
+
+
 def _against_the_prompt(scores: Scores, prompted: Scores | None) -> Finding:
     question = "Is it better than prompting the base?"
     if prompted is None:
@@ -138,7 +160,7 @@ def _sides(ours: Scores, theirs: Scores) -> Iterator[tuple[str, int]]:
 
 
 def _training(step: int, log: Log, collapse: str | None, config: Config) -> Finding:
-    from_the_start = config.method.dual == "none" or config.data.speaker or config.data.makes_pairs
+    from_the_start = config.method.dual == "none" or config.has_styled_replies
     dual_after = 0 if from_the_start else config.method.freeze_steps
     if not step:
         answer = "It has not trained further" if config.model.init_from else "It is untrained"

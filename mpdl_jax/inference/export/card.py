@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from mpdl_jax.inference.export.merged import Merged
 from mpdl_jax.method.mappings import REPLY
+from mpdl_jax.models.pretrained.licence import licence_of
 from mpdl_jax.runs.folder import notices
 from mpdl_jax.runs.sharing import OWN_FILE
+from mpdl_jax.settings.config import is_address
 
 CARD = """---
 library_name: {library}
@@ -22,7 +24,7 @@ Trained for {step} steps with mpdl-jax, an implementation of Multi-Pass Dual Lea
 - Base model: `{base}`
 - Licence of the base model: {licence}
 - Dialogue: {dialogue}
-- Style: {style_source}
+- Style: {style_source}{teacher}
 
 {usage}
 
@@ -30,7 +32,7 @@ Trained for {step} steps with mpdl-jax, an implementation of Multi-Pass Dual Lea
 
 It learned from texts of at most {max_tokens} tokens{history}.
 It had no safety training from us, and may repeat its training text or say false or offensive things.
-The terms of the base model and of the corpora apply to it. {notices}
+The terms of the base model, of any teacher and of the corpora apply to it. {notices}
 """
 
 
@@ -43,14 +45,29 @@ def model_card(model: Merged, library: str, usage: str, licence: str | None) -> 
         step=model.step,
         strength=model.mapping.style,
         base=code(config.model.base),
-        licence=f"`{code(licence)}`, by its own card" if licence else "not found, so ask the base's makers",
+        licence=_licence(licence),
+        teacher=_teacher(model, licence) if config.has_teacher else "",
         dialogue=_corpora(data.dialogue),
-        style_source=_corpora((*data.transfer, *data.style_text) or data.dialogue),
+        style_source=_corpora((*data.transfer, *data.style_text, *data.styled_dialogue) or data.dialogue),
         usage=usage,
         max_tokens=data.max_tokens,
         history="" if model.run.tokenizer.template.jinja else ", so the chat template keeps only the last message",
         notices=" ".join(notices(config)),
     )
+
+
+def _teacher(model: Merged, base_licence: str | None) -> str:
+    config = model.run.config
+    name = config.teacher_name
+    licence = base_licence if name == config.model.base else None if is_address(name) else licence_of(name)
+    return (
+        f"\n- Teacher, which wrote its first training pairs: `{code(model.shown.teacher.name)}`"
+        f"\n- Licence of the teacher: {_licence(licence)}"
+    )
+
+
+def _licence(licence: str | None) -> str:
+    return f"`{code(licence)}`, by its own card" if licence else "not found, so ask its makers"
 
 
 def code(text: str) -> str:

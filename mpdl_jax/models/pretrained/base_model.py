@@ -25,6 +25,7 @@ from mpdl_jax.models.tensors import Tensors, embedding_name, from_tensors
 from mpdl_jax.terminal import warn
 
 NUMBERS_AT_ONCE = 2**17  # They stay in the CPU's cache.
+_SUMS: dict[frozenset, list[tuple[str, int]]] = {}  # By the state of a folder's files.
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,16 @@ def load_base_model(
             f"{architecture.vocabulary_size} rows. Use the tokenizer that the model was trained with."
         )
     from_hub = folder.parent.name == "snapshots" and not Path(name).expanduser().is_dir()
-    return BaseModel(
-        architecture, tokenizer, tensors, _checksum(tensors, tokenizer, folder), folder.name if from_hub else None
+    files = frozenset(
+        (path, path.stat().st_ctime_ns, path.stat().st_size) for path in folder.iterdir() if path.is_file()
     )
+    if files not in _SUMS:  # A command loads its base for the teacher, for training and for scoring.
+        _SUMS[files] = _sums(tensors, folder)
+    checksum = hashlib.sha256(repr((_SUMS[files], tokenizer.vocabulary_size)).encode()).hexdigest()
+    return BaseModel(architecture, tokenizer, tensors, checksum, folder.name if from_hub else None)
 
 
-def _checksum(tensors: Tensors, tokenizer: Tokenizer, folder: Path) -> str:
+def _sums(tensors: Tensors, folder: Path) -> list[tuple[str, int]]:
     """The one pass over the weights before they are used, so it also refuses broken ones."""
 
     def summed(name: str) -> tuple[str, int]:
@@ -78,7 +83,7 @@ def _checksum(tensors: Tensors, tokenizer: Tokenizer, folder: Path) -> str:
             crc = zlib.crc32(wide, crc)  # type: ignore[arg-type]
         return name, crc
 
-    return hashlib.sha256(repr((list(map(summed, sorted(tensors))), tokenizer.vocabulary_size)).encode()).hexdigest()
+    return list(map(summed, sorted(tensors)))
 
 
 def load_architecture(name: str, revision: str | None = None) -> Architecture:

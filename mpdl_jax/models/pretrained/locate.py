@@ -41,6 +41,12 @@ def locate_model(name: str, *, weights: bool = True, option: str = "--base-model
     return folder
 
 
+def has_weights(name: str) -> bool:
+    """Whether they are on this machine."""
+    folder = _local_folder(name, "--base-model") or _cached(_SHORT_NAMES.get(name, name), None)
+    return folder is not None and not _missing(folder, weights=True)
+
+
 def complete_cache(name: str) -> None:
     """A cached copy may lack the files that a model need not have. This fetches them, if the hub can be reached."""
     if _local_folder(name, "--base-model") is None:

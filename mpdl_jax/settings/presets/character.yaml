@@ -1,7 +1,7 @@
 # For your own text. The run and its style are named after that text.
 # The sections under `when` apply in order, each if all the facts in its name hold. docs/configuration.md lists them.
 when:
-  chat_base:  # The recipe of shakespeare_chat, with more text.
+  chat_base:
     model:
       base: HuggingFaceTB/SmolLM2-360M-Instruct
       adapter_rank: 16
@@ -40,15 +40,34 @@ when:
     evaluation: {bert: false}
     machine: {validate_every: 33}
 
-  chat_base and set_phrases:
-    data: {phrase_pairs: true}
-    method:
-      rewrite_pass: {top_k: 20, temperature: 0.6}  # Greedy rewriting would add the same set phrase to every reply.
+  # With styled replies from the first step, few steps are needed, and so a large base can be afforded.
+  chat_base and taught:
+    data: {max_tokens: 104}
+    teacher: {messages: 1200, candidates: 4, lines: 1000}
+    method: {freeze_steps: 100, transfer_weight: 0.5, dual_weight: 0.3, pseudo_context_weight: 1.0}
+    training: {steps: 130, batch_size: 8, styled_batch_factor: 2, learning_rate: 1.0e-4, decay_steps: 130}
+    generation:
+      reply: {temperature: 0.6}
+      rewrite: {beams: 1}
+      strength: 1.0
+      rerank: 1
 
-  chat_base and set_phrases and cpu:  # Made replies teach the style from the first step, so the dual stage is shorter.
-    method: {freeze_steps: 46}
-    training: {steps: 56, batch_size: 8, learning_rate: 4.0e-4, decay_steps: 60}
-    machine: {validate_every: 28}
+  chat_base and taught and cpu:
+    teacher: {messages: 300, candidates: 3, lines: 100}
+    method: {freeze_steps: 30}
+    training: {steps: 33, batch_size: 3, styled_batch_factor: 3, warmup_steps: 3, decay_steps: 33}
+    evaluation: {max_contexts: 32, max_rewrites: 16}
+    machine: {validate_every: 0}
+
+  chat_base and needs_a_teacher:
+    teacher: {name: base}
+
+  chat_base and taught and room_for_1_7b:
+    model: {base: HuggingFaceTB/SmolLM2-1.7B-Instruct}
+
+  chat_base and taught and smollm3:
+    # The flag drops the template's header, which every step would read.
+    model: {base: HuggingFaceTB/SmolLM3-3B, system_prompt: Reply briefly. /system_override}
 
   not chat_base and not cpu:  # The paper's method with nothing added, on DialoGPT-small.
     method: {freeze_steps: 500, dual_ramp_steps: 200}
@@ -74,6 +93,9 @@ when:
       reply: {top_k: 20, temperature: 0.7, min_tokens: 1, no_repeat_ngram: 2}
     evaluation: {bert: false}
     machine: {save_every: 60, validate_every: 30}
+
+  only_styled_replies:
+    method: {transfer: unpaired}
 
   not sampling:  # There is nothing to choose among.
     generation: {rerank: 1}

@@ -1,14 +1,15 @@
-"""Continuous batching: a thread that gives every running sample its next token, and lets others join at any step."""
+"""Continuous batching: each pass gives every running sample its next token, and others may join at any pass."""
 
 import threading
 from collections import deque
 from collections.abc import Iterable
+from typing import Self
 from weakref import WeakSet
 
 from mpdl_jax.decoding.loop import are_finite
-from mpdl_jax.serving.forward import MOST_SEQUENCES, SIZES, Forward, Token
-from mpdl_jax.serving.kv_cache import KVSlots
-from mpdl_jax.serving.sample import Sample
+from mpdl_jax.inference.engine.forward import Forward, Token
+from mpdl_jax.inference.engine.kv_cache import KVSlots
+from mpdl_jax.inference.engine.sample import Sample
 
 
 class Scheduler:
@@ -17,7 +18,17 @@ class Scheduler:
         self._waiting, self._running = deque[Sample](), list[Sample]()
         self._suspects = WeakSet[Sample]()  # They were running when a NaN appeared.
         self._arrived = threading.Event()
+
+    def start(self) -> Self:
+        """From now on a thread works on whatever is submitted."""
         threading.Thread(target=self._work, daemon=True).start()
+        return self
+
+    def run(self, samples: Iterable[Sample]) -> None:
+        """In place of `start`: works in this thread until these have all ended."""
+        self.submit(samples)
+        while self._schedule():
+            self._step()
 
     def submit(self, samples: Iterable[Sample]) -> None:
         """Each must fit into the cache by itself."""
@@ -27,10 +38,7 @@ class Scheduler:
     def _work(self) -> None:
         while True:
             self._arrived.clear()
-            self._retire()
-            self._make_room()
-            self._admit()
-            if not self._running:
+            if not self._schedule():
                 self._arrived.wait()
                 continue
             try:
@@ -39,6 +47,13 @@ class Scheduler:
                 for sample in self._running:
                     sample.fail(error)
                 self._running, self._slots = [], KVSlots(self.forward.slots)
+
+    def _schedule(self) -> bool:
+        """Returns whether there is work."""
+        self._retire()
+        self._make_room()
+        self._admit()
+        return bool(self._running)
 
     def _retire(self) -> None:
         for sample in [sample for sample in self._running if sample.ending or sample.cancelled or sample.failure]:
@@ -53,7 +68,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         """In order, and only with room for all to grow, so that few are ever put back."""
-        while self._waiting and len(self._running) < MOST_SEQUENCES:
+        while self._waiting and len(self._running) < self.forward.sequences:
             sample = self._waiting[0]
             if self._running and (sample in self._suspects or self._running[0] in self._suspects):
                 break
@@ -71,7 +86,7 @@ class Scheduler:
         for sample in sorted(self._running, key=lambda sample: sample.unread > 1):
             ids = sample.prompt + sample.tokens
             self._slots.share(sample.slots, sample.tag, ids[:-1])  # The last must be read for its logits.
-            while len(sample.slots) < len(ids) and len(tokens) < SIZES[-1]:
+            while len(sample.slots) < len(ids) and len(tokens) < self.forward.sizes[-1]:
                 self._slots.take(sample.slots, sample.tag, ids)
                 tokens.append(Token(ids[len(sample.slots) - 1], sample.tag, sample.slots.copy()))
             if len(sample.slots) == len(ids):

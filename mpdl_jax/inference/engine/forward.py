@@ -15,7 +15,7 @@ from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import REPLICATED, Devices
 from mpdl_jax.runtime.flat import flat_jit, flatten_modules
 
-SIZES = (4, 16, 64)  # Tokens in one pass. Each is a program to compile.
+SIZES = (1, 4, 16, 64)  # Tokens in one pass. Each is a program to compile.
 MOST_SEQUENCES = 16
 FEW_SLOTS = 128  # One token of a conversation this short has a program of its own, which reads no other slots.
 
@@ -39,9 +39,17 @@ class TokenBatch(NamedTuple):
 class Forward:
     """Prompts and replies go through it alike, so a new request never makes the others wait for a whole pass."""
 
-    def __init__(self, tower: Tower, tags: int, devices: Devices, slots: int) -> None:
+    def __init__(
+        self,
+        tower: Tower,
+        tags: int,
+        devices: Devices,
+        slots: int,
+        sizes: Sequence[int] = SIZES,
+        sequences: int = MOST_SEQUENCES,
+    ) -> None:
         backbone = tower.backbone
-        self.slots, self._tags, self._devices = slots, tags, devices
+        self.slots, self.sizes, self.sequences, self._tags, self._devices = slots, sizes, sequences, tags, devices
         self._vocabulary = len(backbone.head)
         self._steering = tower.steering(jnp.zeros((1, 1, tags)), devices.platform)
         vectors = None if tower.tags is None else tower.tags[...]
@@ -52,13 +60,13 @@ class Forward:
             lambda: backbone.token_cache(backbone.init_cache(1, slots, platform), platform)
         )
         self._cache: KeysValues | None = None
-        for size in (1, *SIZES):
+        for size in sizes:
             self._run(self._batch([], [], size))
 
     def __call__(self, tokens: Sequence[Token], wanted: Sequence[int]) -> Float[np.ndarray, "wanted vocabulary"]:
         """The logits after those of `tokens` whose places are `wanted`."""
         is_short = len(tokens) == 1 and len(tokens[0].slots) <= FEW_SLOTS
-        size = 1 if is_short else next(size for size in SIZES if size >= len(tokens))
+        size = next(size for size in self.sizes if size >= len(tokens) and (size > 1 or is_short))
         return self._run(self._batch(tokens, wanted, size))[: len(wanted), : self._vocabulary]
 
     def forget(self) -> None:
@@ -88,7 +96,7 @@ class Forward:
             np.full(size, self.slots, np.int32),  # Padding is written nowhere.
             np.zeros((size, self._tags), np.float32),
             np.zeros((size, self.slots), bool),
-            np.zeros(min(size, MOST_SEQUENCES), np.int32),
+            np.zeros(min(size, self.sequences), np.int32),
         )
         for row, token in enumerate(tokens):
             batch.tokens[row], batch.positions[row], batch.slots[row] = token.id, len(token.slots) - 1, token.slots[-1]

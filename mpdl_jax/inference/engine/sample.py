@@ -13,7 +13,6 @@ from mpdl_jax.inference.soft_limit import soft_end
 from mpdl_jax.settings.config import Decoding
 
 Ending = Literal["stop", "length"]
-RESERVED = 32  # Tokens ahead. Most replies end long before a client's max_tokens.
 
 
 @dataclass(eq=False)
@@ -25,7 +24,8 @@ class Sample:
     stop: Sequence[str]
     tokenizer: Tokenizer
     rng: np.random.Generator
-    notify: Callable[[], object]  # Called from the scheduler's thread, after every change.
+    notify: Callable[[], object] = lambda: None  # Called from the scheduler's thread, after every change.
+    reserved: int = 32  # Tokens ahead. Most replies end long before a client's max_tokens.
     tokens: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     text: str = ""  # It only ever grows, so it can be streamed.
@@ -40,7 +40,7 @@ class Sample:
 
     @property
     def slots_to_come(self) -> int:
-        return self.unread + min(self.max_tokens - len(self.tokens), RESERVED)
+        return self.unread + min(self.max_tokens - len(self.tokens), self.reserved)
 
     def fail(self, error: Exception) -> None:
         self.failure = error

@@ -1,0 +1,1 @@
+"""Continuous batching over one shared KV cache, for the server and for a prompted model."""

@@ -1,0 +1,1 @@
+"""Asking a chat model that we do not train, in this process or at an address."""

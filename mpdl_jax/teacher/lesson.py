@@ -1,0 +1,139 @@
+"""All that the teacher writes: real lines in plain words, replies in rounds, conversations, and the rival's replies."""
+
+import time
+from collections.abc import Sequence
+from itertools import count
+from statistics import median
+from typing import TypeVar
+
+from data_pipeline.batches import randomness
+from data_pipeline.prepared import PreparedData
+from data_pipeline.text import runs_of, words_of
+from mpdl_jax.inference.prompting.journal import Journal
+from mpdl_jax.inference.prompting.requests import Answer
+from mpdl_jax.models.pretrained import BaseModel
+from mpdl_jax.settings.config import Config
+from mpdl_jax.teacher import prompts
+from mpdl_jax.teacher.choice import Chooser, Text, take_first
+from mpdl_jax.teacher.faults import COPIED_WORDS, fault_of_paraphrase, fault_of_reply, spoken
+from mpdl_jax.teacher.lines import marked_lines, marked_phrases
+from mpdl_jax.teacher.messages import Recall, everyday_messages, recalls
+from mpdl_jax.teacher.style_scores import StyleScorer
+from mpdl_jax.terminal import err
+
+T = TypeVar("T")
+MOST_LINES = 20_000  # Of the style text that are looked at.
+FIRST_ROUND, ROUND = 16, 64  # Messages under one prompt.
+SHOWN_LINES, SAID_LINES, SHOWN_PHRASES, EXCHANGES = 6, 3, 8, 3  # In a prompt,
+BEST_LINES, BEST_PHRASES, BEST_SHARE = 120, 40, 0.25  # drawn from so many of the best.
+EXAMPLE_WORDS = range(12, 25)
+MOST_RIVAL_MESSAGES = 100
+
+
+class Lesson:
+    def __init__(self, config: Config, data: PreparedData, base: BaseModel, journal: Journal) -> None:
+        self._config, self._data, self._base, self._journal = config, data, base, journal
+        self._rng, self._seeds = randomness(config.seed, "teacher"), count(config.seed * 10**6 % 2**30)
+        self._lines = marked_lines(data.train.style_text.texts(MOST_LINES))
+        self._phrases = marked_phrases(self._lines)
+        self._real = set(runs_of(self._lines, COPIED_WORDS))
+        self._usual_words = median(len(words_of(line)) for line in self._lines)
+        self._replies: list[Text] = []
+
+    def texts(self) -> list[Text]:
+        teacher, pairs = self._config.teacher, self._transfer_pairs()
+        choose = Chooser(self._style_scorer(pairs), self._sense).choose if teacher.choose else take_first
+        facts = recalls(teacher.messages, self._rng) if self._base.tokenizer.template.between_turns else []
+        messages = [fact.opening for fact in facts]
+        messages = everyday_messages(self._data, teacher.messages - 2 * len(facts), self._rng) + messages
+        starts, began = [0, *range(FIRST_ROUND, len(messages), ROUND)], time.monotonic()
+        for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):
+            choose(groups := self._candidates([[message] for message in messages[start:end]], teacher.candidates))
+            self._replies += (text for group in groups for text in group)
+            minutes = (time.monotonic() - began) / 60
+            err.print(f"The teacher has answered {end:,} of {len(messages):,} messages in {minutes:.0f} minutes.")
+        choose(groups := self._conversations(facts))
+        return [*self._replies, *(text for group in groups for text in group), *pairs, *self._rival()]
+
+    def _transfer_pairs(self) -> list[Text]:
+        """ỹ → y, where the run has no pairs."""
+        if len(self._data.train.transfer_s0) or self._config.method.transfer != "paired":
+            return []
+        lines = self._lines[: self._config.teacher.lines]
+        err.print(f"The teacher puts {len(lines):,} real lines into plain words.")
+        return [
+            _text("transfer", {"s0": spoken(answer), "s1": line}, why := fault_of_paraphrase(answer, line), not why)
+            for line, answer in zip(lines, self._journal.ask(list(map(prompts.in_plain_words, lines))), strict=True)
+        ]
+
+    def _style_scorer(self, pairs: Sequence[Text]) -> StyleScorer:
+        """Plain versions of the real lines keep it from learning their subjects, so they are half of its negatives."""
+        train = self._data.train
+        plain = [pair["s0"] for pair in pairs if pair["kept"]] or train.transfer_s0.texts(MOST_LINES)
+        everyday = train.replies.texts(MOST_LINES)
+        repeated = [plain[number % len(plain)] for number in range(len(everyday) if plain else 0)]
+        return StyleScorer(self._base, self._lines[: -(-len(self._lines) // 2)], repeated + everyday, self._config.seed)
+
+    def _sense(self, texts: Sequence[Text]) -> list[float]:
+        """An answer that is neither yes nor no says nothing against a reply."""
+        answers = self._journal.ask([prompts.makes_sense(text["context"], text["reply"]) for text in texts])
+        return [1.0 if answer.yes is None else answer.yes for answer in answers]
+
+    def _conversations(self, facts: Sequence[Recall]) -> list[list[Text]]:
+        """The fact comes first. In every other conversation, a short exchange stands before the question."""
+        kept = {text["context"]: text["reply"] for text in self._replies if text["kept"]}
+        fillers = sorted(kept.items(), key=lambda pair: len(" ".join(pair)))
+        facts = [fact for fact in facts if fact.opening in kept]
+        talks = [
+            [fact.opening, kept[fact.opening], *(fillers[number] if number % 2 else ()), fact.question]
+            for number, fact in enumerate(facts)
+        ]
+        groups = self._candidates(talks, self._config.teacher.candidates)
+        for fact, group in zip(facts, groups, strict=True):
+            for text in (text for text in group if fact.fact.lower() not in text["reply"].lower()):
+                text.setdefault("why", "forgets the fact")
+        return groups
+
+    def _rival(self) -> list[Text]:
+        """For the report, under the last and best prompt."""
+        contexts = list(dict.fromkeys(self._data.validation.contexts.texts(MOST_RIVAL_MESSAGES)))
+        answers = self._ask([[context] for context in contexts], self._config.generation.rerank)
+        return [
+            _text("rival", {"context": context, "reply": spoken(one), "finished": one.ending == "stop"}, "held out")
+            for context, own in zip(contexts, answers, strict=True)
+            for one in own
+        ]
+
+    def _candidates(self, talks: Sequence[Sequence[str]], each: int) -> list[list[Text]]:
+        def text(talk: Sequence[str], answer: Answer) -> Text:
+            turns = ({"earlier": talk[:-1]} if talk[1:] else {}) | {"context": talk[-1], "reply": spoken(answer)}
+            return _text("reply", turns, fault_of_reply(answer, talk[-1], self._real, self._usual_words))
+
+        return [[text(talk, one) for one in own] for talk, own in zip(talks, self._ask(talks, each), strict=True)]
+
+    def _ask(self, talks: Sequence[Sequence[str]], each: int) -> list[list[Answer]]:
+        voice = self._voice()
+        answers = self._journal.ask([voice.request(talk, next(self._seeds)) for talk in talks for _ in range(each)])
+        return [answers[start : start + each] for start in range(0, len(answers), each)]
+
+    def _voice(self) -> prompts.Voice:
+        """Each round has other examples, or their moods and openings would be in every reply."""
+        good = [text for text in self._replies if text["kept"] and len(words_of(text["reply"])) in EXAMPLE_WORDS]
+        good.sort(key=lambda text: -text.get("style", 0) * text.get("sense", 0))
+        exchanges = self._some(good[: max(int(BEST_SHARE * len(good)), EXCHANGES)], EXCHANGES)
+        lines = self._some([line for line in self._lines[:BEST_LINES] if "<" not in line], SHOWN_LINES + SAID_LINES)
+        lines.sort(key=lambda line: len(words_of(line)) in EXAMPLE_WORDS and not line.endswith("?"))
+        return prompts.Voice(
+            lines[:SHOWN_LINES],
+            self._some(self._phrases[:BEST_PHRASES], SHOWN_PHRASES),
+            self._config.teacher.persona,
+            lines[SHOWN_LINES:],
+            [(text["context"], text["reply"]) for text in exchanges],
+        )
+
+    def _some(self, items: Sequence[T], most: int) -> list[T]:
+        return [items[row] for row in self._rng.permutation(len(items))[:most]]
+
+
+def _text(kind: str, fields: Text, why: str | None, kept: bool = False) -> Text:
+    return {"kind": kind, **fields, "kept": kept} | ({"why": why} if why else {})

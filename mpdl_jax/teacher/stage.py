@@ -1,0 +1,102 @@
+"""The stage before training: it finds the teacher, says what will happen, and leaves teacher.jsonl in the run."""
+
+import gc
+import hashlib
+import json
+from collections import Counter
+from pathlib import Path
+
+import jax
+
+from data_pipeline.errors import UserError
+from data_pipeline.prepare import prepare
+from data_pipeline.storage import set_aside, write_text
+from data_pipeline.tokenizer import Tokenizer
+from mpdl_jax.inference.prompting.journal import Journal
+from mpdl_jax.inference.prompting.local import LocalModel
+from mpdl_jax.inference.prompting.requests import ChatModel
+from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_tokenizer, locate_model
+from mpdl_jax.runs.folder import TEACHER, TEACHER_ANSWERS, data_folder
+from mpdl_jax.runs.lock import LOCK, check_folder, in_turn, writing_in
+from mpdl_jax.runs.placement import DoesNotFit, place
+from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.runtime.process import release_freed_memory, use_compilation_cache
+from mpdl_jax.settings.config import Config, is_address
+from mpdl_jax.settings.loading import from_flat
+from mpdl_jax.teacher.lesson import Lesson, Text
+from mpdl_jax.terminal import err, printable, printable_lines
+
+STAMP = "teacher.stamp"  # Of the settings and corpora that teacher.jsonl was written for.
+
+
+def teach(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
+    """The processes of a cluster take turns, so all but the first find the work done."""
+    use_compilation_cache()
+    data = prepare(config.data, tokenizer, data_folder(config), config.seed)
+    described = [config.teacher.model_dump(), config.model.base, config.seed, data.checksums]
+    stamp = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+    model = find_teacher(config)
+    check_folder(folder)
+    with writing_in(folder, "--out"):
+        (folder / TEACHER_ANSWERS).touch()
+    with in_turn(folder / f"{LOCK}-teacher"):
+        if not ((folder / TEACHER).is_file() and (folder / STAMP).is_file() and (folder / STAMP).read_text() == stamp):
+            _announce(config)
+            journal = Journal(folder / TEACHER_ANSWERS, model, f"{config.teacher_name} {config.teacher.model}")
+            base = load_base_model(config.model.base, tokenizer=tokenizer)
+            _store(Lesson(config, data, base, journal).texts(), folder)
+            write_text(folder / STAMP, stamp)
+            del journal
+    del model
+    gc.collect()
+    release_freed_memory()
+
+
+def find_teacher(config: Config) -> ChatModel:
+    """A model that cannot be had, or that does not fit, is refused before its weights are downloaded."""
+    if is_address(name := config.teacher_name):
+        from mpdl_jax.inference.prompting.remote import RemoteModel
+
+        return RemoteModel(name, config.teacher.model)
+    locate_model(name, weights=False, option="--teacher")
+    if (sizes := load_architecture(name)).model_type == "gpt2" or not load_tokenizer(name).template.between_turns:
+        raise UserError(f"{name} is no chat model, so it cannot teach. Give a chat model as --teacher, or `none`.")
+    bits = config.model.weight_bits if name == config.model.base else 16
+    frozen = from_flat({"model.base": name, "model.adapter_rank": 1, "model.weight_bits": bits})
+    found = Devices.of(jax.local_devices(), config.machine.compute_type).with_plain_attention()
+    try:
+        placement = place(frozen.model_copy(update={"machine": config.machine}), sizes, found, None, training=False)
+    except DoesNotFit as error:
+        raise DoesNotFit(f"{str(error).partition(' Use ')[0]} Give a smaller --teacher, or an address.") from error
+    locate_model(name, option="--teacher")
+    return LocalModel(name, placement)
+
+
+def _announce(config: Config) -> None:
+    name = config.teacher_name
+    if is_address(name):
+        sent = "lines of the style text and messages from the dialogue" + " and the persona" * bool(
+            config.teacher.persona
+        )
+        err.print(printable(f"This run sends {sent} to its teacher at {name}."), style="yellow")
+    else:
+        err.print(printable(f"The teacher is {name}. It runs in this process, so no text leaves this machine."))
+
+
+def _store(texts: list[Text], folder: Path) -> None:
+    if (folder / TEACHER).exists():  # The user may have edited it.
+        kept = set_aside([folder / TEACHER], folder, "teacher")
+        err.print(printable(f"The {TEACHER} of other settings is kept in {kept}."))
+    write_text(folder / TEACHER, "".join(json.dumps(text, ensure_ascii=False) + "\n" for text in texts))
+    needed = ["reply", *(["transfer"] if any(text["kind"] == "transfer" for text in texts) else [])]
+    for kind in needed:
+        reasons = Counter(text.get("why") for text in texts if text["kind"] == kind)
+        count, listed = reasons.pop(None, 0), ", ".join(f"{n:,} {why}" for why, n in reasons.most_common())
+        what = "replies" if kind == "reply" else "plain versions of real lines"
+        if not count:
+            raise UserError(
+                f"None of the teacher's {what} can be used: {listed}. They are in {folder / TEACHER}.\n"
+                "Give a stronger chat model as --teacher, such as HuggingFaceTB/SmolLM3-3B, or add --teacher none."
+            )
+        err.print(printable_lines(f"Of the teacher's {what}, {count:,} are kept.{listed and f' Left out: {listed}.'}"))
+    err.print(printable(f"All that it wrote is in {folder / TEACHER}."))
