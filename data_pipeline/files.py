@@ -18,6 +18,7 @@ from data_pipeline.storage import local_path
 _SAMPLE_BYTES = 2**16
 _OTHER_FORMATS = {
     b"PK\3\4": "a zip, Excel or Word file",
+    b"\x89PNG": "a picture",
     b"%PDF-": "a PDF",
     b"PAR1": "a Parquet file",
     b"{\\rtf": "an RTF file",
@@ -112,7 +113,7 @@ def _read_bytes(path: Path) -> bytes:
     with open_file(path) as file:
         content = file.read()
     if content.startswith(b"\x1f\x8b"):
-        most = min(limits.MAX_FILE_BYTES, max(limits.RATIO_FREE_BYTES, len(content) * limits.MAX_COMPRESSION_RATIO))
+        most = limits.most_unpacked(len(content))
         try:
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(most + 1)
         except (OSError, EOFError, zlib.error) as error:

@@ -52,7 +52,7 @@ def are_files(items: list[Any]) -> bool:
     def is_file(item: object) -> bool:
         if not isinstance(item, str):
             return isinstance(item, os.PathLike)
-        return not is_path(item) or item.lower().endswith((*SUFFIXES, ".gz")) or os.path.exists(item)  # noqa: PTH110
+        return not is_path(item) or item.lower().endswith((*SUFFIXES, ".gz", ".zip")) or os.path.exists(item)  # noqa: PTH110
 
     is_one_name = len(items) == 1 and isinstance(items[0], str) and " " not in items[0]
     return is_one_name or 2 * sum(map(is_file, items)) >= len(items)

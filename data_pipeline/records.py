@@ -62,6 +62,8 @@ class Corpus:
     with_breaks: dict[str, str] = field(default_factory=dict)  # A record's text -> the same with its line breaks.
     style_labels: dict[str, str] = field(default_factory=dict)  # 0 or 1 -> the word that a test file has for it.
     last_texts: deque[str] = field(default_factory=lambda: deque(maxlen=PATIENCE))  # One may ask for a secret.
+    names: dict[str, str] = field(default_factory=dict)  # Of speakers by their id, where another file lists them.
+    seen: set[str] = field(default_factory=set)  # The values of the present file that have been read or counted.
     left_out: Counter[str] = field(default_factory=Counter)
     first_left_out: dict[str, str] = field(default_factory=dict)  # reason -> where
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from html.entities import html5
 
+CJK = "\u3040-\u30ff\u3400-\u9fff"  # For a character class: the scripts that are written without spaces.
 COMMONEST_WORDS = 50  # Sharing one of these says nothing about the topic.
 _ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7};|#[xX][0-9a-fA-F]{1,6};|[A-Za-z]\w{1,30};)")
 _SUSPECT = re.compile(r""" (?:[,.;:!?)%'"’]|[nN]['’][tT])|[("$] |``""")

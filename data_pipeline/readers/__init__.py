@@ -1,7 +1,9 @@
 """A user's files -> records."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,17 +11,15 @@ from data_pipeline.errors import UserError
 from data_pipeline.files import read_text, split_lines
 from data_pipeline.private import secret_in
 from data_pipeline.readers import dialogue_corpora, tfds
-from data_pipeline.readers.layouts import SUFFIXES, Layout, layout_of, suffix_of
+from data_pipeline.readers.archives import archive_kind, unpacked
+from data_pipeline.readers.folders import NO_CORPUS, files_of, may_be_data, speakers_in
+from data_pipeline.readers.layouts import SUFFIXES, Layout, layout_of
 from data_pipeline.readers.markup import settle_markup
 from data_pipeline.records import FIELDS, Corpus, Kind, Speaker
 from data_pipeline.spec import Reading
 
 SPEAKERS_LISTED = 30
-_NOT_DATA = re.compile(
-    r"(?:readme|licen[cs]e|dataset_infos?|dataset_dict|state|dialogues_(?:act|emotion|topic)\w*)\.", re.IGNORECASE
-)
 _CHAT_NAME = re.compile(r"(?<![a-z])(?:chats?|whatsapp|telegram|discord|messages|sms)(?![a-z])", re.IGNORECASE)
-_SPLIT = re.compile(r"(?:^|[/_.-])(train|test|valid|validation|dev)(?=[/_.\d-])")
 
 
 def read_files(
@@ -34,11 +34,8 @@ def read_files(
     if len(names) == 1 and names[0].startswith(tfds.PREFIX):
         tfds.read_tfds(names[0], corpus)
     else:
-        paths, others = files_of(names, kind)
-        for reason, path in others:
-            corpus.skip(reason, str(path))
-        corpus.chats.update(str(path) for path in paths if _CHAT_NAME.search(path.stem) or secret_in(path.stem))
-        _read_paths(paths, corpus, may_align=len(paths) == len(names) == 2 == len(FIELDS[kind]))
+        with ExitStack() as stack:
+            _read_named(names, corpus, stack)
     if speaker and not corpus.has_speaker(speaker.name):
         listed = describe_speakers(corpus)
         raise UserError(
@@ -49,27 +46,68 @@ def read_files(
     return require_records(corpus)
 
 
-def files_of(names: Sequence[str], kind: Kind) -> tuple[list[Path], list[tuple[str, Path]]]:
-    """The files to read, with a folder's in natural order, and the folders' other files, each with the reason."""
-    paths, others = [], []
-    for named in map(Path, names):
-        if not named.is_dir():
-            paths.append(named)
+def _read_named(names: Sequence[str], corpus: Corpus, stack: ExitStack) -> None:
+    """A zip file is read as the folder that it unpacks to."""
+    shown: dict[Path, str] = {}
+    for name in names:
+        if Path(name).is_dir() or archive_kind(Path(name)) != ".zip":
+            shown[Path(name)] = name
             continue
-        inside = {str(path.relative_to(named)).lower(): path for path in named.rglob("*") if path.is_file()}
-        splits = {name: found[1] for name in inside if (found := _SPLIT.search(name))}
-        own, before = "test" if kind == "test" else "train", len(paths)
-        for name in sorted(inside, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(12), name)):
-            path = inside[name]
-            if re.search(r"(?:^|/)\.", name) or suffix_of(path) not in SUFFIXES or _NOT_DATA.match(path.name):
-                others.append(("file that is no corpus", path))
-            elif own in splits.values() and splits.get(name, own) != own:
-                others.append(("file of another split", path))
-            else:
-                paths.append(path)
-        if len(paths) == before:
-            raise UserError(f"The folder {named} holds no corpus. It needs files that end in {', '.join(SUFFIXES)}.")
-    return paths, others
+        folder, others = stack.enter_context(unpacked(Path(name), may_be_data))
+        shown[folder] = name
+        if not any(folder.iterdir()):
+            raise UserError(f"{name} holds no corpus. It needs files that end in {', '.join(SUFFIXES)}.")
+        for other in others:
+            corpus.skip(NO_CORPUS, f"{name}/{other}")
+
+    def name_of(path: Path) -> str:
+        folder = next((folder for folder in path.parents if folder in shown), None)
+        return str(Path(shown[folder], path.relative_to(folder)) if folder else path)
+
+    try:
+        paths, rest = files_of(list(map(str, shown)), corpus.kind)
+        for reason, path in rest:
+            corpus.skip(reason, name_of(path))
+        for path in list(paths):
+            if (speakers := speakers_in(path)) is not None:
+                corpus.names.update(speakers)
+                paths.remove(path)
+        named = [*paths, *(Path(name) for folder, name in shown.items() if str(folder) != str(Path(name)))]
+        corpus.chats.update(name_of(path) for path in named if _CHAT_NAME.search(path.stem) or secret_in(path.stem))
+        is_two = len(names) == 2 == len(FIELDS[corpus.kind])
+        if not (is_two and all(map(Path.is_dir, shown)) and _read_aligned_folders(list(shown), corpus)):
+            _read_paths({path: name_of(path) for path in paths}, corpus, may_align=is_two and len(paths) == 2)
+    except UserError as error:
+        message = str(error)
+        for folder, name in shown.items():
+            message = message.replace(str(folder), name) if folder.is_absolute() else message
+        raise UserError(message) from error
+
+
+def _read_aligned_folders(folders: list[Path], corpus: Corpus) -> bool:
+    """The files of one pair with those of the other, in order. Returns whether they were read so."""
+    first, second = (files_of([str(folder)], corpus.kind)[0] for folder in folders)
+    wanted = corpus.reading.layout
+    if wanted not in (None, "aligned") or len(first + second) == 2:
+        return False
+    parts = (replace(corpus, source=str(path), left_out=Counter(), first_left_out={}) for path in first + second)
+    lines = [layout_of(path, part).lines for path, part in zip(first + second, parts, strict=True)]
+    counts = [len(own or ()) for own in lines]
+    if not wanted and (None in lines or (corpus.kind == "dialogue" and counts[: len(first)] != counts[len(first) :])):
+        return False
+    if len(first) != len(second):
+        raise UserError(
+            f"{folders[0]} has {len(first)} files and {folders[1]} has {len(second)}. Each needs a partner."
+        )
+    if not wanted and corpus.kind == "dialogue":
+        raise UserError(
+            f"The files of {corpus.source} have equally many lines. If those pair up, give --layout aligned. "
+            "If each holds a conversation, give --layout lines."
+        )
+    for pair in zip(first, second, strict=True):
+        read_aligned(pair, corpus)
+    corpus.layout = f"two folders of {len(first)} line-aligned files, such as {first[0].name} with {second[0].name}"
+    return True
 
 
 def describe_speakers(corpus: Corpus) -> str:
@@ -104,17 +142,18 @@ def read_aligned(paths: Sequence[Path], corpus: Corpus) -> None:
             corpus.add(pair, f"line {number}")
 
 
-def _read_paths(paths: list[Path], corpus: Corpus, may_align: bool) -> None:
+def _read_paths(sources: dict[Path, str], corpus: Corpus, may_align: bool) -> None:
+    paths = list(sources)
     if corpus.reading.layout == "aligned" and not may_align:
         raise UserError("--layout aligned is for two files, of dialogue or of transfer pairs. Leave it out.")
     if len(cornell := [path for path in paths if path.stem in ("movie_lines", "movie_conversations")]) == 2:
         lines = [line for path in cornell for line in split_lines(read_text(path))]
         if read := dialogue_corpora.reader_of(lines):
             for path in (path for path in paths if path not in cornell):
-                corpus.skip("file that is no corpus", str(path))
+                corpus.skip(NO_CORPUS, sources[path])
             return read(lines, corpus)
     # The parts share the corpus's records and counts, and differ in the name that an error gives.
-    parts = [replace(corpus, source=str(path), first_left_out={}) for path in paths]
+    parts = [replace(corpus, source=sources[path], first_left_out={}) for path in paths]
     layouts: Iterable[Layout] = map(layout_of, paths, parts)  # Lazy, so that one file's text is held at a time.
     if may_align:
         layouts = list(layouts)

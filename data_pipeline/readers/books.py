@@ -1,12 +1,16 @@
 """A book -> its sentences of speech, of narration, or both. What is not its story is left out."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
+from data_pipeline.readers.novel_speaker import read_speaker
 from data_pipeline.readers.plain import is_long, paragraphs, without_italics
-from data_pipeline.readers.speech import SPEECH, TAG, quotation_pattern, split_paragraph
+from data_pipeline.readers.printed import is_page_number
+from data_pipeline.readers.speech import NARRATION, SPEECH, Paragraph, is_left_open, marks_of, split_paragraph
 from data_pipeline.records import Corpus
+from data_pipeline.text import CJK
 
 ENOUGH_SPEECH = 200  # Sentences. A shorter text has enough if half of it is speech.
 HEADING_WORDS = 14
@@ -15,11 +19,14 @@ _END = re.compile(r"(?:\*{3} ?)?END OF (?:THE |THIS )?PROJECT GUTENBERG", re.IGN
 _NUMBER_WORD = r"one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|last|first|\w+(?:teen|ty|th|ond|ird)"
 _COUNT = rf"(?:\d+|[IVXLC]+|(?i:(?:the )?(?:{_NUMBER_WORD})(?:-\w+)?))"
 _CHAPTER = re.compile(
-    rf"(?:CHAPTER|Chapter|PART|Part|BOOK|Book|VOLUME|Volume|STAVE|Letter) {_COUNT}(?:$|[.:—–-]| +[-—–A-Z])"
+    rf"(?:CHAPTER|Chapter|PART|Part|BOOK|Book|VOLUME|Volume|STAVE|Letter"
+    rf"|(?i:Kapitel|Chapitre|Cap[ií]t[ou]lo|Глава)) {_COUNT}"
+    r"(?:$|[.:—–-]| +[-—–A-Z])|第[\d〇一二三四五六七八九十百千]{1,6}[章回话話](?:$|\s)"
 )
 _ENTRY = re.compile(r"(?:\d+|[IVXLC]+)[.:]? +[“\"]?[A-Z]|.*(?:\. ?\. ?\. ?| {2})\d+$")
 _CONTENTS = re.compile(r"(?:table of )?contents[.:]?", re.IGNORECASE)
 _NOTE = re.compile(r"(?:Produced|E-?text prepared|Transcribed) (?:by|from) |\[?Transcriber['’]s [Nn]ote|\[[^\[\]]*\]$")
+_OPENS_SPEECH = re.compile(rf"\s*(?:[»„「]|[—―] ?[^\W\d_]|“[{CJK}])|.*[{CJK}]：[“「]")
 _TAGGED_SPEECH = re.compile(r"""[,?!]["”’'»] (?:[a-z]+ [A-Za-z]|[A-Z]\w+ (?:said|asked)\b)""")
 
 
@@ -46,31 +53,43 @@ def is_story(lines: list[str]) -> bool:
     """It has chapters, or says who spoke."""
     filled = [line for line in lines if line.strip()]
     tagged = sum(bool(_TAGGED_SPEECH.search(line)) for line in filled)
+    opened = sum(bool(_OPENS_SPEECH.match(line)) for line in filled)
+    if opened >= max(len(filled) / 10, 2):
+        return True
     return tagged >= max(len(filled) / 10, 2) or sum(map(_is_chapter, filled)) >= max(len(filled) / 500, 2)
 
 
 def read_book(lines: list[str], corpus: Corpus) -> None:
     blocks = list(_story(lines, corpus))
-    pattern = quotation_pattern(" ".join(text for _, text in blocks))
-    found = [(where, *part) for where, text in blocks for part in split_paragraph(text, pattern)]
-    speech, told = sum(kind == SPEECH for _, kind, _ in found), sum(kind != TAG for _, kind, _ in found)
+    marks = marks_of([text for _, text, _ in blocks])
+    story = [
+        Paragraph(where, list(split_paragraph(text, marks)), is_left_open(text, marks), is_first)
+        for where, text, is_first in blocks
+    ]
+    if corpus.speaker:
+        return read_speaker(story, corpus)
+    kinds = Counter(kind for paragraph in story for kind, _ in paragraph.parts)
+    speech, told = kinds[SPEECH], kinds[SPEECH] + kinds[NARRATION]
     wanted = corpus.reading.prose or (SPEECH if speech >= min(ENOUGH_SPEECH, max(told / 2, 1)) else "all")
     corpus.layout = f"prose, split into sentences; {'all of it' if wanted == 'all' else f'only its {wanted}'}"
     if not corpus.reading.prose:
         corpus.layout += f", since {speech:,} of its {told:,} sentences are speech (--prose chooses)"
-    for where, kind, text in found:
-        if kind != TAG and wanted in (kind, "all"):
-            corpus.add([text], where)
-        else:
-            corpus.skip(kind, where)
+    for paragraph in story:
+        for kind, text in paragraph.parts:
+            if kind in (SPEECH, NARRATION) and wanted in (kind, "all"):
+                corpus.add([text], paragraph.where)
+            else:
+                corpus.skip(kind, paragraph.where)
+    return None
 
 
-def _story(lines: list[str], corpus: Corpus) -> Iterator[tuple[str, str]]:
-    """Its paragraphs, each with where it starts."""
+def _story(lines: list[str], corpus: Corpus) -> Iterator[tuple[str, str, bool]]:
+    """Its paragraphs, each with where it starts, and whether it follows a heading."""
+    lines = _across_pages(lines, corpus)
     filled = [line.rstrip() for line in lines if line.strip()]
     cut = sum(line[-1].isalpha() and following[:1].islower() for line, following in pairwise(filled))
     wrapped = _is_wrapped(lines) or (cut >= len(filled) / 10 and max(map(len, filled), default=0) <= 100)
-    after_chapter = False
+    after_chapter = after_heading = False
     for first, block in paragraphs(lines):
         block = [line.strip() for line in block]
         entries = sum(bool(_ENTRY.match(line) or _CHAPTER.match(line)) for line in block)
@@ -79,7 +98,8 @@ def _story(lines: list[str], corpus: Corpus) -> Iterator[tuple[str, str]]:
         ):
             corpus.skip("line of the contents", f"line {first}", len(block))
             continue
-        parts = [(first, " ".join(block))] if wrapped else list(enumerate(block, first))
+        is_one_speech = block[0][0] in "—―" and any(line[0].islower() for line in block)
+        parts = [(first, " ".join(block))] if wrapped or is_one_speech else list(enumerate(block, first))
         if wrapped and _is_chapter(block[0]) and block[1:]:
             parts = [(first, block[0]), (first + 1, " ".join(block[1:]))]
         for number, text in parts:
@@ -87,9 +107,24 @@ def _story(lines: list[str], corpus: Corpus) -> Iterator[tuple[str, str]]:
                 corpus.skip("editor's note", f"line {number}")
             elif _is_heading(text, after_chapter):
                 corpus.skip("heading", f"line {number}")
+                after_heading = True
             else:
-                yield f"line {number}", without_italics(text)
+                yield f"line {number}", without_italics(text), after_heading
+                after_heading = False
             after_chapter = bool(_CHAPTER.fullmatch(text))
+
+
+def _across_pages(lines: list[str], corpus: Corpus) -> list[str]:
+    """A sentence that a page's number interrupts is moved together again."""
+    lines, filled = list(lines), [place for place, line in enumerate(lines) if line.strip()]
+    for before, place, after in zip(filled, filled[1:], filled[2:], strict=False):
+        is_broken = re.search(r"[\w,;]$", lines[before].rstrip()) and lines[after].lstrip()[:1].islower()
+        if is_broken and is_page_number(lines[place]):
+            corpus.skip("page number", f"line {place + 1}")
+            end = next((end for end in range(after, len(lines)) if not lines[end].strip()), len(lines))
+            rest = [f"{lines[before].rstrip()} {lines[after].strip()}", *lines[after + 1 : end]]
+            lines[before:end] = rest + [""] * (end - before - len(rest))
+    return lines
 
 
 def _is_chapter(line: str) -> bool:
@@ -100,9 +135,9 @@ def _is_heading(text: str, after_chapter: bool) -> bool:
     words = re.findall(r"[^\W\d_][\w'’]*", text)
     if not words or _is_chapter(text) or text.startswith("#"):
         return True
-    if len(words) > HEADING_WORDS or text[0] in "\"“‘'«„":
+    if len(words) > HEADING_WORDS or text[0] in "\"“‘'«„»”「『—―":
         return False
-    if text[-1] in ".!?,;:…—-\"”’'»":
+    if text[-1] in ".!?,;:…—-\"”’'»«“。！？」』，：":
         return text.isupper() and text[-1] == "."
     titled = all(word[0].isupper() for word in words if len(word) > 4) and any(word[0].isupper() for word in words)
     return after_chapter or titled

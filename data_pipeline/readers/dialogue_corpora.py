@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import yaml
 
+from data_pipeline.readers.transcripts import rendered, separated
+from data_pipeline.readers.unread import count_unread
 from data_pipeline.readers.values import text_of
 from data_pipeline.records import Corpus, Turn, unnamed
 
@@ -27,6 +29,9 @@ def reader_of(lines: list[str]) -> Reader | None:
         _read_daily_dialog: all(line.rstrip().endswith("__eou__") for line in start),
         _read_parlai: all(map(_PARLAI_FIELD.match, start)) and any(re.search(r"\t\w*labels:", line) for line in start),
         _read_persona_chat: numbered and [line.split()[0] for line in start[:2]] in (["1", "2"], ["1", "1"]),
+        _read_separated: sum("\t" in line for line in start) < len(start) / 2
+        and sum(bool(separated([line], "")) for line in start) > len(start) / 2,
+        _read_rendered: bool(rendered(start[0] + "\n", "")) and start[0].lstrip()[0] in "<[",
         _read_cornell: all(CORNELL in line for line in start),
     }
     return next((reader for reader, found in signs.items() if found), None)
@@ -47,6 +52,7 @@ def read_chatterbot(lines: list[str], corpus: Corpus) -> None:
     for number, turns in enumerate(conversations, 1):
         where = f"conversation {number}"
         corpus.add_conversation(unnamed([text_of(turn, where, corpus) for turn in turns], where))
+    count_unread([("the file", document)], corpus)
 
 
 def _numbered(lines: list[str]) -> list[tuple[str, str]]:
@@ -66,14 +72,35 @@ def _read_daily_dialog(lines: list[str], corpus: Corpus) -> None:
         corpus.add_conversation(unnamed(line.rstrip().removesuffix("__eou__").split("__eou__"), where))
 
 
+def _read_separated(lines: list[str], corpus: Corpus) -> None:
+    corpus.layout = "a conversation a line, with a separator between its turns"
+    for where, line in _numbered(lines):
+        corpus.add_conversation(separated([line], where) or unnamed([line], where))
+
+
+def _read_rendered(lines: list[str], corpus: Corpus) -> None:
+    """A conversation begins with a system turn, with the template's first token, or after a blank line."""
+    corpus.layout = "conversations in a chat template"
+    starts = re.split(
+        r"(?m)^(?=<s>|<bos>|<\|begin_of_text|<\|im_start\|>system|<\|system)|(?<=>)\n\n(?=<)", "\n".join(lines)
+    )
+    for number, text in enumerate(filter(str.strip, starts), 1):
+        where = f"conversation {number}"
+        corpus.add_conversation(turns) if (turns := rendered(text, where)) else corpus.skip("other text", where)
+
+
 def _read_parlai(lines: list[str], corpus: Corpus) -> None:
     corpus.layout = "ParlAI's format"
     turns: list[Turn] = []
     for where, line in _numbered(lines):
         fields = dict(cell.partition(":")[::2] for cell in line.split("\t"))
         reply, *others = fields.get("labels", fields.get("eval_labels", "")).split("|")
+        if strays := sum(":" not in cell for cell in line.split("\t") if cell.strip()):
+            corpus.skip("text without a field", where, strays)
         if others:
             corpus.skip("further label", where, len(others))
+        if wrong := {*fields.get("label_candidates", "").split("|")} - {reply, ""}:
+            corpus.skip("wrong candidate", where, len(wrong))
         for text in (fields.get("text", ""), reply):
             parts = text.replace("__PIPE__", "|").replace("\\t", " ").split("\\n")
             turns += _spoken([part for part in parts if not _is_persona(part, where, corpus)], where)
@@ -93,7 +120,10 @@ def _read_persona_chat(lines: list[str], corpus: Corpus) -> None:
             corpus.add_conversation(turns)
             turns = []
         if not _is_persona(found[2], where, corpus):
-            turns += (turn for text in found[2].split("\t")[:2] for turn in _spoken([text], where))
+            cells = found[2].split("\t")
+            turns += (turn for text in cells[:2] for turn in _spoken([text], where))
+            if wrong := "".join(cells[3:]).count("|"):
+                corpus.skip("wrong candidate", where, wrong)
     corpus.add_conversation(turns)
 
 

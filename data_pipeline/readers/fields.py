@@ -7,6 +7,10 @@ from data_pipeline.errors import UserError
 from data_pipeline.records import FIELDS, Corpus
 
 Columns = dict[str, list[int]]  # By role, the best first. Only a context is made of several.
+# Columns that say yes or no, and who then speaks.
+FLAGS = {"ishuman": "user", "isuser": "user", "isbot": "assistant", "isassistant": "assistant"} | dict.fromkeys(
+    ("isme", "isfromme", "fromme", "issender"), "me"
+)
 # Best first. A plural and a `_text` ending match too.
 _ALIASES = {
     "context": "context post prompt question query instruction input human message utterance source src user",
@@ -15,16 +19,16 @@ _ALIASES = {
     "s1": "s1 style1 formal shakespeare shakespearean styled stylized original target tgt output rewrite rewritten",
     "style": "style label",
     "text": "text spokenwords playerline sentence line content utterance dialogue dialog speech quote tweet message "
-    "body msg value reply response answer output completion",
+    "body msg value reply response answer output completion strcontent",
     "speaker": "role from speaker character charactername speakername rawcharacter player sender sendername author "
     "authorname username actor agent name char person personscene user who speakeridx speakerid senderid authorid "
-    "userid",
+    "userid talker " + " ".join(FLAGS),
     "conversation": "conversationid convid dialogueid dialogid threadid chatid sessionid channelid roomid sceneid "
     "episodeid "
     "conversation thread chat session channel movie film play season seasonno seasonnumber episode episodeno "
     "episodenumber episodename episodetitle act scene sceneno scenenumber",
     "id": "messageid utteranceid tweetid commentid id",
-    "parent": "parentid replyto inreplyto inresponsetotweetid",
+    "parent": "parentid replyto inreplyto parentmessageid inresponsetotweetid",
     "order": "turn turnid turnindex turnnumber utteranceidx",
     "time": "timestampms timestamp datetime date createdat",
     "transcript": "chosen messages conversation dialogue dialog transcript chat text bestgeneratedconversation",

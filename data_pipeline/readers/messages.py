@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
-from data_pipeline.readers import chat_exports, scripts
-from data_pipeline.readers.fields import Columns, plain_name
+from data_pipeline.readers import exports, scripts
+from data_pipeline.readers.fields import FLAGS, Columns, plain_name
+from data_pipeline.readers.unread import leave_out
 from data_pipeline.readers.values import name_of, text_of
 from data_pipeline.records import Corpus, Turn
 
@@ -14,6 +15,7 @@ Rows = Sequence[tuple[str, Mapping[str, Any]]]  # Each with where it stands.
 Keys = dict[str, list[str]]  # Columns, by their names.
 _NUMBER = re.compile(r"\d{1,18}(?:\.\d+)?")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
+_IF_FALSE = {"user": "assistant", "assistant": "user", "me": "the other"}
 _OF_A_SCRIPT = re.compile("line|dialog|spoken|char|player")
 _DIRECTION = re.compile(r"[\[(]?(?:(?:stage|scene)[ _]?directions?|scene)[\])]?", re.IGNORECASE)
 
@@ -29,13 +31,17 @@ def without_numbers(columns: Columns, rows: Sequence[Sequence[Any]]) -> Columns:
     return columns | {role: list(filter(has_words, columns[role])) or columns[role] for role in roles}
 
 
-def read_messages(rows: Rows, keys: Keys, corpus: Corpus) -> None:
+def read_messages(rows: Rows, keys: Keys, corpus: Corpus, last: object = None, is_tree: bool = False) -> None:
+    """`last` is the id of the message that ends the only branch that is wanted."""
+    rows, keys = _with_known_roles(rows, keys, corpus)
     named = [plain_name(keys[role][0]) for role in ("text", "speaker") if role in keys]
     is_script = "speaker" in keys and any(map(_OF_A_SCRIPT.search, named)) and "quote" not in named
 
     def turn(where: str, row: Mapping[str, Any]) -> Turn | None:
-        speaker = name_of(_first(row, keys.get("speaker", ())))
-        text = text_of(_first(row, keys["text"]), where, corpus)
+        if reason := exports.reason_to_leave_out(row, known := exports.exports_of(row)):
+            leave_out(row, reason, where, corpus)
+            return None
+        speaker, text = _speaker(row, keys, corpus), text_of(_first(row, keys["text"]), where, corpus)
         if "utterance_idx" in row:  # EmpatheticDialogues
             text = text.replace("_comma_", ",")
         if _is_direction(row, speaker) or (is_script and not speaker):
@@ -43,19 +49,57 @@ def read_messages(rows: Rows, keys: Keys, corpus: Corpus) -> None:
             return None
         if is_script:
             return scripts.spoken(Turn(text, where, speaker), corpus)
-        return chat_exports.from_row(Turn(text, where, speaker), row, corpus)
+        return exports.as_typed(Turn(text, where, speaker), row, known, corpus)
 
-    if corpus.kind == "dialogue" and "id" in keys and _is_tree(rows, keys):
-        turns = {_id(row, keys["id"]): turn(where, row) for where, row in rows}
-        for where, row in rows:
-            context, reply = (turns.get(_id(row, keys[role])) for role in ("parent", "id"))
-            if context and reply:
-                corpus.add_conversation([context, reply])
-            elif reply and _id(row, keys["parent"]):
-                corpus.skip("reply to a message that is not here", where)
-        return
-    for conversation in _conversations(rows, keys) if corpus.kind == "dialogue" else [rows]:
+    if last is not None:
+        rows = _branch(rows, keys, str(last), corpus)
+    elif corpus.kind == "dialogue" and "id" in keys and (is_tree or _is_tree(rows, keys)):
+        return _add_tree(rows, [turn(*row) for row in rows], keys, corpus)
+    for conversation in _conversations(rows, keys, corpus) if corpus.kind == "dialogue" else [rows]:
         corpus.add_conversation(filter(None, (turn(*row) for row in conversation)), scripted=is_script)
+    return None
+
+
+def _with_known_roles(rows: Rows, keys: Keys, corpus: Corpus) -> tuple[Rows, Keys]:
+    """Each gets a key that no file has."""
+    known = (export for _, row in rows[:2] for export in exports.exports_of(row) if export.text or export.speaker)
+    if corpus.reading.columns or not (export := next(known, None)):
+        return rows, keys
+    if f"as {export.name} exports" not in corpus.layout:
+        corpus.layout += f"; as {export.name} exports it"
+    keys = keys | {role: [f"={role}"] for role in exports.ROLES if getattr(export, role)}
+    return [(at, {**row, **{f"={role}": value for role, value in export.roles(row).items()}}) for at, row in rows], keys
+
+
+def _speaker(row: Mapping[str, Any], keys: Keys, corpus: Corpus) -> str | None:
+    key = next((key for key in keys.get("speaker", ()) if row.get(key) is not None), "")
+    name = name_of(row.get(key), corpus)
+    if name and (if_true := FLAGS.get(plain_name(key))):
+        return if_true if name.lower() in ("true", "1", "1.0", "yes") else _IF_FALSE[if_true]
+    return name
+
+
+def _add_tree(rows: Rows, turns: list[Turn | None], keys: Keys, corpus: Corpus) -> None:
+    by_id = {_id(row, keys["id"]): turn for (_, row), turn in zip(rows, turns, strict=True)}
+    pairs = [(by_id.get(_id(row, keys["parent"])), turn) for (_, row), turn in zip(rows, turns, strict=True)]
+    answered = {id(context) for context, reply in pairs if reply}
+    for (where, row), (context, reply) in zip(rows, pairs, strict=True):
+        if context and reply:
+            corpus.add_conversation([context, reply])
+        elif reply and _id(row, keys["parent"]):
+            corpus.skip("reply to a message that is not here", where)
+        elif reply and id(reply) not in answered:
+            corpus.skip("conversation without a reply", where)
+
+
+def _branch(rows: Rows, keys: Keys, last: str, corpus: Corpus) -> Rows:
+    others, branch = {_id(row, keys["id"]): (where, row) for where, row in rows}, []
+    while last in others:
+        branch.append(others.pop(last))
+        last = _id(branch[-1][1], keys["parent"])
+    for where, row in others.values():
+        leave_out(row, "message of another branch", where, corpus)
+    return branch[::-1]
 
 
 def _first(row: Mapping[str, Any], keys: Sequence[str]) -> Any:
@@ -78,21 +122,21 @@ def _is_tree(rows: Rows, keys: Keys) -> bool:
     return sum(_first(row, keys["parent"]) not in (None, "") for _, row in rows) >= len(rows) / 2
 
 
-def _conversations(rows: Rows, keys: Keys) -> list[Rows]:
+def _conversations(rows: Rows, keys: Keys, corpus: Corpus) -> list[Rows]:
     """An id gathers its rows from anywhere. A scene's name may come again, so it holds only for rows in a row."""
     names, last = keys.get("conversation", ()), dict[str, str]()
 
     def label(row: tuple[str, Mapping[str, Any]]) -> tuple[str, ...]:
         # A spreadsheet may give it only in the first row.
         last.update({name: str(row[1][name]).strip() for name in names if row[1].get(name) not in (None, "")})
-        speaker = name_of(_first(row[1], keys.get("speaker", ())))
+        speaker = _speaker(row[1], keys, corpus)
         if "speaker" in keys and (not speaker or _is_direction(row[1], speaker)):
             text = str(_first(row[1], keys["text"]))
             last.update({"": row[0]} if scripts.starts_a_scene(text) or str(speaker).lower() == "scene" else {})
         return tuple(last.get(name, "") for name in (*names, ""))
 
     gathered: dict[object, list] = {}
-    by_id = any(plain_name(name).endswith("id") for name in names)
+    by_id = any(plain_name(name).endswith("id") or name == "=conversation" for name in names)
     for number, (name, run) in enumerate(groupby(rows, label)):
         gathered.setdefault(name if by_id else number, []).extend(run)
     return [_oldest_first(conversation, keys) for conversation in gathered.values()]

@@ -1,18 +1,21 @@
 """Objects with named fields, from JSON, Parquet or TFDS -> records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from data_pipeline.readers import exports
 from data_pipeline.readers.fields import columns_advice, describe_columns, find, find_columns
 from data_pipeline.readers.messages import Keys, read_messages, without_numbers
-from data_pipeline.readers.scripts import transcript
 from data_pipeline.readers.styles import in_one_style, is_style_column
-from data_pipeline.readers.values import name_of, text_of
+from data_pipeline.readers.transcripts import add_record, transcript
+from data_pipeline.readers.unread import leave_out
+from data_pipeline.readers.values import lowered, name_of, text_of
 from data_pipeline.records import FIELDS, Corpus, Turn, unnamed
 
 Items = Sequence[tuple[str, Any]]  # Each with where it stands.
 SAMPLE_ITEMS = 200
+_REPLIES = ("replies", "children", "comments")
 _CONVERSATION_KEYS = (
     *("messages", "conversations", "conversation", "turns", "dialog", "dialogue"),
     *("utterances", "log", "chat", "content", "data", "chosen"),
@@ -28,7 +31,12 @@ def items_of(document: Any, corpus: Corpus) -> Items:
         lists = [value for value in document.values() if isinstance(value, list)]
         if known and len(lists) == len(document) and len({len(column) for column in lists}) == 1:
             document = _rows(document)
-        elif known or any(key in document for key in ("messages", "turns")):
+        elif (
+            known
+            or any(key in document for key in ("messages", "turns"))
+            or exports.messages_in(document)
+            or _root_of(document)
+        ):
             document = [document]
         elif len(lists) == 1:  # Such as {"data": [...]}
             document = lists[0]
@@ -41,9 +49,11 @@ def items_of(document: Any, corpus: Corpus) -> Items:
 
 
 def read_items(items: Items, corpus: Corpus) -> None:
-    items, reader = [(where, _lowered(item)) for where, item in _as_told(items, corpus)], _Reader(corpus)
+    items, reader = [(where, lowered(item)) for where, item in _as_told(items, corpus)], _Reader(corpus)
     items = in_one_style(items, _style_label, corpus)
-    if all(isinstance(item, dict) and reader.turns_of(item) is None for _, item in items):
+    if corpus.takes_conversations and not corpus.reading.columns and _read_known(items, corpus):
+        return None
+    if all(isinstance(item, dict) and reader.turns_of(item) is None and not reader.root_of(item) for _, item in items):
         keys = reader.keys_of([item for _, item in items[:SAMPLE_ITEMS]])
         labelled = "text" in keys and "speaker" not in keys and reader.transcript_of(items[0][1], "")
         if "text" in keys and not labelled:
@@ -102,10 +112,17 @@ class _Reader:
             if isinstance(turns, list) and (key != "content" or self._are_messages(turns)):
                 if key == "chosen" and len(turns) == 1 and item.get("prompt"):
                     return self._as_turns(item["prompt"]) + turns
+                if key != "chosen" and (chosen := item.get("chosen")) and not self._is_list_of_turns(chosen):
+                    return [*turns, chosen]
+                if key != "chosen" and chosen and len(chosen) == 1:
+                    return turns + chosen
                 if isinstance(names := item.get("speakers"), list) and len(names) == len(turns):
                     return [{"speaker": name, "text": text} for name, text in zip(names, turns, strict=True)]
                 return turns
         return None
+
+    def root_of(self, item: Any) -> Any:
+        return _root_of(item) if self.corpus.takes_conversations else None
 
     def transcript_of(self, item: Mapping[str, Any], where: str) -> list[Turn]:
         values = list(item.values())
@@ -130,12 +147,16 @@ class _Reader:
         corpus, fields = self.corpus, FIELDS[self.corpus.kind]
         if (turns := self.turns_of(item)) is not None:
             return self._add_conversation(turns, where)
+        if root := self.root_of(item):
+            rows = list(_flattened(root, where))
+            keys = self._message_keys([row for _, row in rows], where) | {"id": ["=id"], "parent": ["=parent"]}
+            return read_messages(rows, keys, corpus, is_tree=True)
         keys = self.keys_of([item])
         if "reply" not in keys and (said := self.transcript_of(item, where)):
             return corpus.add_conversation(said)
         if not keys.keys() >= set(fields):
             if corpus.records:
-                return corpus.skip("missing field", where)
+                return leave_out(item, "missing field", where, corpus)
             shown = ", ".join(list(item)[:12])[:200]
             advice = (
                 f"Choose with {columns_advice(corpus)}" if len(item) >= len(fields) else f"Give {' and '.join(fields)}"
@@ -145,7 +166,7 @@ class _Reader:
         values = [[item[key] for key in keys[field][: None if field == "context" else 1]] for field in fields]
         earlier, replies = item.get("history"), values[-1][0]
         if corpus.kind == "dialogue" and item.get("label") is False:
-            return corpus.skip("reply marked as bad", where)
+            return leave_out(item, "reply marked as bad", where, corpus)
         if isinstance(replies, list) and len(replies) > 1 and isinstance(replies[0], str):
             raise corpus.error(where, f"{keys[fields[-1]][0]} lists several texts. Give each a record of its own.")
         if corpus.kind == "dialogue" and (self._is_list_of_turns(values[0][0]) or self._is_list_of_turns(values[1][0])):
@@ -155,12 +176,12 @@ class _Reader:
         texts = [" ".join(text_of(part, where, corpus) for part in parts) for parts in values]
         if corpus.kind == "dialogue" and earlier and isinstance(earlier, list):
             return self._add_conversation([t for turn in earlier for t in self._as_turns(turn)] + texts, where)
-        if speaker := name_of(item[keys["speaker"][0]]) if "speaker" in keys else None:
-            corpus.speakers[speaker] += 1
-        return corpus.add(texts, where, speaker=speaker)
+        return add_record(
+            texts, where, corpus, name_of(item[keys["speaker"][0]], corpus) if "speaker" in keys else None
+        )
 
     def _add_conversation(self, turns: list[Any], where: str) -> None:
-        corpus, turns = self.corpus, list(map(_lowered, turns))
+        corpus, turns = self.corpus, list(map(lowered, turns))
         if turns and all(isinstance(turn, list) and self._is_list_of_turns(turn) for turn in turns):
             for several in turns:
                 self._add_conversation(several, where)
@@ -176,15 +197,22 @@ class _Reader:
             return self._add_conversation(
                 [o.get(keys[field][0]) for o in objects for field in FIELDS["dialogue"]], where
             )
-        names = tuple(dict.fromkeys(name for item in objects for name in item))
+        keys = self._message_keys(objects, where)
+        rows = [turn if isinstance(turn, dict) else {keys["text"][0]: turn} for turn in turns]
+        return read_messages([(f"{where}, message {n}", row) for n, row in enumerate(rows, 1)], keys, corpus)
+
+    def _message_keys(self, objects: Sequence[Mapping[str, Any]], where: str) -> Keys:
+        keys, names = (
+            self.keys_of(objects[:SAMPLE_ITEMS]),
+            tuple(dict.fromkeys(name for one in objects for name in one)),
+        )
         if "text" not in keys:
             keys = {"text": [names[place] for place in self.find("text", names)]}
         if not keys["text"]:
             shown = ", ".join(names[:12])[:200]
-            raise corpus.error(where, f"a message's fields are {shown}. Choose with --columns speaker=A,text=B.")
+            raise self.corpus.error(where, f"a message's fields are {shown}. Choose with --columns speaker=A,text=B.")
         self.describe(keys := {role: own for role, own in keys.items() if role in ("speaker", "text", "time")})
-        rows = [turn if isinstance(turn, dict) else {keys["text"][0]: turn} for turn in turns]
-        return read_messages([(f"{where}, message {n}", row) for n, row in enumerate(rows, 1)], keys, corpus)
+        return keys
 
     def _are_messages(self, values: list[Any]) -> bool:
         return any(isinstance(value, dict) and self.find("speaker", tuple(map(str, value))) for value in values[:3])
@@ -196,8 +224,39 @@ class _Reader:
         return list(value) if self._is_list_of_turns(value) else [value]
 
 
-def _lowered(item: Any) -> Any:
-    return {str(key).lower(): value for key, value in item.items()} if isinstance(item, Mapping) else item
+def _read_known(items: Items, corpus: Corpus) -> bool:
+    """Returns whether they are a known export's conversations or messages, or trees of messages."""
+    objects = [(where, item) for where, item in items if isinstance(item, dict)]
+    if any(exports.messages_in(item) for _, item in objects[:SAMPLE_ITEMS]):
+        for where, item in objects:
+            if found := exports.messages_in(item):
+                export, rows = found
+                last = export.last and (exports.search(export.last, item) or rows[-1].get("id"))
+                read_messages([(f"{where}, message {n}", row) for n, row in enumerate(rows, 1)], {}, corpus, last)
+    elif any(export.text for _, item in objects[:2] for export in exports.exports_of(item)):
+        known = [(where, item) for where, item in objects if any(one.text for one in exports.exports_of(item))]
+        read_messages(known, {}, corpus)
+    else:
+        return False
+    return True
+
+
+def _root_of(item: Any) -> Any:
+    """A message that holds its replies, which is the item or one of its fields."""
+    for node in (item, *item.values()) if isinstance(item, dict) else ():
+        if isinstance(node, dict) and any(isinstance(node.get(key), list) for key in _REPLIES):
+            replies = [reply for key in _REPLIES if isinstance(node.get(key), list) for reply in node[key]]
+            if all(isinstance(reply, dict) for reply in replies) and find("text", tuple(map(str, node))):
+                return node
+    return None
+
+
+def _flattened(node: Mapping[str, Any], path: str, parent: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
+    node = lowered(node)
+    yield path, {key: value for key, value in node.items() if key not in _REPLIES} | {"=id": path, "=parent": parent}
+    replies = (reply for key in _REPLIES if isinstance(node.get(key), list) for reply in node[key])
+    for number, reply in enumerate((reply for reply in replies if isinstance(reply, dict)), 1):
+        yield from _flattened(reply, f"{path}.{number}", path)
 
 
 def _rows(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -209,5 +268,5 @@ def _training_split(document: dict[str, list[Any]], corpus: Corpus) -> Any:
     if "train" not in document or corpus.kind == "test":
         return document
     for name in sorted(document.keys() - {"train"}):
-        corpus.skip("item of another split", name, len(document[name]))
+        leave_out(document[name], "item of another split", name, corpus, len(document[name]))
     return document["train"]

@@ -5,6 +5,7 @@ from pathlib import Path
 from data_pipeline import limits
 from data_pipeline.errors import UserError
 from data_pipeline.readers.objects import read_items
+from data_pipeline.readers.unread import count_unread
 from data_pipeline.records import Corpus
 
 MAGIC = b"PAR1"
@@ -25,4 +26,5 @@ def read_parquet(path: Path, corpus: Corpus) -> None:
                 rows += batch.to_pylist()
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{path} is a damaged Parquet file ({str(error)[:200]}). Copy it again.") from error
-    read_items([(f"row {number}", row) for number, row in enumerate(rows, 1)], corpus)
+    read_items(items := [(f"row {number}", row) for number, row in enumerate(rows, 1)], corpus)
+    count_unread(items, corpus)

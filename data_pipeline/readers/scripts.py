@@ -1,32 +1,39 @@
 """Scripts, plays and transcripts: text with speaker labels and stage directions."""
 
-import json
 import re
 from collections import Counter
-from contextlib import suppress
 from typing import NamedTuple
 
 from data_pipeline.readers.plain import paragraphs, without_italics
+from data_pipeline.readers.printed import cast_list, is_page_number
 from data_pipeline.records import Corpus, Turn
+from data_pipeline.text import CJK
 
 SURE_SHARE, DOUBTFUL_SHARE = 0.6, 0.25  # Of the lines, or the paragraphs, that have a label.
-_ASIDES = r"(?: ?(?:\([^()]{0,80}\)|\[[^\[\]]{0,80}\])){0,3}"
+_ASIDES = r"(?: ?(?:\([^()]{0,80}\)|（[^（）]{0,80}）|\[[^\[\]]{0,80}\])){0,3}"
 _CAPITAL_WORD = r"(?:Ma?c|D[ei]|L[ae])?[A-ZÀ-Þ][A-ZÀ-Þ0-9'’#-]{0,30}"
 _CAPITALS = rf"{_CAPITAL_WORD}(?:(?:\.|,| and| &)? (?:{_CAPITAL_WORD}|#?\d{{1,3}})){{0,3}}"
 _NAME = r"#?[^\W\d_][\w.'’#&-]{0,30}(?: [\w.'’#&-]{1,30}){0,3}"
-_COLON = re.compile(rf"(?:\*\*|### ?)?({_NAME}){_ASIDES}(?:\*\*)? ?[:：](?:\*\*)?(?:\s+|$)(.*)")
+_COLON = re.compile(
+    rf"(?:\*\*|### ?)?({_NAME}){_ASIDES}(?:\*\*)? ?(?::(?:\*\*)?(?:\s+|$|(?<=[{CJK}]:))|：(?:\*\*)?\s*)(.*)"
+)
+_CORNERS = re.compile(rf"([{CJK}A-Za-z]{{1,10}}){_ASIDES}「([^「」]*)」")  # As Japanese scripts have it.
 _STOP = re.compile(rf"({_CAPITALS}){_ASIDES}(?:\.|(?<=\]))(?:\s+|$)(.*)")
-_MIXED = re.compile(rf"_?((?:Mrs?\.? |Dr\.? )?[A-Z][a-z]{{1,20}}(?: [A-Z][a-z]{{1,20}})?)_?{_ASIDES}\._?\s+(.+)")
+_MIXED_NAME = rf"_?((?:Mrs?\.? |Dr\.? )?[A-ZÀ-Þ][a-zß-ÿ]{{1,20}}(?: [A-Z][a-z]{{1,20}})?)_?{_ASIDES}"
+_MIXED = re.compile(rf"{_MIXED_NAME}\._?\s+(.+)")
+_MIXED_CUE = re.compile(rf"{_MIXED_NAME}\.?_?()")
 _CUE = re.compile(rf"({_CAPITALS}){_ASIDES}\.?()")  # A screenplay's, on a line of its own.
 _SCENE = re.compile(
     r"(?:\d+\w?\.? +)?(?:INT|EXT|I/E)[./ ]|[\[(]Scene\b|[-=*_ ]{3,}$|(?:ACT|SCENE|CHAPTER|EPISODE|PROLOGUE|EPILOGUE)\b|"
+    r"# |(?:FIRST|SECOND|THIRD|FOURTH|FIFTH) ACT\b|第.{1,4}[幕场場]|"
     r"(?:Act|Scene|Episode)(?::| (?:\d+|[IVXL]+|One|Two|Three|Four|Five)\b)"
 )
 _DIRECTION = re.compile(
     r"(?:Enter|Re-enter|Exit) [A-Z]{2}|Exeunt\b|Exit\.?$|(?:FADE (?:IN|OUT)|[A-Z ]{0,20}(?:CUT|DISSOLVE|FADE) TO)\b|"
-    r"THE END\.?$|CONTINUED:?$|(?:\[[^\[\]]*\]|\([^()]*\))\.?$"
+    r"THE END\.?$|CONTINUED:?$|(?:\[[^\[\]]*\]|\([^()]*\)|（[^（）]*）|【[^【】]*】)\.?$"
 )
-_BRACKETED = re.compile(r"\[[^\[\]]*\]|\([^()]*\)")
+_BRACKETS = r"(?:\[[^\[\]]*\]|\([^()]*\)|（[^（）]*）)"
+_BRACKETED = re.compile(rf"(?:(?<=[.!?…])|^) *{_BRACKETS}[.,](?!\.)|{_BRACKETS}")  # A direction may have its own stop.
 _ROLES = {"user", "human", "assistant", "gpt", "bot", "system", "q", "a"}  # Their brackets are their own words.
 # Posts and replies begin with these, and nobody is called so.
 _NO_NAMES = re.compile(
@@ -65,7 +72,7 @@ def is_script(lines: list[str], corpus: Corpus) -> bool:
 
 def read_script(lines: list[str], corpus: Corpus) -> None:
     corpus.layout = "a script with speaker labels"
-    labels, blocks = _labels(lines), list(paragraphs(lines))
+    labels, blocks, cast = _labels(lines), list(paragraphs(lines)), cast_list(lines)
     counts = [sum(number in labels.by_line for number in range(first, first + len(block))) for first, block in blocks]
     # Where a blank line follows each speech, it does not end the conversation.
     blank_line_ends = sum(count > 1 for count in counts) > sum(count == 1 for count in counts)
@@ -81,6 +88,10 @@ def read_script(lines: list[str], corpus: Corpus) -> None:
                 name, words = labels.by_line[number]
                 speech, indent = [words], 0
                 scenes[-1].append((number, name, speech))
+            elif number - 1 in cast:
+                corpus.skip("line of the cast list", f"line {number}")
+            elif is_page_number(text) and speech != [""]:
+                corpus.skip("page number", f"line {number}")
             elif _SCENE.match(text):
                 corpus.skip("scene heading", f"line {number}")
                 speech = None
@@ -104,14 +115,8 @@ def starts_a_scene(text: str) -> bool:
     return bool(_SCENE.match(text))
 
 
-def transcript(text: str, where: str) -> list[Turn]:
-    """The turns of a field that holds a whole conversation. It is empty for any other text."""
-    if text.startswith("[{"):  # A list of messages, as a spreadsheet holds one.
-        with suppress(ValueError, RecursionError, KeyError, TypeError, AttributeError):
-            return [Turn(each["content"].encode().decode(), where, each["role"].strip()) for each in json.loads(text)]
-    if chat := re.match(r"\s*(### ?)?Human:", text):
-        _, *parts = re.split(r"### ?(Human|Assistant):" if chat[1] else r"(?:^|\n)(Human|Assistant):", text.strip())
-        return [Turn(said, where, name) for name, said in zip(parts[::2], parts[1::2], strict=True)]
+def labelled_turns(text: str, where: str) -> list[Turn]:
+    """Those of a field whose lines are `Name: text`. It is empty for any other text."""
     turns: list[tuple[str, list[str]]] = []
     for line in filter(None, map(str.strip, text.split("\n"))):
         if found := _COLON.fullmatch(line):
@@ -137,8 +142,13 @@ def spoken(turn: Turn, corpus: Corpus) -> Turn | None:
 
 def _labels(lines: list[str]) -> Labels:
     """Those of the kind that labels the most."""
-    texts = [line.strip() for line in lines]
-    said = [(n, text) for n, text in enumerate(texts, 1) if text and not (_SCENE.match(text) or _DIRECTION.match(text))]
+    cast = cast_list(lines)
+    texts = ["" if place in cast else line.strip() for place, line in enumerate(lines)]
+    said = [
+        (n, text)
+        for n, text in enumerate(texts, 1)
+        if text and not (_SCENE.match(text) or _DIRECTION.match(text) or is_page_number(text))
+    ]
     starts = [number for number, _ in said if number == 1 or not texts[number - 2]]
     texts.append("")
 
@@ -146,19 +156,22 @@ def _labels(lines: list[str]) -> Labels:
         matches = ((number, pattern.fullmatch(text)) for number, text in said)
         found = {number: (m[1], m[2]) for number, m in matches if m and (m[2] or texts[number])}
         found = _without_strays({number: one for number, one in found.items() if not _NO_NAMES.fullmatch(one[0])})
-        if pattern is _MIXED:  # Any sentence of one word looks like such a label.
+        opening = {number: one for number, one in found.items() if number == 1 or not texts[number - 2]}
+        if pattern is _MIXED_CUE or (pattern is _MIXED and len(opening) > 0.95 * len(found)):
+            found = opening  # A name may end a sentence at the start of a wrapped line.
+        if pattern in (_MIXED, _MIXED_CUE, _CORNERS):  # Any sentence of one word looks like such a label.
             counts = Counter(name for name, _ in found.values())
             found = {number: one for number, one in found.items() if counts[one[0]] > 1}
         share = len(found) / max(len(said), 1)
         if len(starts) > 2:
             share = max(share, sum(number in found for number in starts) / len(starts))
-        if pattern is _MIXED and share < SURE_SHARE:
+        if pattern in (_MIXED, _MIXED_CUE, _CORNERS) and share < SURE_SHARE:
             return Labels({}, 0)
         # A cue takes a line of its own, and a screenplay has as many paragraphs of action.
         cues = sum(not text for _, text in found.values()) > len(found) / 2
         return Labels(found, min(share * 2, 1) if cues else share)
 
-    return max(map(of, (_COLON, _CUE, _STOP, _MIXED)), key=lambda labels: len(labels.by_line))
+    return max(map(of, (_COLON, _CUE, _STOP, _MIXED, _MIXED_CUE, _CORNERS)), key=lambda labels: len(labels.by_line))
 
 
 def _without_strays(found: dict[int, tuple[str, str]]) -> dict[int, tuple[str, str]]:

@@ -1,46 +1,113 @@
 """Telling speech from narration in a paragraph of prose, by its quotation marks."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from data_pipeline.readers.plain import sentences
+from data_pipeline.text import CJK
 
 SPEECH, NARRATION, TAG = "speech", "narration", "words such as “said he”"
-_PAUSE = r"[,.!?;:…—–-]"
+INNER_TAG = "words such as “says he” inside a speech"
+_PAUSE = r"[,.!?;:…—–，。！？；：、-]"
 # Each kind's closing marks, and a quotation in it. A speech that goes on in the next paragraph is not closed.
 _QUOTATIONS = {
     '”"': r"""(?:“|(?<![\w,.!?])"(?=\S))([^“”"]*)(?:[”"]|$|(?=“))""",
-    "’": rf"(?<!\w)‘([^‘]*?)(?:(?<={_PAUSE})’(?!\w)|’(?=[,.;:])|$)",
-    "'": rf"(?<![^\s—-])'(?=\w)(.*?)(?:(?<={_PAUSE})'(?!\w)|$)",
+    "’": rf"(?<!\w)‘([^‘]*?)(?:(?:(?<={_PAUSE})|(?<=[”\"]))’(?!\w)|’(?=[,.;:])|$)",
+    "'": rf"(?<![^\s—-])'(?=\w)(.*?)(?:(?:(?<={_PAUSE})|(?<=[”\"]))'(?!\w)|$)",
     "»": r"«([^«»]*)(?:»|$)",
     "“": r"„([^„“]*)(?:“|$)",
 }
-_VERBS = (
+# These are counted by their pairs, since a comma may stand outside, and a sentence may have no stop.
+_PAIRED = {
+    "«»": _QUOTATIONS["»"],
+    "»«": r"»([^«»]*)(?:«|$)",
+    "„“": _QUOTATIONS["“"],
+    "„”": r"„([^„”]*)(?:”|$)",
+    "””": r"”([^”]*)(?:”|$)",
+    "»»": r"»([^»]*)(?:»|$)",
+    "「」": r"「([^「」]*)(?:」|$)",
+    "『』": r"『([^『』]*)(?:』|$)",
+}
+_IN_CHINESE = rf"“(?=[^“”]*?[{CJK}])([^“”]*)(?:”|$)"
+_OPENING_DASH = re.compile(r"(?:[—–―]|--?) ?(?=[^\s—–―-])")
+_INNER_DASH = re.compile(rf"\s[—–―-]\s?(?=[^\W\d])|(?<=\S)[—–―](?={_PAUSE}|$)|(?<=[,!?.])[—–―]")
+VERBS = (
     "said|says|say|asked|asks|cried|cries|replied|replies|answered|returned|added|continued|shouted|whispered|called|"
     "exclaimed|muttered|murmured|remarked|observed|inquired|enquired|demanded|repeated|roared|growled|snapped|yelled"
 )
-_ATTRIBUTION = re.compile(rf"(?:[\w.'’-]+,? ){{1,4}}(?:{_VERBS})\b")
+_ATTRIBUTION = re.compile(rf"(?:[\w.'’-]+,? ){{1,4}}(?:{VERBS})\b")
+_TAG_WORDS = (
+    rf"(?:(?:{VERBS}) (?:s?he|I|you|they|the \w+|(?:M\w+\.? )?[A-Z]\w+)|(?:s?he|I|(?:M\w+\.? )?[A-Z]\w+) (?:{VERBS}))\b"
+)
+_IN_FRENCH = r"\w+(?:-t)?-(?:il|elle|je)\b(?! *\?)|(?:dit|répondit|demanda|reprit) [A-ZÀ-Þl]"
+# Where dashes open speech, nothing may set a tag apart.
+_BARE_TAG = re.compile(rf"(?<=[,!?]) ((?:{_TAG_WORDS}|{_IN_FRENCH})[^.!?,]*(?:[.,]|$))")
+# Inside a speech that quotes another.
+_INNER_TAG = re.compile(rf"""([,!?])(['’"”]) {_TAG_WORDS}(?:[,;] ['‘"“]|([.;,])|$)""")
 _ELISION = re.compile(r"['‘’](?:[a-z]|T(?:is|was|were|would|will|ain)\b|Em\b)")
-_OPEN_ENDS = (",", ";", ":", "—", "–", "-")
+_OPEN_ENDS = (*",;:—–-，：、",)
 
 
-def quotation_pattern(text: str) -> re.Pattern[str]:
-    """That of the marks that most often close a speech in this text."""
-    closing = max(_QUOTATIONS, key=lambda marks: len(re.findall(rf"[,.!?] ?[{marks}](?!\w)(?<! [\"'“])", text)))
-    return re.compile(_QUOTATIONS[closing])
+class Marks(NamedTuple):
+    """How a text sets its speech apart."""
+
+    quotation: re.Pattern[str]
+    speeches: int  # That are marked so.
+    is_english: bool = True  # Then a closing mark follows the comma.
+    by_dashes: bool = False
 
 
-def split_paragraph(text: str, quotation: re.Pattern[str]) -> Iterator[tuple[str, str]]:
+class Paragraph(NamedTuple):
+    where: str
+    parts: list[tuple[str, str]]  # (kind, sentence)
+    is_left_open: bool  # Its last speech goes on in the next paragraph.
+    follows_a_heading: bool
+
+    def of(self, kind: str) -> list[str]:
+        return [text for own, text in self.parts if own == kind]
+
+    @property
+    def ends_open(self) -> bool:
+        return bool(self.parts) and self.parts[-1][1].endswith(_OPEN_ENDS)
+
+
+def marks_of(paragraphs: Sequence[str]) -> Marks:
+    """Those that most often close a speech."""
+    text = " ".join(paragraphs)
+    counts = {marks: len(re.findall(rf"[,.!?] ?[{marks}](?!\w)(?<! [\"'“])", text)) for marks in _QUOTATIONS}
+    closing = max(counts, key=counts.__getitem__)
+    found = [Marks(re.compile(_QUOTATIONS[closing]), counts[closing], closing not in "»“")]
+    for pair, pattern in (*_PAIRED.items(), ("“”", _IN_CHINESE)):
+        first, last = pair[0], pair[1]
+        opening = rf"{first}(?=[^{last}]{{0,20}}[{CJK}])" if first in "「『“" else rf"(?<!\S){first}(?=[\w¿¡])"
+        found.append(
+            Marks(re.compile(pattern), len(re.findall(rf"{opening}[^{first}{last}]{{0,2000}}{last}", text)), False)
+        )
+    dashes = sum(bool(_OPENING_DASH.match(one)) for one in paragraphs)
+    found.sort(key=lambda marks: marks.quotation.pattern != _PAIRED["””"])  # Its closing marks are English too.
+    best = max(*found, Marks(re.compile(_PAIRED["「」"]), dashes, False, True), key=lambda marks: marks.speeches)
+    return best if best.speeches else Marks(re.compile(_QUOTATIONS[closing]), 0)
+
+
+def is_left_open(text: str, marks: Marks) -> bool:
+    """Whether its last speech goes on in the next paragraph."""
+    return not marks.by_dashes and any(quote.end(1) == len(text) for quote in marks.quotation.finditer(text))
+
+
+def split_paragraph(text: str, marks: Marks) -> Iterator[tuple[str, str]]:
     """(kind, sentence), in order. A sentence of speech that a tag interrupts is joined again."""
     speech: list[str] = []
-    position = 0
-    for quote in quotation.finditer(text):
-        between, said = text[position : quote.start()].strip(), quote[1].strip()
-        if not _is_speech(said, between, text[quote.end() : quote.end() + 1], bool(speech)):
+    position, text = 0, _with_marks(text) if marks.by_dashes else text
+    for quote in marks.quotation.finditer(text):
+        between, said, after = text[position : quote.start()].strip(), quote[1].strip(), text[quote.end() :][:1]
+        if not marks.is_english and after in (",", ".") and said[-1:].isalnum():
+            said += after
+        if not _is_speech(said, between, after, bool(speech)):
             continue
         told = list(_narration(between, speech[-1] if speech else None, True))
-        interrupts = all(kind == TAG for kind, _ in told) and len(told) < 2 and not between.endswith((".", "!", "?"))
-        if not interrupts:
+        interrupts = all(kind == TAG for kind, _ in told) and len(told) < 2 and not between.endswith((*".!?。",))
+        if not interrupts or (speech and re.search(f"[{CJK}]", said) and not speech[-1].endswith((*"，、",))):
             yield from _speech(speech)
             speech = []
         yield from told
@@ -48,6 +115,27 @@ def split_paragraph(text: str, quotation: re.Pattern[str]) -> Iterator[tuple[str
         position = quote.end()
     yield from _speech(speech)
     yield from _narration(text[position:].strip(), speech[-1] if speech else None, False)
+
+
+def _with_marks(text: str) -> str:
+    """A paragraph that opens with a dash, with marks around its speech. Further dashes set a tag apart."""
+    if not (opening := _OPENING_DASH.match(text)):
+        return text.replace("「", "").replace("」", "")
+    text, parts, start = text[opening.end() :], list[str](), 0
+    for dash in _INNER_DASH.finditer(text):
+        before, after = text[start : dash.start()].strip(), text[dash.end() :]
+        is_spaced_on_both_sides = dash[0][0] == dash[0][-1] == " "
+        opens_a_tag = after[:1].islower() and (not is_spaced_on_both_sides or re.match(_PAUSE, before[-1:]))
+        if len(parts) % 2 or opens_a_tag:
+            stop = re.match(f"{_PAUSE}*", after) if len(parts) % 2 else None
+            parts.append(before + (stop[0] if stop else ""))
+            start = dash.end() + (stop.end() if stop else 0)
+    parts = [*parts, text[start:].strip()] if parts else _BARE_TAG.split(text)
+    ended = (
+        part + "," * (place % 2 == 0 and part[-1:].isalnum() and place + 1 < len(parts))
+        for place, part in enumerate(parts)
+    )
+    return " ".join(part if place % 2 else f"「{part.strip()}」" for place, part in enumerate(ended) if part.strip())
 
 
 def _is_speech(said: str, before: str, after: str, resumes: bool) -> bool:
@@ -61,7 +149,7 @@ def _is_speech(said: str, before: str, after: str, resumes: bool) -> bool:
 
 
 def _says(before: str) -> bool:
-    return bool(re.search(rf"\b(?:{_VERBS})$", before[-20:]))
+    return bool(re.search(rf"\b(?:{VERBS})$", before[-20:]))
 
 
 def _narration(text: str, speech_before: str | None, speech_follows: bool) -> Iterator[tuple[str, str]]:
@@ -81,10 +169,19 @@ def _is_tag(sentence: str, speech: str) -> bool:
 
 
 def _speech(parts: list[str]) -> Iterator[tuple[str, str]]:
-    text = " ".join(parts)
-    for sentence in sentences(text[:-1] + "." if text.endswith((",", ";", ":")) else text):
+    gap, stop = ("", "。") if re.search(f"[{CJK}]", "".join(parts)) else (" ", ".")
+    text, tags = _INNER_TAG.subn(_without_inner_tag, gap.join(parts))
+    yield from [(INNER_TAG, "")] * tags
+    for sentence in sentences(text[:-1] + stop if text.endswith((*",;:，、",)) else text):
         bare = _without_stray_marks(sentence)
-        yield SPEECH, bare[:1].upper() + bare[1:] + ("." if bare[-1:].isalnum() else "")
+        yield SPEECH, bare[:1].upper() + bare[1:] + (stop if bare[-1:].isalnum() else "")
+
+
+def _without_inner_tag(found: re.Match[str]) -> str:
+    """`'Go,' says he, 'and look.'` becomes `'Go, and look.'`, and `'Go,' says he.` becomes `'Go.'`."""
+    resumes = found[0][-1] in "'‘\"“"
+    mark = found[1] if found[1] != "," else "." if found[3] in (".", None) and not resumes else found[3] or ","
+    return f"{mark} " if resumes else mark + found[2]
 
 
 def _without_stray_marks(sentence: str) -> str:

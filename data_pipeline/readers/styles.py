@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 from data_pipeline.readers.fields import plain_name
+from data_pipeline.readers.unread import leave_out
 from data_pipeline.records import Corpus
 
 Row = TypeVar("Row")
@@ -36,7 +37,7 @@ def in_one_style(
             f"the style column has {len(counts)} styles: {listed}. Choose one with "
             f"--styles {'everyday LABEL' if side else 'LABEL styled'}, or delete the column to take them all as one.",
         )
-    for (where, _), label in zip(rows, labels, strict=True):
+    for (where, row), label in zip(rows, labels, strict=True):
         if label not in wanted:
-            corpus.skip("of another style", where)
+            leave_out(row, "of another style", where, corpus)
     return [row for row, label in zip(rows, labels, strict=True) if label in wanted]

@@ -67,8 +67,9 @@ def _cues(lines: list[str], corpus: Corpus) -> Iterator[Cue]:
             texts = block[place + 1 : last]
             numbered = last is not None and texts and texts[-1].strip().isdecimal()  # The next cue's number.
             yield first + place, timing[1], timing[2], texts[:-1] if numbered else texts
-        if not (timings or events):
-            corpus.skip("header or note", f"line {first}")
+        unread = block[: timings[0][0]] if timings else [line for line in block if not _EVENT.fullmatch(line)]
+        if count := sum(not line.strip().isdecimal() for line in unread):
+            corpus.skip("line of a header or a note", f"line {first}", count)
 
 
 def _parts(texts: list[str], labels: re.Pattern[str], where: str, corpus: Corpus) -> Iterator[tuple[Turn, bool]]:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from data_pipeline.readers.delimited import Row
 from data_pipeline.readers.fields import Columns, columns_advice, describe_columns, find, find_columns, find_fields
 from data_pipeline.readers.messages import read_messages, without_numbers
-from data_pipeline.readers.scripts import transcript
 from data_pipeline.readers.styles import in_one_style, is_style_column
+from data_pipeline.readers.transcripts import add_record, transcript
+from data_pipeline.readers.unread import count_unread
 from data_pipeline.records import FIELDS, Corpus
 
 SAMPLE_ROWS = 1000
@@ -66,6 +67,8 @@ def read_table(rows: list[Row], corpus: Corpus) -> None:
         if not any(place in places for places in columns.values()):
             data = list(in_one_style(data, itemgetter(place), corpus))
     _add_rows(data, header, columns, corpus)
+    others = [place for place in range(len(header)) if not any(place in places for places in columns.values())]
+    count_unread(((where, {header[n]: cells[n] for n in others}) for where, cells in data if others), corpus)
 
 
 def _add_rows(data: list[tuple[str, list[str]]], names: list[str], columns: Columns, corpus: Corpus) -> None:
@@ -77,9 +80,9 @@ def _add_rows(data: list[tuple[str, list[str]]], names: list[str], columns: Colu
     for where, cells in data:
         values = {role: " ".join(cells[place] for place in places) for role, places in columns.items()}
         if "transcript" not in values:
-            if speaker := values.get("speaker", "").strip():
-                corpus.speakers[speaker] += 1
-            corpus.add([values[field] for field in FIELDS[corpus.kind]], where, speaker=speaker)
+            add_record(
+                [values[field] for field in FIELDS[corpus.kind]], where, corpus, values.get("speaker", "").strip()
+            )
         elif turns := transcript(values["transcript"], where):
             corpus.add_conversation(turns)
         else:
@@ -125,7 +128,8 @@ def _other_header(rows: list[Row], corpus: Corpus) -> Header:
             where, f"--columns {','.join(reading.columns)} names a column that is not among {_shown(top)}."
         )
     if doubtful:
-        order = "" if reading.columns else f" to take the columns in order, or {columns_advice(corpus)}"
+        wanted = ",".join(fields).upper()
+        order = "" if reading.columns else f" to take the columns in order, or --columns {wanted} with their names"
         raise corpus.error(
             where,
             f"the first row is {_shown(top)}, which may be a header or data. "

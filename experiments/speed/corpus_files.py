@@ -5,6 +5,7 @@ import io
 import json
 import random
 import textwrap
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -116,20 +117,101 @@ def _texts(talk: Conversation) -> list[str]:
     return [text for _, text in talk]
 
 
-def book(talks: Conversations) -> str:
+def book(talks: Conversations, marks: str = "“”") -> str:
     """Its speech is the turns."""
 
     def paragraph(name: str, text: str) -> str:
-        said = (
-            f"“{text[:-1] + text[-1].replace('.', ',')}” said {name}. Then the mill wheel turned, and the goat slept."
-        )
+        speech = marks[0] + text[:-1] + text[-1].replace(".", ",") + marks[1:]
+        said = f"{speech} said {name}." + " Then the mill wheel turned, and the goat slept." * len(marks[1:])
         return textwrap.fill(said, 70) + "\n\n"
 
     story = _scenes("CHAPTER IV.\n\n", paragraph)(talks)
     return f"Notice\n\n*** START OF THE PROJECT GUTENBERG EBOOK A ***\n\n{story}*** END OF THE PROJECT GUTENBERG EBOOK"
 
 
+def _packed(files: dict[str, str]) -> bytes:
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return stream.getvalue()
+
+
+def _paragraphs(template: str, talks: Conversations) -> str:
+    return _scenes(template.format("SCENE II."), lambda name, text: template.format(f"{name.upper()}: {text}"))(talks)
+
+
+def _docx(talks: Conversations) -> bytes:
+    body = _paragraphs("<w:p><w:r><w:t>{}</w:t></w:r></w:p>", talks)
+    space = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
+    return _packed({"word/document.xml": f'<w:document xmlns:w="{space}"><w:body>{body}</w:body></w:document>'})
+
+
+def _html(talks: Conversations) -> str:
+    return f"<html><body>{_paragraphs('<p>{}</p>', talks)}</body></html>"
+
+
+def _epub(talks: Conversations) -> bytes:
+    package = '<package><manifest><item id="a" href="a.xhtml"/></manifest><spine><itemref idref="a"/></spine></package>'
+    container = '<container><rootfile full-path="a.opf"/></container>'
+    return _packed({"META-INF/container.xml": container, "a.opf": package, "a.xhtml": _html(talks)})
+
+
+def _chatgpt(talk: Conversation) -> dict[str, Any]:
+    def node(number: int, name: str, text: str) -> dict[str, Any]:
+        message = {"author": {"role": name}, "content": {"parts": [text]}}
+        return {"id": f"n{number}", "parent": f"n{number - 1}", "children": [], "message": message}
+
+    return {"current_node": f"n{len(talk) - 1}", "mapping": {f"n{n}": node(n, *turn) for n, turn in enumerate(talk)}}
+
+
+def _claude(talk: Conversation) -> dict[str, Any]:
+    return {"chat_messages": [{"uuid": "", "sender": a, "content": [{"type": "text", "text": b}]} for a, b in talk]}
+
+
+def _tree(talk: Conversation) -> list[dict[str, Any]]:
+    return [{"role": name, "text": text, "replies": _tree(talk[1:])} for name, text in talk[:1]]
+
+
+def _card(talks: Conversations) -> str:
+    examples = _scenes("<START>\n", lambda name, text: f"{'{{user}}' if name == NAMES[0] else '{{char}}'}: {text}\n")
+    return json.dumps({"data": {"name": "Otter", "mes_example": examples(talks)}})
+
+
+def _rendered(template: str) -> Callable[[Conversations], str]:
+    def text(talk: Conversation) -> str:
+        return "".join(template.format(*exchange) for exchange in _exchanges(talk))
+
+    return lambda talks: _json_lines({"text": text(talk)} for talk in talks)
+
+
+def _messages(row: Callable[[int, str, str], dict[str, Any]]) -> Callable[[Conversations], str]:
+    return lambda talks: _json_lines(row(talk, name, text) for _, talk, name, text in _rows(talks))
+
+
+_IPHONE = _each("[01.02.03, 09:00:00] {name}: {text}\n")
 FORMATS = {
+    "play.docx": Format(_docx),
+    "play.epub": Format(_epub),
+    "play.html": Format(_html),
+    "play.md": Format(_scenes("# The mill\n\n", "**{}:** *{}*\n\n".format)),
+    "chat.zip": Format(lambda talks: _packed({"_chat.txt": _IPHONE(talks), "photo.jpg": ""}), divided=False),
+    "chatgpt.json": Format(lambda talks: json.dumps(list(map(_chatgpt, talks)))),
+    "claude.json": Format(lambda talks: json.dumps(list(map(_claude, talks)))),
+    "trees.jsonl": Format(lambda talks: _json_lines({"prompt": _tree(talk)[0]} for talk in talks)),
+    "card.json": Format(_card, False),
+    "tavern.jsonl": Format(_messages(lambda _, a, b: {"name": a, "is_user": True, "mes": b}), divided=False),
+    "slack.jsonl": Format(
+        _messages(lambda n, a, b: {"type": "message", "ts": 1, "thread_ts": n + 1, "user": a, "text": b})
+    ),
+    "flags.jsonl": Format(_messages(lambda n, a, b: {"chat_id": n, "is_human": a == NAMES[0], "message": b}), False),
+    "chatml.jsonl": Format(_rendered("<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n"), False),
+    "llama2.jsonl": Format(_rendered("<s>[INST] {} [/INST] {} </s>"), False),
+    "separated.txt": Format(lambda talks: "".join(" [SEP] ".join(_texts(talk)) + "\n" for talk in talks), False),
+    "wechat.csv": Format(
+        lambda talks: _table("type_name,room_name,talker,msg", (("文本", *row[1:]) for row in _rows(talks)))
+    ),
+    "imessage.txt": Format(_each("May 14, 2024  9:00:10 AM\n{name}\n{text}\n\n"), divided=False),
+    "line.txt": Format(lambda talks: "[LINE] Chat\n\n" + _each("09:00\t{name}\t{text}\n")(talks), divided=False),
     "script.csv": Format(lambda talks: _table("line,scene,character,dialogue", _rows(talks))),
     "messages.tsv": Format(lambda talks: _table("id,conversation_id,role,text", _rows(talks), "\t")),
     "transcripts.csv": Format(lambda talks: _table("id,dialogue", enumerate(map(_transcript, talks)))),
@@ -145,7 +227,7 @@ FORMATS = {
     "screenplay.txt": Format(
         _scenes("INT. MILL - DAY\n\nThe wheel turns.\n\n", lambda a, b: f"{' ' * 20}{a.upper()} (V.O.)\n     {b}\n\n")
     ),
-    "whatsapp-iphone.txt": Format(_each("[01.02.03, 09:00:00] {name}: {text}\n"), divided=False),
+    "whatsapp-iphone.txt": Format(_IPHONE, divided=False),
     "whatsapp-android.txt": Format(_each("1/22/23, 9:05 PM - {name}: {text}\n"), divided=False),
     "telegram.json": Format(_telegram),
     "discord.json": Format(_discord, divided=False),

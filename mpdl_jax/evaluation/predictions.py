@@ -102,11 +102,32 @@ def read_predictions(path: Path) -> list[Row]:
     return parse_predictions(read_text(path, long_lines=True), path)
 
 
-def parse_predictions(text: str, path: Path) -> list[Row]:
+class Predicted(NamedTuple):
+    where: str
+    prompt: str
+    reply: str
+
+
+def llama_factory_predictions(text: str, path: Path) -> list[Predicted]:
+    """Those of a file whose objects have `predict`, and `prompt` or not. It is empty for any other file."""
+    items = _items(text, path)
+    if not any(isinstance(item, dict) and "predict" in item and "post" not in item for _, item in items[:1]):
+        return []
+    for where, item in items:
+        if not (isinstance(item, dict) and isinstance(item.get("predict"), str)):
+            raise UserError(f"{path}, {where}: expected an object with the text `predict`.")
+        _row({"post": item["predict"]}, f"{path}, {where}")
+    return [Predicted(where, str(item.get("prompt") or ""), item["predict"].strip()) for where, item in items]
+
+
+def _items(text: str, path: Path) -> list[tuple[str, Any]]:
     if text.lstrip().startswith("["):
-        items = [(f"item {number}", item) for number, item in enumerate(parse_json(text, str(path)), 1)]
-    else:
-        items = list(json_lines(text, str(path)))
+        return [(f"item {number}", item) for number, item in enumerate(parse_json(text, str(path)), 1)]
+    return list(json_lines(text, str(path)))
+
+
+def parse_predictions(text: str, path: Path) -> list[Row]:
+    items = _items(text, path)
     rows = [_row(item, f"{path}, {where}") for where, item in items]
     if not any(any(row.predictions) for row in rows):
         raise UserError(f"{path} holds no predictions. Each line needs `post`, and `pred_style0` or `pred_style1`.")

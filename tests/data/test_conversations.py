@@ -71,7 +71,7 @@ FILES = {
         f"{RULE}\nGuild: Pier\n{RULE}\n\n[02-Jan-24 09:00 AM] mole\n{A}\n\n{{Reactions}}\nwave\n\n"
         f"[02-Jan-24 09:01 AM] vole\n\n{{Attachments}}\na.png\n\n[02-Jan-24 09:01 AM] vole\n{B}\n\n"
         f"[02-Jan-24 09:02 AM] mole\n{C}\n\n{RULE}\nExported 4 message(s)\n{RULE}\n",
-        {"title or header": 3, "attachment": 1},
+        {"title or header": 3, "attachment": 1, "line of an attachment or a reaction": 4},
     ),
     "discord.csv": (
         f"AuthorID,Author,Date,Content,Files\n1,mole,x,<@2> {A},\n2,vole,x,,a.png\n2,vole,x,{B},\n1,mole,x,{C},\n",
@@ -112,14 +112,17 @@ FILES = {
         ),
         {},
     ),
-    "hh.jsonl": (lines({"chosen": f"\n\nHuman: {A}\n\nAssistant: {B}\n\nHuman: {C}", "rejected": "Human: no"}), {}),
+    "hh.jsonl": (
+        lines({"chosen": f"\n\nHuman: {A}\n\nAssistant: {B}\n\nHuman: {C}", "rejected": "Human: no"}),
+        {"text under 'rejected'": 1},
+    ),
     "guanaco.jsonl": (lines({"text": f"### Human: {A}### Assistant: {B}### Human: {C}"}), {}),
     "preferences.jsonl": (lines({"prompt": [USER, BOT], "chosen": [LAST], "rejected": [BOT]}), {}),
     "whole-preferences.jsonl": (lines({"prompt": A, "chosen": [USER, BOT, LAST], "rejected": [USER]}), {}),
     "context-list.jsonl": (lines({"context": [A, B], "response": C}), {}),
     "persona.json": (
         json.dumps({"train": [{"utterances": [{"history": [A, B], "candidates": ["No.", C]}]}], "valid": [{}]}),
-        {"item of another split": 1},
+        {"item of another split": 1, "text under 'candidates'": 1},
     ),
     "film.srt": (
         f"1\n00:00:01,000 --> 00:00:02,000\n[gulls]\n\n2\n00:00:03,000 --> 00:00:04,000\n- {A}\n- Not yet. It\n\n"

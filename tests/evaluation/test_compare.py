@@ -46,6 +46,15 @@ def test_the_references_score_100_beside_a_run_however_they_are_given(run_copy, 
     assert "no replies in plain from one" in (tmp_path / "t.md").read_text()
 
 
+def test_llama_factorys_predictions_are_read_in_the_tests_order(compare, tmp_path):
+    rows = [{"prompt": f"user\n{context}\nassistant\n", "predict": reply, "label": "x"} for _, context, reply in TEST]
+    for name, own in (("right.jsonl", rows), ("turned.jsonl", rows[::-1])):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in own))
+    other = lines(tmp_path / "other.txt", ["Cat."] * len(TEST))
+    assert json.loads(compare("right.jsonl", other, "--json").out)["s1"]["right.jsonl"]["bleu1"]["value"] == 100
+    assert "Keep the order" in compare("turned.jsonl", other, code=2).err
+
+
 def test_lines_that_do_not_fit_the_test_are_refused(compare, mpdl, tmp_path):
     half, short = lines(tmp_path / "half.txt", REFERENCES), lines(tmp_path / "short.txt", REFERENCES[1:])
     assert "--style" in compare(half, half, code=2).err

@@ -15,13 +15,16 @@ from data_pipeline.files import read_text, split_lines
 from data_pipeline.in_memory import as_json_lines
 from data_pipeline.prepared import TestRow
 from data_pipeline.spec import Reading
+from data_pipeline.text import words_of
 from mpdl_jax.evaluation.comparison.spelling import unlike
 from mpdl_jax.evaluation.predictions import (
     STYLES,
+    Predicted,
     Row,
     aligned,
     group,
     in_style,
+    llama_factory_predictions,
     parse_predictions,
     read_predictions,
     unanswered,
@@ -99,11 +102,25 @@ def read_replies(path: Path | InMemory, test: TestFile | None = None, style: int
         return Replies(path, read_predictions(path / REPLIES if path.is_dir() else path), result)
     text = read_text(path, long_lines=True)
     if _JSON.match(text) or {".json", ".jsonl"} & set(path.suffixes):
+        if predicted := llama_factory_predictions(text, path):
+            return _answering_in_order(path, predicted, test, style)
         return Replies(path, parse_predictions(text, path), None)
     lines = split_lines(text)
     if ".csv" in path.suffixes or 2 * sum("\t" in line.strip() for line in lines) > len(lines):
         raise UserError(f"{path} has columns. Give only the replies, one a line in a text file, or SRJT's format.")
     return _answering(path, lines, test, style)
+
+
+def _answering_in_order(path: Path, predicted: list[Predicted], test: TestFile | None, style: int | None) -> Replies:
+    """Each prompt is rendered by a template, so it can only be checked to hold its context."""
+    if test is None:
+        raise UserError(
+            f"{path} holds LLaMA-Factory's predictions. Name the test file that they answer, with --test FILE."
+        )
+    for row, (where, prompt, _) in zip(_asked(path, len(predicted), test, style), predicted, strict=True):
+        if prompt and "".join(words_of(row.context)) not in "".join(words_of(prompt)):
+            raise UserError(f"{path}, {where}: the prompt lacks {row.context[:60]!r}. Keep the order of {test}.")
+    return _answering(path, [reply for *_, reply in predicted], test, style)
 
 
 def _answering(path: Path, lines: list[str], test: TestFile | None, style: int | None) -> Replies:
