@@ -19,6 +19,8 @@ from data_pipeline.records import FIELDS, Corpus, Kind, Speaker
 from data_pipeline.spec import Reading
 
 SPEAKERS_LISTED = 30
+_IN_A_TABLE = "It names none. In a table, give --columns speaker=A,text=B."
+_IN_PROSE = "None was found: that takes English tags such as “said Jane”. Leave the speaker out, to take all speech."
 _CHAT_NAME = re.compile(r"(?<![a-z])(?:chats?|whatsapp|telegram|discord|messages|sms)(?![a-z])", re.IGNORECASE)
 
 
@@ -40,7 +42,7 @@ def read_files(
         listed = describe_speakers(corpus)
         raise UserError(
             f"{corpus.source} has no speaker {speaker.name!r}. "
-            + (f"Choose one of: {listed}." if listed else "It names none. In a table, give --columns speaker=A,text=B.")
+            + (f"Choose one of: {listed}." if listed else _IN_PROSE if "prose" in corpus.layout else _IN_A_TABLE)
         )
     settle_markup(corpus)
     return require_records(corpus)
@@ -99,6 +101,9 @@ def _read_aligned_folders(folders: list[Path], corpus: Corpus) -> bool:
         raise UserError(
             f"{folders[0]} has {len(first)} files and {folders[1]} has {len(second)}. Each needs a partner."
         )
+    names = [{path.name for path in paths} for paths in (first, second)]
+    if names[0] & names[1] and (alone := names[0] ^ names[1]):
+        raise UserError(f"Only one of {corpus.source} has {min(alone)}. Give each file a partner of the same name.")
     if not wanted and corpus.kind == "dialogue":
         raise UserError(
             f"The files of {corpus.source} have equally many lines. If those pair up, give --layout aligned. "

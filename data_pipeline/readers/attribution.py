@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from data_pipeline.readers.cast import Cast, Mention
-from data_pipeline.readers.speech import SPEECH, TAG, Paragraph
+from data_pipeline.readers.speech import NARRATION, SPEECH, TAG, Paragraph
 from data_pipeline.text import words_of
 
 SURE = 0.85
@@ -35,6 +35,7 @@ class Speech:
     odds: Counter[str] = field(default_factory=Counter)  # Their logarithms, by name.
     gender: str | None = None
     is_tagged: bool = False  # With more than a pronoun.
+    is_shared: bool = False  # A second person may speak in it.
     addressed: set[str] = field(default_factory=set)
     speaker: str | None = None
 
@@ -78,6 +79,7 @@ def _evidence(story: Sequence[Paragraph], cast: Cast) -> tuple[list[Speech], lis
             goes_on = turn == "after narration" and any(map(_GOES_ON.search, paragraph.of(TAG)))
             speeches.append(Speech([paragraph], place, "goes on" if goes_on else turn))
             leads_in = bool(first or (gap and place and story[place - 1].ends_open))
+            speeches[-1].is_shared = bool(first and not tags and not topic.get(None))  # It may be a stranger's.
             _weigh_topic(speeches[-1], tags, topic if gap or first else {}, leads_in)
             if tags and tags[0].is_pronoun and (name := _last_named(presence, place, tags[0].gender, cast)):
                 speeches[-1].odds[name] += np.log(LAST_NAMED)
@@ -126,6 +128,17 @@ def _weigh_own_words(
             there[who.name] += 1
     for who in (who for tag in paragraph.of(TAG) for who in cast.mentions(tag) if who.name and who.is_sure):
         there[who.name or ""] += 0.3  # type: ignore[assignment]
+    named = {who.name for who in tags if who.name and who.is_sure}
+    acting = (
+        next(cast.mentions(text), None)
+        for (before, _), (kind, text), (following, _) in zip(
+            paragraph.parts, paragraph.parts[1:], paragraph.parts[2:], strict=False
+        )
+        if kind == NARRATION and before != NARRATION and following == SPEECH
+    )
+    speech.is_shared |= (
+        bool(named) and len(named | {who.name for who in acting if who and who.name and not who.start}) > 1
+    )
     spoken_of = set()
     for text in paragraph.of(SPEECH):
         for who in (who for who in cast.mentions(text) if who.name and who.is_sure and not who.is_pronoun):
@@ -193,7 +206,11 @@ def _decide(scene: list[Speech], presence: Sequence[Counter[str]], cast: Cast, v
         )
     for speech, chances in zip(scene, _posteriors(steps), strict=True):
         may_be_a_letter = len(speech.paragraphs) > 1 and not any(paragraph.of(TAG) for paragraph in speech.paragraphs)
-        speech.speaker = (names[chances.argmax()] or None) if chances.max() >= SURE and not may_be_a_letter else None
+        speech.speaker = (
+            (names[chances.argmax()] or None)
+            if chances.max() >= SURE and not (may_be_a_letter or speech.is_shared)
+            else None
+        )
 
 
 def _transitions(prior: Float[np.ndarray, " k"], same: float, back: float) -> Float[np.ndarray, "before last next"]:

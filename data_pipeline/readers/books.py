@@ -7,7 +7,6 @@ from itertools import pairwise
 
 from data_pipeline.readers.novel_speaker import read_speaker
 from data_pipeline.readers.plain import is_long, paragraphs, without_italics
-from data_pipeline.readers.printed import is_page_number
 from data_pipeline.readers.speech import NARRATION, SPEECH, Paragraph, is_left_open, marks_of, split_paragraph
 from data_pipeline.records import Corpus
 from data_pipeline.text import CJK
@@ -26,7 +25,10 @@ _CHAPTER = re.compile(
 _ENTRY = re.compile(r"(?:\d+|[IVXLC]+)[.:]? +[“\"]?[A-Z]|.*(?:\. ?\. ?\. ?| {2})\d+$")
 _CONTENTS = re.compile(r"(?:table of )?contents[.:]?", re.IGNORECASE)
 _NOTE = re.compile(r"(?:Produced|E-?text prepared|Transcribed) (?:by|from) |\[?Transcriber['’]s [Nn]ote|\[[^\[\]]*\]$")
-_OPENS_SPEECH = re.compile(rf"\s*(?:[»„「]|[—―] ?[^\W\d_]|“[{CJK}])|.*[{CJK}]：[“「]")
+_OPENS_SPEECH = re.compile(
+    r"\s*(?:[»„]|«.*[.!?,] ?»|[—–―] ?[^\W\d_].*[.!?…]\s*$|「.*(?:[。！？]」|」\s*$))"
+    rf"|\s*“[{CJK}].*[，。！？]”|.*[{CJK}]：[“「]"
+)
 _TAGGED_SPEECH = re.compile(r"""[,?!]["”’'»] (?:[a-z]+ [A-Za-z]|[A-Z]\w+ (?:said|asked)\b)""")
 
 
@@ -85,7 +87,6 @@ def read_book(lines: list[str], corpus: Corpus) -> None:
 
 def _story(lines: list[str], corpus: Corpus) -> Iterator[tuple[str, str, bool]]:
     """Its paragraphs, each with where it starts, and whether it follows a heading."""
-    lines = _across_pages(lines, corpus)
     filled = [line.rstrip() for line in lines if line.strip()]
     cut = sum(line[-1].isalpha() and following[:1].islower() for line, following in pairwise(filled))
     wrapped = _is_wrapped(lines) or (cut >= len(filled) / 10 and max(map(len, filled), default=0) <= 100)
@@ -112,19 +113,6 @@ def _story(lines: list[str], corpus: Corpus) -> Iterator[tuple[str, str, bool]]:
                 yield f"line {number}", without_italics(text), after_heading
                 after_heading = False
             after_chapter = bool(_CHAPTER.fullmatch(text))
-
-
-def _across_pages(lines: list[str], corpus: Corpus) -> list[str]:
-    """A sentence that a page's number interrupts is moved together again."""
-    lines, filled = list(lines), [place for place, line in enumerate(lines) if line.strip()]
-    for before, place, after in zip(filled, filled[1:], filled[2:], strict=False):
-        is_broken = re.search(r"[\w,;]$", lines[before].rstrip()) and lines[after].lstrip()[:1].islower()
-        if is_broken and is_page_number(lines[place]):
-            corpus.skip("page number", f"line {place + 1}")
-            end = next((end for end in range(after, len(lines)) if not lines[end].strip()), len(lines))
-            rest = [f"{lines[before].rstrip()} {lines[after].strip()}", *lines[after + 1 : end]]
-            lines[before:end] = rest + [""] * (end - before - len(rest))
-    return lines
 
 
 def _is_chapter(line: str) -> bool:

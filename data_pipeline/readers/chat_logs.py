@@ -13,7 +13,7 @@ from data_pipeline.records import Corpus, Turn
 
 NOTICE, ATTACHMENT = "system notice", "attachment"
 _DATE = r"\d{1,4}\u200f?[./-] ?\d{1,2}\u200f?[./-] ?\d{1,4}\.?|\d{1,2}[ -][^\W\d]{3,9}\.?[ -]\d{2,4}"
-_HALF = r"(?:[AaPp]\.?\s?[Mm]\.?|[上下]午|午[前後]|오[전후]|[صم]|vorm\.|nachm\.)"
+_HALF = r"(?:[AaPp]\.?\s?[Mm]\.?|[上下中]午|[晚早]上|[凌清]晨|傍晚|午[前後]|오[전후]|[صم]|vorm\.|nachm\.)"
 _TIME = rf"(?:{_HALF}\s?)?\d{{1,2}}[:.]\d\d(?:[:.]\d\d)?(?:\s?{_HALF})?"
 _WHEN = rf"(?:{_DATE})[,،]?(?: à| um| at| klo)?(?:\s+|T){_TIME}|{_TIME},?\s(?:{_DATE})"
 _STAMP = re.compile(
@@ -23,8 +23,9 @@ _SAID = re.compile(r"<([^<>]{1,40})> (.*)|([^:]{1,60}):(?:\s(.*)|$)")
 _EVENT = re.compile(r" (?:changed|created|added|removed|pinned) |Messages and calls are end-to-end")
 _MEDIA = re.compile(
     r"<[^<>]*(?:[ :][^<>]*|省略)>|(?:image|video|audio|sticker|GIF|document|Contact card) omitted|null|"
-    r"\S+\.\w{2,4} \([^()]+\)|[Ll]ocation: https?://\S+|POLL:",
+    r"\S+\.\w{2,4} \([^()]+\)|[Ll]ocation: https?://\S+|\w+: https://maps\.google\S+",
 )
+_POLL = re.compile("(?:POLL|UMFRAGE|ENCUESTA|SONDAGE|ENQUETE|SONDAGGIO|PEILING|ОПРОС) ?:")
 _INVISIBLE = re.compile("[\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -33,6 +34,7 @@ class Log(BaseModel):
     start: re.Pattern[str]
     other_lines: re.Pattern[str] | None = None
     extras: re.Pattern[str] | None = None
+    next_chat: re.Pattern[str] | None = None
     quoted: bool = False  # A message of several lines stands in quotation marks.
     export: str | None = None  # The entry of exports.yaml whose rules apply.
 
@@ -72,12 +74,20 @@ def read_log(lines: list[str], corpus: Corpus) -> None:
     for number, line in enumerate(lines, 1):
         if start := (log.start if log else _STAMP).fullmatch(line):
             entries.append((f"line {number}", start, []))
+        elif log and log.next_chat and log.next_chat.fullmatch(line):
+            corpus.skip("title or header", f"line {number}")
+            _add(entries, log, corpus)
+            entries = []
         elif log and log.other_lines and log.other_lines.fullmatch(line):
             corpus.skip(NOTICE, f"line {number}")
         elif entries:  # A line without a time belongs to the message before it.
             entries[-1][2].append(line)
         elif line.strip():
             corpus.skip("title or header", f"line {number}")
+    _add(entries, log, corpus)
+
+
+def _add(entries: list[tuple[str, re.Match[str], list[str]]], log: Log | None, corpus: Corpus) -> None:
     turns = (
         _described(log, start, rest, where, corpus) if log else _message([start[1], *rest], where, corpus)
         for where, start, rest in entries
@@ -108,9 +118,9 @@ def _message(entry: list[str], where: str, corpus: Corpus) -> Turn | None:
         return _left_out(NOTICE, where, corpus)
     first = edited.sub("", said[2] or said[4] or "")
     bare = _INVISIBLE.sub("", first).strip()
-    if _MEDIA.fullmatch(bare) or ("\u200e" in first and bare.endswith(("omitted", ">"))):
+    if _MEDIA.fullmatch(bare) or _POLL.fullmatch(bare) or ("\u200e" in first and bare.endswith(("omitted", ">"))):
         corpus.skip(ATTACHMENT, where)
-        if bare == "POLL:" or not "".join(entry[1:]).strip():
+        if _POLL.fullmatch(bare) or not "".join(entry[1:]).strip():
             return None
         first = ""  # The other lines are its caption.
     elif first.startswith("\u200e") or notices.fullmatch(bare):  # An iPhone marks so what nobody typed.

@@ -1,6 +1,7 @@
 # Chat logs in plain text, other than those with `DATE TIME - Name: text`. Each value is a regular expression.
 # `sign` is looked for in the first lines. `start` matches the first line of a message. Where it has no group
-# `speaker`, the next line is the speaker. A line under `other_lines` is left out, and a message ends at `extras`.
+# `speaker`, the next line is the speaker. A line under `other_lines` is left out, and a message ends at `extras`,
+# and a conversation at `next_chat`.
 logs:
   Discord:
     sign: \A={20,}\nGuild:.*
@@ -9,11 +10,11 @@ logs:
     export: Discord
   iMessage:
     sign: \A[A-Z][a-z]{2} \d\d?, \d{4} +\d\d?:\d\d:\d\d\s[AP]M
-    start: ' *[A-Z][a-z]{2} \d\d?, \d{4} +\d\d?:\d\d:\d\d\s[AP]M(?: \(.*\))?'
+    start: '[A-Z][a-z]{2} \d\d?, \d{4} +\d\d?:\d\d:\d\d\s[AP]M(?: \(.*\))?'
     other_lines: "[A-Z][a-z]{2} \\d\\d?, \\d{4} +\\d\\d?:\\d\\d:\\d\\d\\s[AP]M [^(].*|\
       \\s*(?:This message (?:responded to an earlier message|was deleted from the conversation)[.!]|\
-      Sent with \\w[\\w ]*|\\S*/\\S*[Aa]ttachments/.*|attachments/.*)"
-    extras: ' *(?:Tapbacks|Reactions):'
+      Sent with \\w[\\w ]*|Edited \\d.{1,40} later: .*|\\S*/\\S*[Aa]ttachments/.*|attachments/.*)"
+    extras: ' *(?:Tapbacks|Reactions):| +[A-Z][a-z]{2} \d\d?, \d{4} .*'  # An indented reply comes again in its turn.
   LINE:
     sign: \A\[LINE\]
     start: (?:[午上下][前後午])?\d\d?:\d\d(?:\s?[AP]M)?\t(?:(?P<speaker>[^\t]*)\t)?(?P<text>.*)
@@ -26,6 +27,7 @@ logs:
   WeChat or QQ:
     sign: (?m)^\d{4}-\d\d-\d\d \d\d?:\d\d:\d\d [^:\n]{1,40}\n(?!\d{4}-)[^\n]+\n+\d{4}-\d\d-\d\d \d\d?:\d\d:\d\d [^:\n]{1,40}$
     start: \d{4}-\d\d-\d\d \d\d?:\d\d:\d\d (?P<speaker>[^:]{1,40})
+    next_chat: ={20,}
 
 # Whole messages that a program wrote, in the languages in which they are known.
 notices:
@@ -41,6 +43,7 @@ notices:
   - Pesan ini (?:telah )?dihapus|Anda (?:telah )?menghapus pesan ini|Panggilan (?:suara|video) tak terjawab
   - Ta wiadomość została usunięta|Nieodebrane połączenie (?:głosowe|wideo)
   - تم حذف هذه الرسالة|यह मैसेज डिलीट कर दिया गया|此消息已删除|此訊息已刪除|このメッセージは削除されました|삭제된 메시지입니다
-  - ☎ .{1,40}|.{1,40} (?:unsent a message|がメッセージの送信を取り消しました)
+  - ☎ .{1,40}|.{1,40} (?:unsent a message|がメッセージの送信を取り消しました)|.{0,40}撤回了一条消息
+  - (?:Loved|Liked|Disliked|Laughed at|Emphasized|Questioned) (?:“.*”|an image)
 # Part of the words in <…> after a message that was edited.
 edited: edited|bearbeitet|edit[oóa]|modifi[éc]|bewerkt|изменен|düzenlendi|diedit|edytowan|تعديل|编辑|編輯|編集

@@ -16,27 +16,49 @@ from data_pipeline.records import Corpus
 HTML, MARKDOWN, PACKED = (".html", ".htm", ".xhtml"), (".md", ".markdown"), (".epub", ".docx")
 HEADING = "# "  # It marks a heading among the lines.
 _FRONT_MATTER = re.compile(
-    r"\A---\n(?:[\w-]+:.*\n)(?:(?!---\n).*\n){0,200}---\n|\A(?:\*\*[A-Z]\w+:\*\* .*\n)+(?=\n#|\n\w)"
+    r"\A---\n(?:[\w-]+:.*\n)(?:(?!---\n).*\n){0,200}---\n|(?s:\A\*\*Title:.{0,9000}?\n\*\*Identifier:[^\n]*\n)"
+    r"|\A(?:\*\*[A-Z]\w+:\*\* .*\n)+(?=\n#|\n\w)"
 )
 _LEFT_OUT = {"fence": "block of code", "html_block": "block of HTML", "table_open": "table"}
-_NOTE_MARK = re.compile(r"\[\^[^\]\s]{1,20}\](?!:)|\[\\?\[?\d{1,4}\\?\]?\]\([^()\s]*#[^()\s]*\)")
+_NOTE_MARK = re.compile(
+    r"\^[^^\n]{0,6}\d[^^\n]{0,60}\^|\[\^[^\]\s]{1,20}\](?!:)|\[\\?\[?\d{1,4}\\?\]?\]\([^()\s]*#[^()\s]*\)"
+)
 _NOTE = re.compile(r"\[\^[^\]\s]{1,20}\]:|.*\[↑\]\(#")
 
 
-def as_markdown(source: Path | str, kind: str, name: str) -> str:
+def as_markdown(source: Path | str, kind: str, corpus: Corpus) -> str:
     """`source` is the file of a packed document, or the text of an HTML page."""
     from markitdown import StreamInfo, converters
 
-    if isinstance(source, str):  # The converter reads only the body, and a browser shows what follows it too.
-        source = re.sub(r"</(?:body|html)\s*>", "", source, flags=re.IGNORECASE)
+    source = _as_shown(source, corpus) if isinstance(source, str) else source
     converter: Any = {".epub": converters.EpubConverter, ".docx": converters.DocxConverter}.get(kind)
     with open_file(source) if isinstance(source, Path) else io.BytesIO(source.encode()) as file:
         try:
-            result = (converter or converters.HtmlConverter)().convert(file, StreamInfo(), escape_misc=True)
+            result = (converter or converters.HtmlConverter)().convert(
+                file, StreamInfo(), escape_misc=True, sup_symbol="^"
+            )
         except Exception as error:  # Each of its parsers has errors of its own.
             cause = " ".join(str(error).split())[:120] or type(error).__name__
-            raise UserError(f"{name} is a damaged {kind} file ({cause}). Save it again, or as plain text.") from error
+            raise UserError(
+                f"{corpus.source} is a damaged {kind} file ({cause}). Save it again, or as plain text."
+            ) from error
     return str(result.markdown)
+
+
+def _as_shown(page: str, corpus: Corpus) -> str:
+    """The converter reads only the body, takes a table that lays the page out for data, and shows what is hidden."""
+    from bs4 import BeautifulSoup, ParserRejectedMarkup
+
+    try:
+        soup = BeautifulSoup(re.sub(r"</(?:body|html)\s*>", "", page, flags=re.IGNORECASE), "html.parser")
+    except ParserRejectedMarkup as error:
+        raise corpus.error("as HTML", "it is damaged. Save it again, or as plain text.") from error
+    for part in soup.select("nav, footer, [hidden], [style*='display:none'], [style*='display: none'], .pagenum"):
+        corpus.skip("menu, footer or hidden part", f"line {part.extract().sourceline}")
+    for table in (table for table in soup.find_all("table") if table.find("p")):
+        for part in (table, *table.find_all(["tbody", "tr", "td", "th"])):
+            part.name = "div"
+    return str(soup)
 
 
 def document_text(markdown: str, kind: str, corpus: Corpus) -> str:
@@ -86,4 +108,4 @@ def _plain(inline: Token, soft_break: str) -> str:
         part.content if part.type in ("text", "code_inline") else breaks.get(part.type, "")
         for part in inline.children or ()
     )
-    return re.sub(r"</?u>", "", "".join(kept))
+    return re.sub(r"</?u>|\^(\w{1,4})\^", lambda found: found[1] or "", "".join(kept))

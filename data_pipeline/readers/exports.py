@@ -34,7 +34,7 @@ class Export(BaseModel):
     conversation: str | None = None
     leave_out: dict[str, str] = {}  # Each of these three is by the reason that is reported.
     notices: dict[str, re.Pattern[str]] = {}  # Whole texts that nobody typed.
-    strip: dict[str, re.Pattern[str]] = {}
+    strip: dict[str, re.Pattern[str]] = {}  # A group named `keep` stays.
     empty: str | None = None  # Whether a message without text is an attachment.
     bytes_as_characters: bool = False  # Each byte of UTF-8 is written as a character.
 
@@ -77,7 +77,7 @@ def as_typed(turn: Turn, row: Row, exports: list[Export], corpus: Corpus) -> Tur
         return None
     text = turn.text
     for why, pattern in (each for export in exports for each in export.strip.items()):
-        text, count = pattern.subn("", text)
+        text, count = pattern.subn(lambda found: found.groupdict().get("keep") or "", text)
         if count:
             corpus.skip(why, turn.where, count)
     if not text.strip() and (text != turn.text or any(one.empty and search(one.empty, row) for one in exports)):

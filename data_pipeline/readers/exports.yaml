@@ -20,6 +20,7 @@ Claude:
   has: [sender, uuid]
   speaker: sender
   text: content[?type == 'text'] || text
+  strip: {reasoning model's thoughts: '<antThinking>[^<]*</antThinking>'}
 
 SillyTavern:
   has: [mes, is_user]
@@ -28,7 +29,8 @@ SillyTavern:
   leave_out: {system notice: is_system || extra.type == 'narrator'}
 
 Slack:
-  has: [ts, type]
+  has: [ts, type, text]
+  when: type == 'message' && (user || bot_id || subtype) && !conversation_id
   speaker: user_profile.real_name || user_profile.display_name || user || username
   text: text
   conversation: thread_ts || 'channel'
@@ -37,7 +39,7 @@ Slack:
     attachment: '!text'
   strip:
     mention: <[@#!][^<>]{1,100}>
-    link: <(?:https?|mailto):[^<>]{1,2000}>
+    link: <(?:https?|mailto):[^<>|]{1,2000}(?:\|(?P<keep>[^<>]{1,500}))?>
 
 Slack, without times:
   has: [subtype]
@@ -94,4 +96,4 @@ Reddit and OpenAssistant:
   leave_out: {deleted message: deleted == `true`}
   notices:
     deleted message: '\[(?:deleted|removed)(?: by \w+)?\]'
-    attachment: \[(?:Sticker|Photo|Video|Voice message|File|Album|スタンプ|写真|動画|ファイル|图片|视频|语音|动画表情|表情包|文件|貼圖|照片|影片)\]
+    attachment: \[(?:Location|Contact)\][\s\S]*|\[(?:Sticker|Photo|Video|Voice message|File|Album|スタンプ|写真|動画|ファイル|图片|视频|语音|动画表情|表情包|文件|貼圖|照片|影片)\]

@@ -22,8 +22,11 @@ _EXPORTS = {
     ("data/manifest.js",): r"data/tweets?(?:-part\d+)?\.js",  # X
 }
 _NOT_DATA = re.compile(
-    r"(?:readme|licen[cs]e|dataset_infos?|dataset_dict|state|dialogues_(?:act|emotion|topic)\w*)\.", re.IGNORECASE
+    r"(?:readme|licen[cs]e|dataset_infos?|dataset_dict|state|dialogues_(?:act|emotion|topic)\w*)\.|"
+    r"(?:metadata|manifest|package)\.json$|_?(?:config|toc|quarto|mkdocs)\.ya?ml$",
+    re.IGNORECASE,
 )
+_ALIGNED = (".aligned", ".nltktok", ".src", ".tgt", ".source", ".target")  # They count where there is nothing else.
 _SPLIT = re.compile(r"(?:^|[/_.-])(train|test|valid|validation|dev)(?=[/_.\d-])")
 
 
@@ -52,7 +55,7 @@ def files_of(names: Sequence[str], kind: Kind) -> tuple[list[Path], list[tuple[s
 
 
 def may_be_data(path: Path) -> bool:
-    return suffix_of(path) in (*SUFFIXES, ".js")
+    return suffix_of(path) in (*SUFFIXES, *_ALIGNED, ".js")
 
 
 def speakers_in(path: Path) -> dict[str, str] | None:
@@ -77,4 +80,4 @@ def _data_among(inside: dict[str, Path]) -> set[str]:
     # Beside tables or JSON, a page or a note is documentation.
     if any(suffix_of(inside[name]) not in (*DOCUMENTS, ".txt") for name in data):
         data = {name for name in data if suffix_of(inside[name]) not in DOCUMENTS}
-    return data
+    return data or {name for name in inside if name.endswith(_ALIGNED) and not re.search(r"(?:^|/)\.", name)}

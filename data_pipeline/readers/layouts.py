@@ -65,11 +65,11 @@ def layout_of(path: Path, corpus: Corpus) -> Layout:
         if file.read(len(parquet.MAGIC)) == parquet.MAGIC:
             return Layout(partial(parquet.read_parquet, path, corpus))
     if (kind := archive_kind(path)) in documents.PACKED:
-        return _document(documents.as_markdown(path, kind or "", corpus.source), kind or "", corpus)
+        return _document(documents.as_markdown(path, kind or "", corpus), kind or "", corpus)
     (text, encoding), suffix = read_decoded(path), suffix_of(path)
     is_page = suffix in documents.HTML or re.match(r"\s*(?:<\?xml[^<>]*>\s*)?<(?:!doctype html|html)", text[:500], re.I)
     if is_page:
-        layout = _document(documents.as_markdown(text, ".html", corpus.source), ".html", corpus)
+        layout = _document(documents.as_markdown(text, ".html", corpus), ".html", corpus)
     elif suffix in documents.MARKDOWN:
         layout = _document(text, suffix, corpus)
     elif prefix := _SCRIPT_PREFIX.match(text):
@@ -88,10 +88,14 @@ def _document(markdown: str, kind: str, corpus: Corpus) -> Layout:
         raise corpus.error("line 1", f"a document holds no pairs or table. Save its {corpus.kind} records as CSV.")
     if wanted == "script" or (not (wanted or corpus.reading.prose) and scripts.is_script(lines, corpus)):
         return Layout(partial(scripts.read_script, lines, corpus))
-    if wanted == "lines":
-        read = plain.read_lines if corpus.kind == "text" else plain.read_turns
-        return Layout(partial(read, [line.removeprefix(documents.HEADING) for line in lines if line], corpus))
-    return _book(printed.without_verse_numbers(lines, corpus), corpus, True)
+    lines = printed.without_verse_numbers(lines, corpus)
+    is_prose = wanted or corpus.reading.prose or corpus.speaker or corpus.kind != "text" or books.is_prose(lines)
+    if wanted != "lines" and is_prose:
+        return _book(lines, corpus, True)
+    if headings := sum(line.startswith(documents.HEADING) for line in lines):
+        corpus.skip("heading", "the text", headings)
+    read = plain.read_lines if corpus.kind == "text" else plain.read_turns
+    return Layout(partial(read, [line for line in lines if line and not line.startswith(documents.HEADING)], corpus))
 
 
 def _book(lines: list[str], corpus: Corpus, is_document: bool = False) -> Layout:

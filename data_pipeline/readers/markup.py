@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from data_pipeline.errors import UserError
+from data_pipeline.readers.transcripts import split_contexts
 from data_pipeline.records import Corpus, Turn
 from data_pipeline.text import CJK, restore, restore_lines
 
@@ -13,14 +14,16 @@ _TAGS = "a|b|i|u|p|br|em|strong|div|span|font|img|li|ul|ol|h[1-6]|td|tr|table|bl
 _MARKUP = re.compile(
     rf"</?(?:{_TAGS})(?: [^<>]{{0,500}})?/?>|<\|\w+\|>|\[/?INST\]|<</?SYS>>|</?(?:start|end)_of_turn>|__eo[ut]__|"
     r"\+\+\+\$\+\+\+|_comma_|### ?(?:Human|Assistant|Instruction|Input|Response):|"
-    r"\{\{(?:user|char)\}\}|(?<!\S)_+EOS_+(?!\S)|"
+    r"(?:, )?\{\{(?:user|char)\}\}|(?<!\S)_+EOS_+(?!\S)|"
     r"\d\d:\d\d[,.]\d{3} -->|\{\\[^{}]{1,40}\}|^\[\d\d?:\d\d(?::\d\d)?\]",
     re.IGNORECASE,
 )
 _LIST = re.compile(r"""\[[{'"].*[}'"]\]""")
 
 
-_THOUGHTS = re.compile(r"\A(?:<(think|thinking|thought|reasoning)>.*?(?:</\1>|\Z)|[^<]*</think>)", re.DOTALL)
+_THOUGHTS = re.compile(
+    r"\A(?:<(think|thinking|antThinking|thought|reasoning)>.*?(?:</\1>|\Z)|[^<]*[.!?] ?</think>)", re.DOTALL
+)
 _CODES = re.compile(
     r"\A(?:(?:\d{1,2} ){2,}|(?:\d )(?=[A-Z])|(?:(?:<[\w:=-]{1,20}>|\[[A-Z_:=\d-]{1,20}\]|__\w{1,30}) ?)+)"
 )
@@ -30,6 +33,8 @@ _GAP = re.compile(rf"(?<=[{CJK}\u3000-\u303f\uff00-\uffef]) | (?=[{CJK}\u3000-\u
 def settle_markup(corpus: Corpus) -> None:
     if corpus.reading.markup == "keep":
         return
+    if corpus.kind == "dialogue":
+        split_contexts(corpus)
     if thoughts := {text for record in corpus.records for text in record if _THOUGHTS.match(text)}:
         corpus.skip("reasoning model's thoughts", "the records", len(thoughts))
         _change(corpus, partial(_THOUGHTS.sub, ""))
@@ -65,7 +70,7 @@ def _is_segmented(corpus: Corpus) -> bool:
     """People put a space between clauses. A segmenter puts one after every character or two."""
     sample = "\n".join(text for record in corpus.records[:1000] for text in record)
     characters = len(re.findall(f"[{CJK}]", sample))
-    return characters > len(sample) / 4 and len(re.findall(f"[{CJK}] (?=[^ -~])", sample)) > 0.45 * characters
+    return characters > len(sample) / 4 and len(re.findall(f"[{CJK}] (?=[^ -~])", sample)) > characters / 3
 
 
 def _settle_codes(corpus: Corpus) -> None:

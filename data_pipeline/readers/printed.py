@@ -9,11 +9,13 @@ LEAST_VERSES = 4
 LONGEST_CAST = 200  # Lines.
 _PAGE = re.compile(r"[-–—\[(] ?(?:(?:Page|Pg\.?|p\.) ?)?\d{1,4} ?[-–—\])]|Page \d{1,4}(?: of \d+)?\.?|\d{1,4}[A-Z]?\.?")
 _PAGE_INSIDE = re.compile(r" ?\[(?:Pg|Page|p)\.? ?[\divxl]{1,6}\]")
+_AOZORA = re.compile(r"《[ぁ-ヿ]{1,20}》|［＃[^］]{1,80}］|｜(?=[^《]{1,20}《)")
 _LINE_NUMBER = re.compile(r"(?<=\S)(?:\s{2,}|\t)\d{0,3}[05]$")
+# No verse is written with two digits of which the first is 0, and a time of day often is.
 _VERSE = re.compile(
-    r"\s*(?:(?:\d ?)?[A-Z][a-z]+\.? (?=\d+:))?[\[(]?(?!0\d\D)(?:\d{1,3}[:.](?!0\d\D))?(\d{1,3})[\])]?[.:]?\s+(?=\S)"
+    r"(?:^\s*(?:(?:\d ?)?[A-Z][a-z]+\.? (?=\d+:))?|(?<=[.,;:?!)”’] ))"
+    r"[\[(]?(?!0\d\D)(?:(\d{1,3})[:.](?!0\d\D))?(\d{1,3})[\])]?[.:]?(?:\s+(?=\S)|(?(1)$|(?!)))"
 )
-_VERSE_INSIDE = re.compile(r"(?<=[.,;:?!)] )\d{1,3}:\d{1,3}(?: |$)|^\d{1,3}:\d{1,3}$")
 _CAST = re.compile(
     r"(?:the )?(?:persons|characters|cast|dramatis person(?:ae|æ))"
     r"(?: (?:of|in) (?:the play|characters|order of appearance)| represented| list)?[.:]?",
@@ -30,30 +32,52 @@ def is_page_number(line: str) -> bool:
 
 def without_margins(lines: list[str], corpus: Corpus) -> list[str]:
     """Without the numbers that stand inside or beside a line."""
-    patterns = {"page number": _PAGE_INSIDE}
+    patterns = {"page number": _PAGE_INSIDE, "reading aid or editor's note": _AOZORA}
     if sum(bool(_LINE_NUMBER.search(line)) for line in lines[:2000]) >= max(len(lines[:2000]) / 50, 2):
         patterns["line number"] = _LINE_NUMBER
     for reason, pattern in patterns.items():
         lines = _without(pattern, reason, lines, corpus)
+    return _across_pages(lines, corpus)
+
+
+def _across_pages(lines: list[str], corpus: Corpus) -> list[str]:
+    """A sentence that a page's number interrupts is moved together again."""
+    lines, filled = list(lines), [place for place, line in enumerate(lines) if line.strip()]
+    for before, place, after in zip(filled, filled[1:], filled[2:], strict=False):
+        is_broken = re.search(r"[\w,;]$", lines[before].rstrip()) and lines[after].lstrip()[:1].islower()
+        if is_broken and is_page_number(lines[place]):
+            corpus.skip("page number", f"line {place + 1}")
+            end = next((end for end in range(after, len(lines)) if not lines[end].strip()), len(lines))
+            rest = [f"{lines[before].rstrip()} {lines[after].strip()}", *lines[after + 1 : end]]
+            lines[before:end] = rest + [""] * (end - before - len(rest))
     return lines
 
 
 def without_verse_numbers(lines: list[str], corpus: Corpus) -> list[str]:
     """They count upwards by one, and most lines or paragraphs begin with one."""
-    found = {place: verse for place, line in enumerate(lines) if (verse := _VERSE.match(line))}
-    numbers = [int(verse[1]) for verse in found.values()]
-    starts = [place for place, (last, line) in enumerate(pairwise(["", *lines])) if line.strip() and not last.strip()]
-    share = max(
-        len(found) / max(sum(map(bool, map(str.strip, lines))), 1),
-        sum(place in found for place in starts) / max(len(starts), LEAST_VERSES),
-    )
-    counted = sum(0 < second - first <= 3 for first, second in pairwise(numbers))
-    if len(found) < LEAST_VERSES or share < 0.6 or counted < 0.7 * (len(found) - 1) or min(numbers) > 1:
+    verses, last = list[tuple[int, re.Match[str]]](), 0
+    for place, line in enumerate(lines):
+        for found in _VERSE.finditer(line):
+            if not found.start() or int(found[2]) == last + 1 or (found[1] and int(found[2]) == 1):
+                verses.append((place, found))
+                last = int(found[2])
+    numbers, begun = [int(found[2]) for _, found in verses], {place for place, found in verses if not found.start()}
+    starts = {
+        place for place, (before, line) in enumerate(pairwise(["", *lines])) if line.strip() and not before.strip()
+    }
+    filled = sum(map(bool, map(str.strip, lines)))
+    if (
+        len(verses) < LEAST_VERSES
+        or max(len(begun) / filled, len(begun & starts) / max(len(starts), 2)) < 0.6
+        or sum(second - first == 1 for first, second in pairwise(numbers)) < 0.7 * (len(verses) - 1)
+        or sum(lines[place][found.end() :][:1].islower() for place, found in verses) > 0.6 * len(verses)
+    ):
         return lines
-    corpus.skip("verse number", f"line {min(found) + 1}", len(found))
-    lines = [line[found[place].end() :] if place in found else line for place, line in enumerate(lines)]
-    has_chapters = sum(":" in verse[0].strip(": ") for verse in found.values()) > len(found) / 2
-    return _without(_VERSE_INSIDE, "verse number", lines, corpus) if has_chapters else lines
+    corpus.skip("verse number", f"line {verses[0][0] + 1}", len(verses))
+    lines = list(lines)
+    for place, found in reversed(verses):
+        lines[place] = lines[place][: found.start()] + lines[place][found.end() :]
+    return lines
 
 
 def cast_list(lines: list[str]) -> range:

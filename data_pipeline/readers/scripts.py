@@ -30,6 +30,7 @@ _SCENE = re.compile(
 )
 _DIRECTION = re.compile(
     r"(?:Enter|Re-enter|Exit) [A-Z]{2}|Exeunt\b|Exit\.?$|(?:FADE (?:IN|OUT)|[A-Z ]{0,20}(?:CUT|DISSOLVE|FADE) TO)\b|"
+    r"(?:SETTING|TIME|PLACE|AT RISE):|"
     r"THE END\.?$|CONTINUED:?$|(?:\[[^\[\]]*\]|\([^()]*\)|（[^（）]*）|【[^【】]*】)\.?$"
 )
 _BRACKETS = r"(?:\[[^\[\]]*\]|\([^()]*\)|（[^（）]*）)"

@@ -40,9 +40,11 @@ _ATTRIBUTION = re.compile(rf"(?:[\w.'’-]+,? ){{1,4}}(?:{VERBS})\b")
 _TAG_WORDS = (
     rf"(?:(?:{VERBS}) (?:s?he|I|you|they|the \w+|(?:M\w+\.? )?[A-Z]\w+)|(?:s?he|I|(?:M\w+\.? )?[A-Z]\w+) (?:{VERBS}))\b"
 )
-_IN_FRENCH = r"\w+(?:-t)?-(?:il|elle|je)\b(?! *\?)|(?:dit|répondit|demanda|reprit) [A-ZÀ-Þl]"
+_FRENCH_VERBS = "dit|fit|répondit|demanda|reprit|s['’]écria|cria|murmura|ajouta|répliqua|continua|soupira|lança"
+_IN_FRENCH = rf"\w+(?:-t)?-(?:il|elle|je)\b(?! *\?)|(?:{_FRENCH_VERBS}) [A-ZÀ-Þl]"
+_IN_OTHERS = r"(?:sa|sade|frågade|svarade|ropade|sagde|spurgte|spurte|svarte|sagte|fragte|sanoi|kysyi) \w+(?=[.,])"
 # Where dashes open speech, nothing may set a tag apart.
-_BARE_TAG = re.compile(rf"(?<=[,!?]) ((?:{_TAG_WORDS}|{_IN_FRENCH})[^.!?,]*(?:[.,]|$))")
+_BARE_TAG = re.compile(rf"(?<=[,!?]) ((?:{_TAG_WORDS}|{_IN_FRENCH}|{_IN_OTHERS})[^.!?,]*(?:[.,]|$))")
 # Inside a speech that quotes another.
 _INNER_TAG = re.compile(rf"""([,!?])(['’"”]) {_TAG_WORDS}(?:[,;] ['‘"“]|([.;,])|$)""")
 _ELISION = re.compile(r"['‘’](?:[a-z]|T(?:is|was|were|would|will|ain)\b|Em\b)")
@@ -103,6 +105,10 @@ def split_paragraph(text: str, marks: Marks) -> Iterator[tuple[str, str]]:
         between, said, after = text[position : quote.start()].strip(), quote[1].strip(), text[quote.end() :][:1]
         if not marks.is_english and after in (",", ".") and said[-1:].isalnum():
             said += after
+        if quote[0].startswith("«"):
+            said = re.sub(rf"([,!?]) (?:{_IN_FRENCH})[^.!?,]*([.,]|$)", lambda tag: tag[1].strip(",") or tag[2], said)
+        if re.search(f"[{CJK}]$", said) and re.match(f"(?![とっ])[{CJK}]", after):  # A title, or a quoted word.
+            continue
         if not _is_speech(said, between, after, bool(speech)):
             continue
         told = list(_narration(between, speech[-1] if speech else None, True))
@@ -119,13 +125,15 @@ def split_paragraph(text: str, marks: Marks) -> Iterator[tuple[str, str]]:
 
 def _with_marks(text: str) -> str:
     """A paragraph that opens with a dash, with marks around its speech. Further dashes set a tag apart."""
+    text = f"—{text[1:].strip()}" if text.startswith("«") else text  # In French, that opens the first speech,
+    text = text.rstrip("» ") if text.count("»") > text.count("«") else text  # and this closes the last.
     if not (opening := _OPENING_DASH.match(text)):
         return text.replace("「", "").replace("」", "")
     text, parts, start = text[opening.end() :], list[str](), 0
     for dash in _INNER_DASH.finditer(text):
         before, after = text[start : dash.start()].strip(), text[dash.end() :]
         is_spaced_on_both_sides = dash[0][0] == dash[0][-1] == " "
-        opens_a_tag = after[:1].islower() and (not is_spaced_on_both_sides or re.match(_PAUSE, before[-1:]))
+        opens_a_tag = re.match("[,.!?…]", before[-1:]) or (after[:1].islower() and not is_spaced_on_both_sides)
         if len(parts) % 2 or opens_a_tag:
             stop = re.match(f"{_PAUSE}*", after) if len(parts) % 2 else None
             parts.append(before + (stop[0] if stop else ""))

@@ -109,6 +109,11 @@ def test_what_is_not_read_is_counted(read):
     assert read("a.csv", f"context,reply,note\n{A},{B},{C}\n", "dialogue").left_out["text under 'note'"] == 1
 
 
+def test_text_about_a_separator_or_a_tag_stays_whole(read):
+    pairs = [("What is the [SEP] token?", "It ends at </think> and so on."), *PAIRS * 6]
+    assert read("a.tsv", "".join(f"{first}\t{second}\n" for first, second in pairs)).records == pairs
+
+
 def test_the_manuals_export_is_read_by_its_description_alone(read, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs/data.md").read_text()
     ((name, fields),) = yaml.safe_load(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1]).items()
@@ -139,6 +144,9 @@ def test_two_folders_pair_up_file_by_file(tmp_path):
     with pytest.raises(UserError, match="--layout aligned"):
         read_files(folders, "dialogue")
     assert mpdl_jax.read(folders, "dialogue", layout="aligned") == PAIRS
+    (tmp_path / "plain/act2.plain.txt").rename(tmp_path / "plain/act10.styled.txt")
+    with pytest.raises(UserError, match="a partner of the same name"):
+        read_files(folders, "transfer")
 
 
 def test_an_archive_stays_within_its_limits_and_its_folder(read, tmp_path, monkeypatch):
@@ -156,7 +164,7 @@ def test_a_document_gives_its_prose_and_counts_the_rest(read):
         f'<html><body><p><a href="#1">Chapter 1</a></p><h2>The gate</h2><p>{A}<a href="#n1">[1]</a> <i>{B}</i></p>'
         f"<table><tr><th>a</th></tr><tr><td>b</td></tr></table><p>{C[:8]}\n{C[9:]}</p></body></html>"
     )
-    corpus = read("a.html", page, "text")
+    corpus = read("a.html", page, "text", layout="prose")
     assert corpus.records == [(A,), (B,), (C,)]
     assert corpus.left_out == {"link": 1, "heading": 1, "mark of a footnote": 1, "table": 1}
 
@@ -178,6 +186,10 @@ TEXTS = {
         "Yea.",
         "Verily, 7 geese.",
         "Amen.",
+    ],
+    "「鬼滅の刃」を見た\n「呪術廻戦」も見た": ["「鬼滅の刃」を見た", "「呪術廻戦」も見た"],
+    "1 cat is few\n2 cats are more\n3 cats are many\n4 cats are all": [
+        f"{n} {text}" for n, text in enumerate(["cat is few", "cats are more", "cats are many", "cats are all"], 1)
     ],
     "门 关 了 吗 ？\n我 中午 关 的 。": ["门关了吗？", "我中午关的。"],
     "好的 明天见\n门关了吗 我来看看": ["好的 明天见", "门关了吗 我来看看"],
