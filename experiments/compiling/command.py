@@ -15,16 +15,18 @@ from experiments.compiling.cards import CARDS
 from experiments.compiling.cudnn import cudnn_obstacle
 from experiments.compiling.programs import Lowering
 from experiments.speed.workload import SIZES
-from mpdl_jax import load_config
+from mpdl_jax.api.configs import configure, settings_of
+from mpdl_jax.api.facts import Machine
 from mpdl_jax.cli.options import Assignments, Json
 from mpdl_jax.entry_point import run_script
 from mpdl_jax.evaluation.summary import Table, print_table
 from mpdl_jax.models.pretrained import load_architecture, load_tokenizer
-from mpdl_jax.runs.placement import DoesNotFit, place, usable_bytes
+from mpdl_jax.runs.placement import USABLE_SHARE, DoesNotFit, place, usable_bytes
 from mpdl_jax.runtime.devices import Devices
+from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import parse_assignments, with_overrides
 from mpdl_jax.terminal import out, warn
-from mpdl_jax.training.initialization import require_fitting
+from mpdl_jax.training.initialization import require_fitting, within_positions
 from mpdl_jax.training.kernels import without_unusable_kernels
 
 ADVICE = (
@@ -37,6 +39,18 @@ KNOWN_SIZES = {f"microsoft/DialoGPT-{size}": SIZES[size] for size in ("small", "
     "meta-llama/Llama-3.1-8B-Instruct": SIZES["llama-8b"],
     "meta-llama/Llama-3.1-70B-Instruct": SIZES["llama-70b"],
 }
+
+
+class WithKnownSizes(Machine):
+    def chat_base(self, asked: Config) -> bool:
+        return KNOWN_SIZES[asked.model.base].model_type != "gpt2" if _is_known(asked) else super().chat_base(asked)
+
+    def smollm3(self, asked: Config) -> bool:
+        return not _is_known(asked) and super().smollm3(asked)
+
+
+def _is_known(asked: Config) -> bool:
+    return "base" in asked.model.model_fields_set and asked.model.base in KNOWN_SIZES
 
 
 def compile_for(
@@ -54,11 +68,12 @@ def compile_for(
     """Say whether a run fits a GPU, with which micro-batch, and what bounds it. Needs no GPU, corpora or weights."""
     if card not in CARDS:
         raise UserError(f"There is no card called {card!r}. Choose one of {', '.join(CARDS)}.")
-    config = load_config(preset, parse_assignments(assignments or ()))
+    on_the_card = WithKnownSizes(lambda: False, usable=lambda _: USABLE_SHARE * CARDS[card].memory_limit)
+    config = configure(preset, settings_of(parse_assignments(assignments or ())), machine=on_the_card, resumes=False)
     architecture = KNOWN_SIZES.get(config.model.base) or load_architecture(config.model.base)
     known = config.model.base in KNOWN_SIZES
     template = Template.plain(0) if known else load_tokenizer(config.model.base, config.model.system_prompt).template
-    require_fitting(config, architecture, template)
+    require_fitting(config := within_positions(config, architecture, template), architecture, template)
     if hlo:
         hlo.mkdir(parents=True, exist_ok=True)
     mesh = without_unusable_kernels(Devices.of(CARDS[card].devices(devices), config.machine.compute_type), config)

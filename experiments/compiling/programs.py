@@ -12,7 +12,7 @@ from data_pipeline.packing import TAGS
 from data_pipeline.template import Template
 from mpdl_jax.decoding.decoder import Decoder
 from mpdl_jax.decoding.text import Text, as_text
-from mpdl_jax.inference.batches import batch_rows
+from mpdl_jax.inference.batches import batch_rows, usual_width
 from mpdl_jax.method.mappings import REPLY, Towers
 from mpdl_jax.method.paper import paper_algorithm
 from mpdl_jax.models.architecture import Architecture
@@ -100,7 +100,7 @@ class Lowering:
         weights = Decodable(
             [layout(cast, device.replicated)], frozen_layout(self.config, self.architecture, device).base
         )
-        most = self.decoder.max_tokens
+        most = usual_width(self.config)
         decoder = Decoder(device, self.template, most)
         return self._decoding(
             decoder, weights, device.round_up(batch_rows(most, 2 * most, settings.beams)), (settings,)
@@ -109,7 +109,10 @@ class Lowering:
     def _decoding(self, decoder: Decoder, weights: Decodable, rows: int, settings: Sequence[Decoding]) -> Lowered:
         count, devices = len(settings), decoder.devices
         tags = layout(np.zeros((count, TAGS), np.float32), devices.replicated)
-        sources, keys = layout(([self._text(rows)] * count, [np.zeros((rows, 2), np.uint32)] * count), devices.by_rows)
+        sources, keys = layout(
+            ([as_text([], rows, decoder.max_tokens, 0)] * count, [np.zeros((rows, 2), np.uint32)] * count),
+            devices.by_rows,
+        )
         return self._lower(Decoder.program.trace(decoder, flatten_modules(weights), tags, sources, keys, settings))
 
     def _lower(self, traced: Traced) -> Lowered:

@@ -12,7 +12,7 @@ from mpdl_jax.terminal import silenced
 LEAST_BYTES = {"1.7B": 3.8e9, "3B": 6e9}  # That a device must have usable, to train such a base in 8 bits.
 
 
-def _memory(asked: Config) -> float:
+def usable_here(asked: Config) -> float:
     import jax
 
     from mpdl_jax.runs.placement import usable_bytes
@@ -34,6 +34,7 @@ class Machine:
 
     is_cpu: Callable[[], bool] = on_a_cpu
     routed: bool = False  # Whether some run of a sweep needs the routed form, which a chat base cannot take.
+    usable: Callable[[Config], float] = usable_here  # Of one device, in bytes.
 
     def __call__(self, fact: str, asked: Config) -> bool:
         with silenced():  # Training warns of the same things.
@@ -62,7 +63,7 @@ class Machine:
         return not asked.data.styled_dialogue and asked.training.steps > 0
 
     def room_for_1_7b(self, asked: Config) -> bool:
-        return _memory(asked) >= LEAST_BYTES["1.7B"]
+        return self.usable(asked) >= LEAST_BYTES["1.7B"]
 
     def smollm3(self, asked: Config) -> bool:
         """The base is one, or none is named and there is room for it."""
@@ -72,7 +73,7 @@ class Machine:
             return False  # It brings its base and its system prompt.
         if "base" in asked.model.model_fields_set:
             return load_architecture(asked.model.base).model_type == "smollm3"
-        return _memory(asked) >= LEAST_BYTES["3B"]
+        return self.usable(asked) >= LEAST_BYTES["3B"]
 
     def only_styled_replies(self, asked: Config) -> bool:
         """There is styled dialogue, but nothing gives transfer pairs."""

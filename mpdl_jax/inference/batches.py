@@ -20,9 +20,10 @@ from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.incremental import Decodable
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.flat import flatten_modules
-from mpdl_jax.settings.config import Decoding
+from mpdl_jax.settings.config import Config, Decoding
 
 BATCH_ROWS = (4, 16, 64)
+USUAL_WIDTH = 48
 WIDTH_STEP = 4  # Longer texts than training saw fall into widths that grow by this factor.
 MOST_POSITIONS = 2048  # Of a source. Attention's memory grows with their square.
 RESERVED = 256  # Positions that a source leaves to its reply, or a quarter of a small model's.
@@ -33,8 +34,13 @@ class Decoded(NamedTuple):
     finished: Bool[np.ndarray, " rows"]  # False where the limit came before the model's end.
 
 
+def usual_width(config: Config) -> int:
+    """A training row's length, unless that leaves room for conversations, which most texts are not."""
+    return min(config.data.max_tokens, USUAL_WIDTH)
+
+
 def batch_rows(usual: int, slots: int, beams: int) -> int:
-    """The largest batch whose rows each need so many slots of the cache. `usual` is a training row's length."""
+    """The largest batch whose rows each need so many slots of the cache."""
     room = BATCH_ROWS[-1] * 2 * usual // (slots * beams)
     return max(size for size in BATCH_ROWS if size <= max(room, BATCH_ROWS[0]))
 
@@ -78,7 +84,7 @@ class BatchDecoder:
             waiting = np.flatnonzero(widths == width)
             is_few = len(waiting) <= BATCH_ROWS[0] and not settings.soft_max_tokens  # Then compiling twice costs more.
             for steps in _budgets(width, min(max_tokens, self.room), settings.beams, is_few):
-                most = batch_rows(self.weights.run.config.data.max_tokens, width + steps, settings.beams)
+                most = batch_rows(usual_width(self.weights.run.config), width + steps, settings.beams)
                 for start in range(0, len(waiting), most):
                     rows = waiting[start : start + most]
                     made = self._batch(mapping, [sources[row] for row in rows], settings, keys[rows], width, steps)
@@ -122,7 +128,7 @@ class BatchDecoder:
             decoded.finished[row] = end is not None or (finished and len(within) == len(tokens))
 
     def _width(self, length: int) -> int:
-        width = self.weights.run.config.data.max_tokens
+        width = usual_width(self.weights.run.config)
         while width < length:
             width = min(width * WIDTH_STEP, self.window)
         return width

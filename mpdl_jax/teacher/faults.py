@@ -7,10 +7,10 @@ from data_pipeline.text import copied_share, runs_of, words_of
 from mpdl_jax.inference.prompting.requests import Answer
 
 COPIED_WORDS = 6  # In a row.
-LEAST_WORDS = 8
+LEAST_WORDS, MOST_WORDS = 8, 32
 ECHO_SHARE = 0.5
 _QUOTED = re.compile(r"""\A["“]([^"“”]*)["”]\Z""")
-_NOT_SPEECH = re.compile(r"""[*_()\[\]<>#\n\ufffd]|\A["“-]|\A\w+: """)
+_NOT_SPEECH = re.compile(r"""[*_()\[\]<>#\n\ufffd]|["“]|\A-|\A\w+: """)
 _ASSISTANT = re.compile(
     r"\b(?:an? (?:AI|chatbot|(?:virtual |digital )?assistant)|language model|artificial intelligence)\b"
     r"|\bI(?: can(?:not|['’]t)|(?: am|['’]m) unable to) (?:assist|comply|fulfil|provide|help with)",
@@ -41,6 +41,7 @@ def fault_of_reply(answer: Answer, message: str, real: set[Run], usual_words: fl
     text = spoken(answer)
     found = {
         "too short": len(words_of(text)) < (least := min(LEAST_WORDS, usual_words)) and len(text) < 5 * least,
+        "too long": len(words_of(text)) > MOST_WORDS,
         "echoes its message": copied_share(text, message) >= ECHO_SHARE,
         "copies the style text": not real.isdisjoint(runs_of([text], COPIED_WORDS)),
     }

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from itertools import count
+from functools import partial
+from itertools import count, islice
 from statistics import median
 from typing import TypeVar
 
@@ -18,15 +19,18 @@ from mpdl_jax.teacher.choice import Chooser, Text, take_first
 from mpdl_jax.teacher.faults import COPIED_WORDS, fault_of_paraphrase, fault_of_reply, spoken
 from mpdl_jax.teacher.lines import marked_lines, marked_phrases
 from mpdl_jax.teacher.messages import Recall, everyday_messages, recalls
-from mpdl_jax.teacher.style_scores import StyleScorer
+from mpdl_jax.teacher.style_scores import style_scores
 from mpdl_jax.terminal import err
 
 T = TypeVar("T")
 MOST_LINES = 20_000  # Of the style text that are looked at.
+SCORER_LINES = 1200  # Of each kind of negative.
 FIRST_ROUND, ROUND = 16, 64  # Messages under one prompt.
 SHOWN_LINES, SAID_LINES, SHOWN_PHRASES, EXCHANGES = 6, 3, 8, 3  # In a prompt,
 BEST_LINES, BEST_PHRASES, BEST_SHARE = 120, 40, 0.25  # drawn from so many of the best.
-EXAMPLE_WORDS = range(12, 25)
+EXAMPLE_WORDS = range(12, 21)
+CONVERSATION_CANDIDATES = 2
+FACT_LETTERS = 5  # A reply has a fact if it has its first so many.
 MOST_RIVAL_MESSAGES = 100
 
 
@@ -42,13 +46,14 @@ class Lesson:
 
     def texts(self) -> list[Text]:
         teacher, pairs = self._config.teacher, self._transfer_pairs()
-        choose = Chooser(self._style_scorer(pairs), self._sense).choose if teacher.choose else take_first
+        choose = Chooser(partial(self._style, pairs), self._sense).choose if teacher.choose else take_first
         facts = recalls(teacher.messages, self._rng) if self._base.tokenizer.template.between_turns else []
         messages = [fact.opening for fact in facts]
         messages = everyday_messages(self._data, teacher.messages - 2 * len(facts), self._rng) + messages
         starts, began = [0, *range(FIRST_ROUND, len(messages), ROUND)], time.monotonic()
         for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):
-            choose(groups := self._candidates([[message] for message in messages[start:end]], teacher.candidates))
+            talks = [[message] for message in messages[start:end]]
+            choose(groups := self._candidates(talks, [self._hints(teacher.candidates) for _ in talks]))
             self._replies += (text for group in groups for text in group)
             minutes = (time.monotonic() - began) / 60
             err.print(f"The teacher has answered {end:,} of {len(messages):,} messages in {minutes:.0f} minutes.")
@@ -66,13 +71,17 @@ class Lesson:
             for line, answer in zip(lines, self._journal.ask(list(map(prompts.in_plain_words, lines))), strict=True)
         ]
 
-    def _style_scorer(self, pairs: Sequence[Text]) -> StyleScorer:
-        """Plain versions of the real lines keep it from learning their subjects, so they are half of its negatives."""
+    def _style(self, pairs: Sequence[Text], texts: Sequence[str]) -> list[float]:
+        """D_ỹ's negatives are everyday replies, the real lines in plain words, and the teacher's earlier replies.
+
+        Without the second it would learn the lines' subjects, and without the third it would reward flourishes.
+        """
         train = self._data.train
-        plain = [pair["s0"] for pair in pairs if pair["kept"]] or train.transfer_s0.texts(MOST_LINES)
-        everyday = train.replies.texts(MOST_LINES)
-        repeated = [plain[number % len(plain)] for number in range(len(everyday) if plain else 0)]
-        return StyleScorer(self._base, self._lines[: -(-len(self._lines) // 2)], repeated + everyday, self._config.seed)
+        plain = [pair["s0"] for pair in pairs if pair["kept"]] or train.transfer_s0.texts(SCORER_LINES)
+        kinds = filter(None, (train.replies.texts(SCORER_LINES), plain, [text["reply"] for text in self._replies]))
+        negatives = [kind[row % len(kind)] for kind in kinds for row in range(SCORER_LINES)]
+        styled = self._lines[: min(-(-len(self._lines) // 2), 3 * SCORER_LINES)]
+        return style_scores(self._base, styled, list(filter(None, negatives)), texts, self._config.seed)
 
     def _sense(self, texts: Sequence[Text]) -> list[float]:
         """An answer that is neither yes nor no says nothing against a reply."""
@@ -88,33 +97,43 @@ class Lesson:
             [fact.opening, kept[fact.opening], *(fillers[number] if number % 2 else ()), fact.question]
             for number, fact in enumerate(facts)
         ]
-        groups = self._candidates(talks, self._config.teacher.candidates)
+        groups = self._candidates(talks, [[fact.fact] * CONVERSATION_CANDIDATES for fact in facts])
         for fact, group in zip(facts, groups, strict=True):
-            for text in (text for text in group if fact.fact.lower() not in text["reply"].lower()):
+            for text in (text for text in group if fact.fact[:FACT_LETTERS].lower() not in text["reply"].lower()):
                 text.setdefault("why", "forgets the fact")
         return groups
 
     def _rival(self) -> list[Text]:
         """For the report, under the last and best prompt."""
         contexts = list(dict.fromkeys(self._data.validation.contexts.texts(MOST_RIVAL_MESSAGES)))
-        answers = self._ask([[context] for context in contexts], self._config.generation.rerank)
+        answers = self._ask(
+            [[context] for context in contexts], [[""] * self._config.generation.rerank] * len(contexts)
+        )
         return [
             _text("rival", {"context": context, "reply": spoken(one), "finished": one.ending == "stop"}, "held out")
             for context, own in zip(contexts, answers, strict=True)
             for one in own
         ]
 
-    def _candidates(self, talks: Sequence[Sequence[str]], each: int) -> list[list[Text]]:
+    def _hints(self, count: int) -> list[str]:
+        """All candidates but one are to use one of the text's phrases, which the teacher would not take up unasked."""
+        phrases = self._some(self._phrases[:BEST_PHRASES], count - 1)
+        return [""] * (count - len(phrases)) + phrases
+
+    def _candidates(self, talks: Sequence[Sequence[str]], hints: Sequence[Sequence[str]]) -> list[list[Text]]:
         def text(talk: Sequence[str], answer: Answer) -> Text:
             turns = ({"earlier": talk[:-1]} if talk[1:] else {}) | {"context": talk[-1], "reply": spoken(answer)}
             return _text("reply", turns, fault_of_reply(answer, talk[-1], self._real, self._usual_words))
 
-        return [[text(talk, one) for one in own] for talk, own in zip(talks, self._ask(talks, each), strict=True)]
+        return [[text(talk, one) for one in own] for talk, own in zip(talks, self._ask(talks, hints), strict=True)]
 
-    def _ask(self, talks: Sequence[Sequence[str]], each: int) -> list[list[Answer]]:
-        voice = self._voice()
-        answers = self._journal.ask([voice.request(talk, next(self._seeds)) for talk in talks for _ in range(each)])
-        return [answers[start : start + each] for start in range(0, len(answers), each)]
+    def _ask(self, talks: Sequence[Sequence[str]], hints: Sequence[Sequence[str]]) -> list[list[Answer]]:
+        """One answer for each of a talk's hints."""
+        voice, asked = self._voice(), zip(talks, hints, strict=True)
+        answers = iter(
+            self._journal.ask([voice.request(talk, next(self._seeds), one) for talk, own in asked for one in own])
+        )
+        return [list(islice(answers, len(own))) for own in hints]
 
     def _voice(self) -> prompts.Voice:
         """Each round has other examples, or their moods and openings would be in every reply."""

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from mpdl_jax.inference.prompting.requests import Request
 
-REPLY_TOKENS, TEMPERATURE = 44, 0.8
+REPLY_TOKENS, TEMPERATURE = 44, 0.75
 VOICE = """You play the character who said these lines:
 {lines}
 {phrases}{persona}
 A friend is chatting with you. Reply to each message kindly, sensibly and to the point, as the character would put it, \
 with their own words and turns of phrase in every clause. Do not quote the lines or take up their subjects. \
 Say one or two short sentences, 25 words at most."""
-SAY_A_LINE, FRAME = "Say a line.", 'Your friend says: "{}"'
+SAY_A_LINE, FRAME, HINT = "Say a line.", 'Your friend says: "{}"', ' (Use "{}" in your reply.)'
 
 PLAIN = "Say each line again in plain, casual, modern English. Keep its meaning, and who speaks. Write nothing else."
 PLAIN_EXAMPLES = (
@@ -43,14 +43,16 @@ class Voice(NamedTuple):
     said: Sequence[str]
     exchanges: Sequence[tuple[str, str]]
 
-    def request(self, turns: Sequence[str], seed: int) -> Request:
+    def request(self, turns: Sequence[str], seed: int, words: str = "") -> Request:
+        """`words` are to be part of the reply."""
         system = VOICE.format(
             lines="\n".join(f"- {line}" for line in self.lines),
             phrases=f"They often say: {'; '.join(self.phrases)}.\n" if self.phrases else "",
             persona=f"{self.persona}\n" if self.persona else "",
         )
         talk = [*chain(*self.exchanges), *turns]
-        framed = (text if place % 2 else FRAME.format(text) for place, text in enumerate(talk))
+        framed = [text if place % 2 else FRAME.format(text) for place, text in enumerate(talk)]
+        framed[-1] += HINT.format(words) if words else ""
         real = chain(*((SAY_A_LINE, line) for line in self.said))
         return Request(system, (*real, *framed), REPLY_TOKENS, TEMPERATURE, seed)
 

@@ -196,17 +196,22 @@ def library_versions() -> dict[str, str]:
 
 def fitted(config: Config, architecture: Architecture, tokenizer: Tokenizer) -> Config:
     """With a data.max_tokens that holds the user's own text, unless one is given."""
-    if "data.max_tokens" not in given_keys(config) and (config.has_teacher or config.data.styled_dialogue):
-        # The recipe leaves room for conversations, which a model with few positions does without.
-        half = (tokenizer.template.room_in(architecture.positions, "Shorten model.system_prompt") - 1) // 2
-        data = config.data.model_copy(update={"max_tokens": min(config.data.max_tokens, half)})
-        config = marking_given(config.model_copy(update={"data": data}), given_keys(config))
+    config = within_positions(config, architecture, tokenizer.template)
     most = min((require_fitting(config, architecture, tokenizer.template) - 1) // 2, MOST_TOKENS)
     if "data.max_tokens" in given_keys(config):
         return config
     if (needed := needed_tokens(config.data, tokenizer, data_folder(config), most)) > config.data.max_tokens:
         err.print(f"To hold your text, data.max_tokens is {needed} and not {config.data.max_tokens}.")
     return with_overrides(config, {"data.max_tokens": needed})
+
+
+def within_positions(config: Config, architecture: Architecture, template: Template) -> Config:
+    """A taught run's recipe leaves room for conversations, which a model with few positions does without."""
+    if "data.max_tokens" in given_keys(config) or not (config.has_teacher or config.data.styled_dialogue):
+        return config
+    half = (template.room_in(architecture.positions, "Shorten model.system_prompt") - 1) // 2
+    data = config.data.model_copy(update={"max_tokens": min(config.data.max_tokens, half)})
+    return marking_given(config.model_copy(update={"data": data}), given_keys(config))
 
 
 def placed(

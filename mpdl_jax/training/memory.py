@@ -27,6 +27,7 @@ from mpdl_jax.training.state import TrainState
 FEW_TOKENS = 1024  # With room for fewer in a micro-batch, an accelerator gains by recomputing.
 AMPLE_BYTES = 6e9  # More than a CPU's largest micro-batches need, besides copies of the towers.
 STACKING_MARGIN = 1.15  # Over the weights and caches, for logits and the like.
+CACHE_MARGIN = 2.2  # Where there are only caches: they are copied once as they are put together.
 ADVICE = (
     "Lower --set machine.micro_batch_tokens=N, or add --set machine.rematerialize=true. With several devices, "
     "add --set machine.shard_state=true. If it was decoding, lower --batch-size."
@@ -137,7 +138,9 @@ class Planner:
                 numbers += sum(array.size for array in jax.tree.leaves(backbone))
                 tables = sum(table.size for table in jax.tree.leaves((backbone.embedding, backbone.own_head)))
             one = np.dtype(devices.platform.compute_type).itemsize * numbers + 4 * tables
-            together = STACKING_MARGIN * 2 * one <= self.usable - self.resident_bytes()
+            together = (
+                STACKING_MARGIN if self.frozen.base is None else CACHE_MARGIN
+            ) * 2 * one <= self.usable - self.resident_bytes()
         return Decoder(devices, self.template, most, together, self.sentence_ends)
 
     def resident_bytes(self) -> int:

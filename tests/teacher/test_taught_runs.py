@@ -9,7 +9,6 @@ import sys
 import pytest
 
 import mpdl_jax
-from mpdl_jax.api import facts
 from mpdl_jax.method.batch import draw_batch
 from mpdl_jax.runs.folder import TEACHER, TEACHER_ANSWERS, RunFolder
 from mpdl_jax.settings.loading import with_overrides
@@ -151,7 +150,7 @@ def test_a_teacher_that_gives_nothing_is_an_error(config, tmp_path):
     ],
 )
 def test_the_recipe_takes_the_largest_base_that_fits(gigabytes, options, base, teaches, monkeypatch):
-    monkeypatch.setattr(facts, "_memory", lambda _: gigabytes * 1e9)
+    monkeypatch.setattr("mpdl_jax.runs.placement.usable_bytes", lambda *_: gigabytes * 1e9)
     for preset, text in (("character", ["a b", "c d"]), ("shakespeare_chat", None)):
         config = mpdl_jax.load_config(preset, style_text=text, persona=PERSONA, **options)
         assert config.model.base.endswith(base) and config.has_teacher == teaches
