@@ -4,6 +4,7 @@ import gc
 import hashlib
 import json
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import jax
@@ -39,15 +40,13 @@ def teach(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
     check_folder(folder)
     with writing_in(folder, "--out"):
         (folder / TEACHER_ANSWERS).touch()
-    with in_turn(folder / f"{LOCK}-teacher"):
+    with closing(model), in_turn(folder / f"{LOCK}-teacher"):
         if not ((folder / TEACHER).is_file() and (folder / STAMP).is_file() and (folder / STAMP).read_text() == stamp):
             _announce(config)
             journal = Journal(folder / TEACHER_ANSWERS, model, f"{config.teacher_name} {config.teacher.model}")
             base = load_base_model(config.model.base, tokenizer=tokenizer)
             _store(Lesson(config, data, base, journal).texts(), folder)
             write_text(folder / STAMP, stamp)
-            del journal
-    del model
     gc.collect()
     release_freed_memory()
 

@@ -1,11 +1,16 @@
 """A teacher at an address: a real server, and one that fails in each way."""
 
+import gc
+
+import jax
 import pytest
 
 import mpdl_jax
 from mpdl_jax.inference.prompting import remote
 from mpdl_jax.inference.prompting.journal import Journal
 from mpdl_jax.inference.prompting.requests import Answer, Request
+from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.teacher.stage import find_teacher
 from tests.servers import llama_cpp
 from tests.teacher.mock import completion, mock_teacher
 
@@ -73,9 +78,6 @@ def test_an_address_may_hold_no_secret(address):
 
 
 def test_llama_cpps_server_gives_the_answers_of_the_same_model_in_this_process(chat, chat_run, tmp_path):
-    from mpdl_jax.settings.loading import with_overrides
-    from mpdl_jax.teacher.stage import find_teacher
-
     for path in (tmp_path / "model", tmp_path / "model.gguf"):
         mpdl_jax.export(chat_run, path, style="s1")
     requests = [
@@ -84,6 +86,10 @@ def test_llama_cpps_server_gives_the_answers_of_the_same_model_in_this_process(c
     local = find_teacher(with_overrides(chat, {"teacher.name": str(tmp_path / "model")}))
     ours = Journal(tmp_path / "local.jsonl", local, "local").ask(requests)
     assert [answer.ending for answer in ours] == ["length", "stop"] * 2
+    held = len(jax.live_arrays())
+    local.close()
+    gc.collect()
+    assert len(jax.live_arrays()) <= held - 9  # Its weights, which training must not find on the device.
     with llama_cpp(tmp_path / "model.gguf") as client:
         address = remote.RemoteModel(f"{client.base_url}/v1", None)
         assert Journal(tmp_path / "remote.jsonl", address, "remote").ask(requests) == ours

@@ -54,7 +54,7 @@ class Forward:
         self._steering = tower.steering(jnp.zeros((1, 1, tags)), devices.platform)
         vectors = None if tower.tags is None else tower.tags[...]
         head = backbone.padded_head(devices.platform)
-        self._weights = flatten_modules((backbone, head, self._steering.per_block, vectors))
+        self._weights: Any = flatten_modules((backbone, head, self._steering.per_block, vectors))
         platform = devices.platform
         self._cache_layout = jax.eval_shape(
             lambda: backbone.token_cache(backbone.init_cache(1, slots, platform), platform)
@@ -71,6 +71,10 @@ class Forward:
 
     def forget(self) -> None:
         self._cache = None
+
+    def close(self) -> None:
+        """Frees its weights, which JAX's cache of its programs would keep alive."""
+        self._weights = self._cache = None
 
     def _blank_cache(self) -> KeysValues:
         """Each array is its own, since all are updated in place."""

@@ -49,6 +49,10 @@ class LocalModel:
                 for place, sample in enumerate(samples, start)
             }
 
+    def close(self) -> None:
+        if forward := vars(self).pop("_forward", None):
+            forward.close()
+
     @cached_property
     def _forward(self) -> Forward:
         devices, bits = self._placement

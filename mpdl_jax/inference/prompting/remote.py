@@ -50,6 +50,9 @@ class RemoteModel:
         if failure:
             raise failure
 
+    def close(self) -> None:
+        self._client.close()
+
     def _ask(self, request: Request) -> Answer:
         turns = [("system", request.system), *zip(cycle(("user", "assistant")), request.turns)]
         try:

@@ -25,3 +25,5 @@ Answered = dict[int, Answer]  # By the place of the request.
 class ChatModel(Protocol):
     def answer(self, requests: Sequence[Request]) -> Iterator[Answered]:
         """Yields the answers in lots. Asked again for those that no lot has held yet, it gives the same."""
+
+    def close(self) -> None: ...
