@@ -114,7 +114,8 @@ def read_styled(names: Sequence[str], spec: DataSpec, data_dir: Path, kind: Kind
         how = spec.reading.styled_dialogue, speaker, spec.private == "drop"
         return locate(names, kind, data_dir, spec.styles, *how).read()
 
-    corpus = read(None)
+    if not (corpus := read(None)).speakers.total():
+        return corpus
     if speaker := next(filter(corpus.has_speaker, filter(None, (spec.speaker, *ASSISTANTS))), None):
         return read(Speaker(speaker))
     if len(corpus.speakers) > 1:

@@ -21,6 +21,9 @@ def read_teacher_file(items: Items, corpus: Corpus) -> None:
     for where, item in items:
         if not isinstance(item, dict) or not (item.keys() & {"reply", "s1"}):
             raise corpus.error(where, "expected an object with context and reply, or with s0 and s1.")
+        if isinstance(contacts := item.get("chat_with"), list):  # So that no report shows their names.
+            corpus.chats.add(corpus.source)
+            corpus.speakers.update(dict.fromkeys(map(str, contacts), 0))
         if not isinstance(item.get("kept", True), bool):
             raise corpus.error(where, "`kept` must be true or false, without quotes.")
     if corpus.kind == "text":

@@ -26,7 +26,7 @@ from mpdl_jax.runs.lock import in_turn, without_locks
 from mpdl_jax.runs.results import Result
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import CONFIG, Flat, flatten, read_settings, to_yaml, with_overrides
-from mpdl_jax.settings.variants import variant_settings
+from mpdl_jax.settings.variants import WITHOUT_ADDITIONS, variant_settings
 from mpdl_jax.terminal import err, printable, warn
 
 NOT_THE_EXPERIMENT = ("name", "machine.", "generation.", "evaluation.")
@@ -35,6 +35,7 @@ ONLY_AFTER_THE_FREEZE = (
     *(f"method.{start}" for start in ("use_d", "dual", "pseudo_", "re", "discriminator_pretrain")),
 )
 SFUSION = "sfusion"
+NO_TEACHER = WITHOUT_ADDITIONS["no-teacher"]  # A typed teacher is for the other rows.
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def plan(full: Config, typed: Flat, systems: Sequence[System], seeds: int, root:
         sizes = {"data.transfer_size": system.transfer_size, "data.dialogue_size": system.dialogue_size}
         own = {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size}
         wanted = {k: v for one in system.variants if one != SFUSION for k, v in variant_settings(one, full).items()}
-        if beaten := [key for key, value in wanted.items() if typed.get(key, value) != value]:
+        if beaten := [key for key, value in wanted.items() if typed.get(key, value) != value and key not in NO_TEACHER]:
             warn(f"{name} has the typed {', '.join(beaten)}, not the variant's.")
         config = with_overrides(full, {key: value for key, value in wanted.items() if key not in beaten} | own)
         runs.append(Run(system, config, _folder_for(config, root)))
@@ -222,7 +223,12 @@ def _folder_for(config: Config, root: Path) -> Path:
         with suppress(UserError):
             if same_experiment(read_config(folder / CONFIG), config):
                 return folder
-    return root / f"{config.name}-{_identity(config)}" if plain.exists() else plain
+    return root / f"{config.name}-{_identity(config)}" if plain.exists() and not _is_only_taught(plain) else plain
+
+
+def _is_only_taught(folder: Path) -> bool:
+    """It was stopped while its teacher wrote."""
+    return (folder / TEACHER_ANSWERS).is_file() and not (folder / CONFIG).exists()
 
 
 def _identity(config: Config, ignored: tuple[str, ...] = ()) -> str:

@@ -1,7 +1,9 @@
 """Reading a corpus, and fetching all that a run needs."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,7 @@ from data_pipeline.prepared import CorpusStatistics, PreparedData
 from data_pipeline.records import FIELDS, Corpus, Speaker
 from data_pipeline.spec import Reading
 from mpdl_jax.api.configs import configure, load_config, settings_of
-from mpdl_jax.api.facts import Machine
+from mpdl_jax.api.facts import Machine, usable_here
 from mpdl_jax.runs.folder import data_folder
 from mpdl_jax.settings.config import Config, is_address
 from mpdl_jax.settings.loading import from_flat
@@ -81,7 +83,8 @@ def prepare(
         warn(warning)
     if not isinstance(source, Config) and not Path(source).is_dir() and read_recipe(source).preset == CHARACTER:
         # A login node seldom has the nodes' kind of device.
-        for machine in (Machine(cpu.__bool__, routed) for cpu in (True, False) for routed in (False, True)):
+        kinds = product(((True, usable_here), (False, lambda _: math.inf)), (False, True))
+        for machine in (Machine(cpu.__bool__, routed, usable) for (cpu, usable), routed in kinds):
             with _optional("Another kind of device, or a routed variant, takes other settings"), silenced():
                 _fetch(configure(source, typed, machine=machine, resumes=False), not no_eval)
     if not (no_eval or config.evaluation.bert):

@@ -59,11 +59,15 @@ class Machine:
     def taught(self, asked: Config) -> bool:
         return bool(asked.data.styled_dialogue) or asked.has_teacher or "name" not in asked.teacher.model_fields_set
 
+    def has_styled_dialogue(self, asked: Config) -> bool:
+        """A run of no steps asks no teacher by itself, so if it is made longer it goes on without one."""
+        return self.taught(asked) and bool(asked.training.steps or asked.has_teacher or asked.data.styled_dialogue)
+
     def needs_a_teacher(self, asked: Config) -> bool:
         return not asked.data.styled_dialogue and asked.training.steps > 0
 
     def room_for_1_7b(self, asked: Config) -> bool:
-        return self.usable(asked) >= LEAST_BYTES["1.7B"]
+        return self._has_room(asked, "1.7B")
 
     def smollm3(self, asked: Config) -> bool:
         """The base is one, or none is named and there is room for it."""
@@ -73,7 +77,7 @@ class Machine:
             return False  # It brings its base and its system prompt.
         if "base" in asked.model.model_fields_set:
             return load_architecture(asked.model.base).model_type == "smollm3"
-        return self.usable(asked) >= LEAST_BYTES["3B"]
+        return self._has_room(asked, "3B")
 
     def only_styled_replies(self, asked: Config) -> bool:
         """There is styled dialogue, but nothing gives transfer pairs."""
@@ -85,3 +89,7 @@ class Machine:
     def from_a_chat(self, asked: Config) -> bool:
         named = asked.data.model_copy(update={"styles": ("everyday", asked.data.own_name)})
         return is_from_a_chat(named, data_folder(asked))
+
+    def _has_room(self, asked: Config, size: str) -> bool:
+        trains_every_weight = "adapter_rank" in asked.model.model_fields_set and not asked.model.adapter_rank
+        return not trains_every_weight and self.usable(asked) >= LEAST_BYTES[size]

@@ -14,6 +14,7 @@ from mpdl_jax.runs.folder import (
     MANIFEST,
     METRICS,
     PSEUDO,
+    TEACHER,
     RunFolder,
     read_config,
     read_json,
@@ -149,6 +150,7 @@ def _repair(folder: Path, backup: Path) -> None:
         and copies.condition(step) > found
     ]
     names = [name for name in FIXED_FILES if not run.is_intact(name) and run.at(backup).is_intact(name)]
+    names += [TEACHER] * (not (folder / TEACHER).exists() and (backup / TEACHER).is_file())
     if steps or names:
         with claimed(folder):
             for step in steps:

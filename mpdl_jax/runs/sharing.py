@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from data_pipeline.corpora import is_path
 from data_pipeline.readers.tfds import PREFIX as TFDS_PREFIX
@@ -28,6 +28,12 @@ def shareable(run: RunFolder) -> RunFolder:
         everyday, style = config.data.styles
         style = style if run.manifest.chat else chat_and_style(config, data_folder(config))[1]
         speaker = config.data.speaker and "one speaker"
+        if persona := config.teacher.persona:  # It may name the speaker.
+            prompt = config.model.system_prompt
+            changes |= {
+                "teacher.persona": "a persona",
+                "model.system_prompt": prompt and prompt.replace(persona, "a persona"),
+            }
         changes |= {"name": "character", "data.speaker": speaker, "data.styles": [everyday, style]}
     return replace(run, config=with_overrides(config, changes))
 
@@ -36,7 +42,9 @@ def shown_teacher(config: Config) -> str:
     """An address may be a private host's, and a server may name its model by a path."""
     teacher = config.teacher
     if is_address(teacher.name):
-        return f"{without_folders(teacher.model or 'a model')} at an address"
+        model = teacher.model or "a model"
+        is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.:-]+", model) and not model.endswith(".gguf")
+        return f"{model if is_hub_name else PureWindowsPath(model).name} at an address"
     return "a local model" if _is_local(name := config.teacher_name) else name
 
 

@@ -1,6 +1,7 @@
 """Settings by dotted key: from YAML and `--set`, into a checked config, and back to YAML."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import lru_cache
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import HttpUrl, ValidationError
 
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
@@ -34,7 +35,11 @@ def out_path(out: str | None, name: str) -> Path:
 
 
 def inherited_settings(config: Config) -> Flat:
-    return {key: value for key, value in flatten(config.model_dump()).items() if key in INHERITED}
+    """The persona comes apart from the system prompt, so that another can take its place."""
+    found = {key: value for key, value in flatten(config.model_dump()).items() if key in INHERITED}
+    if (persona := config.teacher.persona) and (prompt := config.model.system_prompt):
+        found |= {"model.system_prompt": prompt.removesuffix(f"\n{persona}"), "teacher.persona": persona}
+    return found
 
 
 def read_settings(path: Path) -> Flat:
@@ -80,11 +85,8 @@ def with_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
 
 def from_flat(settings: Flat, where: str = "", draft: bool = False) -> Config:
     """The settings over the defaults. Of a `draft`, each value is checked, but not yet how they go together."""
-    flat, teacher = flatten(Config().model_dump()), str(settings.get("teacher.name"))
-    if is_address(teacher) and {*"@?#"} & {*teacher}:  # Checked here, since a model's error would show the value.
-        raise UserError(
-            f"{where}The teacher's address is stored, so it may hold no login or query. Use MPDL_TEACHER_KEY."
-        )
+    flat = flatten(Config().model_dump())
+    _check_address(str(settings.get("teacher.name")), where)
     for key in settings:
         if key not in flat:
             inside = [known for known in flat if known.startswith(f"{key}.")]
@@ -109,6 +111,17 @@ def from_flat(settings: Flat, where: str = "", draft: bool = False) -> Config:
         ]
         raise UserError("\n".join(problems).replace("Value error, ", "")) from None
     return marking_given(checked, list(settings))
+
+
+def _check_address(teacher: str, where: str) -> None:
+    """Apart from the other settings, whose errors show the value."""
+    if re.match(r"\w+:[^/]*@", teacher) or (is_address(teacher) and {*"@?#"} & {*teacher}):
+        raise UserError(f"{where}An address is stored, so it may hold no login or query. Use MPDL_TEACHER_KEY.")
+    try:
+        if is_address(teacher):
+            HttpUrl(teacher)
+    except ValidationError:
+        raise UserError(f"{where}{teacher[:100]!r} is no address. Write one as http://localhost:11434/v1.") from None
 
 
 def given_keys(config: Config) -> list[str]:

@@ -1,9 +1,10 @@
 """Why a teacher's text cannot be trained on, as far as rules can tell."""
 
 import re
+from collections.abc import Iterator, Sequence
 
 from data_pipeline.private import secret_in
-from data_pipeline.text import copied_share, runs_of, words_of
+from data_pipeline.text import CJK, copied_share, runs_of, words_of
 from mpdl_jax.inference.prompting.requests import Answer
 
 COPIED_WORDS = 6  # In a row.
@@ -37,15 +38,21 @@ def fault_of(answer: Answer) -> str | None:
 
 
 def fault_of_reply(answer: Answer, message: str, real: set[Run], usual_words: float) -> str | None:
-    """`real` has the style text's runs of COPIED_WORDS, and `usual_words` is the length of its lines."""
+    """`real` has what is `copyable` of the style text, and `usual_words` is the length of its lines."""
     text = spoken(answer)
     found = {
         "too short": len(words_of(text)) < (least := min(LEAST_WORDS, usual_words)) and len(text) < 5 * least,
         "too long": len(words_of(text)) > MOST_WORDS,
         "echoes its message": copied_share(text, message) >= ECHO_SHARE,
-        "copies the style text": not real.isdisjoint(runs_of([text], COPIED_WORDS)),
+        "copies the style text": not real.isdisjoint(copyable([text])),
     }
     return fault_of(answer) or next((why for why, holds in found.items() if holds), None)
+
+
+def copyable(texts: Sequence[str]) -> Iterator[Run]:
+    """Their runs of words, and of twice as many characters in a script without spaces."""
+    yield from runs_of(texts, COPIED_WORDS)
+    yield from runs_of((" ".join(re.findall(f"[{CJK}]", text)) for text in texts), 2 * COPIED_WORDS)
 
 
 def fault_of_paraphrase(answer: Answer, line: str) -> str | None:

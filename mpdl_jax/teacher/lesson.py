@@ -1,6 +1,7 @@
 """All that the teacher writes: real lines in plain words, replies in rounds, conversations, and the rival's replies."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import count, islice
@@ -8,15 +9,16 @@ from statistics import median
 from typing import TypeVar
 
 from data_pipeline.batches import randomness
+from data_pipeline.errors import UserError
 from data_pipeline.prepared import PreparedData
-from data_pipeline.text import runs_of, words_of
+from data_pipeline.text import words_of
 from mpdl_jax.inference.prompting.journal import Journal
 from mpdl_jax.inference.prompting.requests import Answer
 from mpdl_jax.models.pretrained import BaseModel
 from mpdl_jax.settings.config import Config
 from mpdl_jax.teacher import prompts
 from mpdl_jax.teacher.choice import Chooser, Text, take_first
-from mpdl_jax.teacher.faults import COPIED_WORDS, fault_of_paraphrase, fault_of_reply, spoken
+from mpdl_jax.teacher.faults import copyable, fault_of_paraphrase, fault_of_reply, spoken
 from mpdl_jax.teacher.lines import marked_lines, marked_phrases
 from mpdl_jax.teacher.messages import Recall, everyday_messages, recalls
 from mpdl_jax.teacher.style_scores import style_scores
@@ -40,7 +42,7 @@ class Lesson:
         self._rng, self._seeds = randomness(config.seed, "teacher"), count(config.seed * 10**6 % 2**30)
         self._lines = marked_lines(data.train.style_text.texts(MOST_LINES))
         self._phrases = marked_phrases(self._lines)
-        self._real = set(runs_of(self._lines, COPIED_WORDS))
+        self._real = set(copyable(self._lines))
         self._usual_words = median(len(words_of(line)) for line in self._lines)
         self._replies: list[Text] = []
 
@@ -55,6 +57,8 @@ class Lesson:
             talks = [[message] for message in messages[start:end]]
             choose(groups := self._candidates(talks, [self._hints(teacher.candidates) for _ in talks]))
             self._replies += (text for group in groups for text in group)
+            if end >= min(FIRST_ROUND + ROUND, len(messages)):
+                require_kept(self._replies, "replies")
             minutes = (time.monotonic() - began) / 60
             err.print(f"The teacher has answered {end:,} of {len(messages):,} messages in {minutes:.0f} minutes.")
         choose(groups := self._conversations(facts))
@@ -66,10 +70,12 @@ class Lesson:
             return []
         lines = self._lines[: self._config.teacher.lines]
         err.print(f"The teacher puts {len(lines):,} real lines into plain words.")
-        return [
+        pairs = [
             _text("transfer", {"s0": spoken(answer), "s1": line}, why := fault_of_paraphrase(answer, line), not why)
             for line, answer in zip(lines, self._journal.ask(list(map(prompts.in_plain_words, lines))), strict=True)
         ]
+        require_kept(pairs, "plain versions of real lines")
+        return pairs
 
     def _style(self, pairs: Sequence[Text], texts: Sequence[str]) -> list[float]:
         """D_ỹ's negatives are everyday replies, the real lines in plain words, and the teacher's earlier replies.
@@ -152,6 +158,22 @@ class Lesson:
 
     def _some(self, items: Sequence[T], most: int) -> list[T]:
         return [items[row] for row in self._rng.permutation(len(items))[:most]]
+
+
+class Unusable(UserError):
+    pass
+
+
+def require_kept(texts: Sequence[Text], what: str) -> None:
+    if not any(text["kept"] for text in texts):
+        raise Unusable(
+            f"None of the teacher's {what} can be used: {reasons_of(texts)}.\n"
+            "Switch its thinking off, give a stronger chat model as --teacher, or add --teacher none."
+        )
+
+
+def reasons_of(texts: Sequence[Text]) -> str:
+    return ", ".join(f"{n:,} {why}" for why, n in Counter(text["why"] for text in texts if "why" in text).most_common())
 
 
 def _text(kind: str, fields: Text, why: str | None, kept: bool = False) -> Text:

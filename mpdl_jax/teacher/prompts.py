@@ -15,7 +15,10 @@ with their own words and turns of phrase in every clause. Do not quote the lines
 Say one or two short sentences, 25 words at most."""
 SAY_A_LINE, FRAME, HINT = "Say a line.", 'Your friend says: "{}"', ' (Use "{}" in your reply.)'
 
-PLAIN = "Say each line again in plain, casual, modern English. Keep its meaning, and who speaks. Write nothing else."
+PLAIN = (
+    "Say each line again in plain, casual, modern words of its own language. Keep its meaning, and who speaks. "
+    "Write nothing else."
+)
 PLAIN_EXAMPLES = (
     *("I pray thee, tarry not, for the hour grows late.", "Please don't hang around, it's getting late."),
     *("I am persuaded you cannot be in earnest, sir.", "I'm sure you're joking."),

@@ -3,7 +3,6 @@
 import gc
 import hashlib
 import json
-from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -24,8 +23,8 @@ from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.process import release_freed_memory, use_compilation_cache
 from mpdl_jax.settings.config import Config, is_address
 from mpdl_jax.settings.loading import from_flat
-from mpdl_jax.teacher.lesson import Lesson, Text
-from mpdl_jax.terminal import err, printable, printable_lines
+from mpdl_jax.teacher.lesson import Lesson, Text, Unusable, reasons_of
+from mpdl_jax.terminal import err, printable
 
 STAMP = "teacher.stamp"  # Of the settings and corpora that teacher.jsonl was written for.
 
@@ -45,7 +44,15 @@ def teach(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
             _announce(config)
             journal = Journal(folder / TEACHER_ANSWERS, model, f"{config.teacher_name} {config.teacher.model}")
             base = load_base_model(config.model.base, tokenizer=tokenizer)
-            _store(Lesson(config, data, base, journal).texts(), folder)
+            try:
+                texts = Lesson(config, data, base, journal).texts()
+            except Unusable as error:  # Once the teacher is mended, it must be asked again.
+                kept = set_aside([folder / TEACHER_ANSWERS], folder, "teacher")
+                (folder / TEACHER_ANSWERS).touch()
+                raise UserError(f"{error} Its answers are in {kept}.") from None
+            if chats := [corpus.contacts for corpus in data.statistics if corpus.contacts is not None]:
+                texts[0]["chat_with"] = sorted({name for names in chats for name in names})
+            _store(texts, folder)
             write_text(folder / STAMP, stamp)
     gc.collect()
     release_freed_memory()
@@ -87,15 +94,8 @@ def _store(texts: list[Text], folder: Path) -> None:
         kept = set_aside([folder / TEACHER], folder, "teacher")
         err.print(printable(f"The {TEACHER} of other settings is kept in {kept}."))
     write_text(folder / TEACHER, "".join(json.dumps(text, ensure_ascii=False) + "\n" for text in texts))
-    needed = ["reply", *(["transfer"] if any(text["kind"] == "transfer" for text in texts) else [])]
-    for kind in needed:
-        reasons = Counter(text.get("why") for text in texts if text["kind"] == kind)
-        count, listed = reasons.pop(None, 0), ", ".join(f"{n:,} {why}" for why, n in reasons.most_common())
-        what = "replies" if kind == "reply" else "plain versions of real lines"
-        if not count:
-            raise UserError(
-                f"None of the teacher's {what} can be used: {listed}. They are in {folder / TEACHER}.\n"
-                "Give a stronger chat model as --teacher, such as HuggingFaceTB/SmolLM3-3B, or add --teacher none."
-            )
-        err.print(printable_lines(f"Of the teacher's {what}, {count:,} are kept.{listed and f' Left out: {listed}.'}"))
+    for kind, what in (("reply", "replies"), ("transfer", "plain versions of real lines")):
+        if own := [text for text in texts if text["kind"] == kind]:
+            left_out = reasons_of(own) and f" Left out: {reasons_of(own)}."
+            err.print(f"Of the teacher's {what}, {sum(text['kept'] for text in own):,} are kept.{left_out}")
     err.print(printable(f"All that it wrote is in {folder / TEACHER}."))

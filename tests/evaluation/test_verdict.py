@@ -16,7 +16,7 @@ VARIED = [Row(str(n), ([], []), ([], [f"reply {n}"])) for n in range(9)]
 
 
 def verdict(*given):
-    return rules.verdict(*given, mpdl_jax.load_config("shakespeare_chat"))
+    return rules.verdict(*given, mpdl_jax.load_config("shakespeare_chat", teacher="none"))
 
 
 def answers(run):
@@ -97,3 +97,20 @@ def test_the_report_opens_with_the_verdict_and_fits_the_screen(toy_run, page, wi
     assert all("is better" in text for text in page.locator("dd").all_inner_texts())
     for image in page.locator("img").all():  # A legend's text is 8.3 points in a figure of 3.6 inches.
         assert image.bounding_box()["width"] / (image.evaluate("image => image.naturalWidth") / 240) * 8.3 / 72 > 9.5
+
+
+@pytest.mark.parametrize(
+    ("leads", "answer"),
+    [
+        (([1, 9], [-3, 4]), "Yes, it wins in relevance"),
+        (([1, 9], [-9, -1]), "In part: it wins in relevance, and the teacher in SVM"),
+        (([-2, 9], [-9, -1]), "No, the teacher wins in SVM"),
+        (([0, 9], [0, 0]), "Neither wins"),
+    ],
+)
+def test_a_side_wins_only_beyond_chance(leads, answer):
+    both = {
+        name: {"ours": 50, "teacher": 50, "lead": lead} for name, lead in zip(("relevance", "svm"), leads, strict=True)
+    }
+    rival = {"teacher": "a model", "contexts": 9, "rerank": 1, "s1": both}
+    assert verdict(stored("shakespeare_chat") | {"rival": rival}, VARIED, [], None)[PROMPT].answer == answer

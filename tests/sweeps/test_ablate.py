@@ -189,12 +189,11 @@ def test_the_additions_study_has_a_row_for_each_one_that_the_recipe_uses():
         return [system.name for system in additions(mpdl_jax.load_config(*source)).systems]
 
     assert rows("tcfc_formal") == ["mpdl", "pipeline", "no-dx", "no-dy"]
-    assert rows("shakespeare_chat")[4:] == list(WITHOUT_ADDITIONS)
+    assert rows("shakespeare_chat")[4:] == [name for name in WITHOUT_ADDITIONS if name != "no-context-weight"]
     assert "no-clearest-pairs" not in rows("character", {"data.style_text": ["mine.txt"]})
     sweep = planned("shakespeare_chat", {}, additions(mpdl_jax.load_config("shakespeare_chat")).systems, Path("none"))
     (shared,) = runs.sharing_the_freeze(sweep)
     assert {run.system.name for run in sweep if run not in shared} == {
-        "no-keep-base",
-        "no-clearest-pairs",
-        "no-dy-on-pairs",
+        *("no-dual", "no-teacher", "no-choice"),
+        *("no-keep-base", "no-clearest-pairs", "no-dy-on-pairs"),
     }

@@ -2,10 +2,9 @@
 
 import pytest
 
-from data_pipeline.text import runs_of
 from mpdl_jax.inference.prompting.requests import Answer
 from mpdl_jax.teacher.choice import Chooser
-from mpdl_jax.teacher.faults import COPIED_WORDS, fault_of_reply
+from mpdl_jax.teacher.faults import copyable, fault_of_reply
 from mpdl_jax.teacher.lines import marked_lines
 
 GOOD = "Aye, thou shalt find a better master before the spring."
@@ -27,7 +26,7 @@ REAL = "I never wasted good money of mine, nor lost it neither."
     ],
 )
 def test_a_plain_fault_is_named(answer, why):
-    assert fault_of_reply(answer, "I lost my job at the old mill today.", set(runs_of([REAL], COPIED_WORDS)), 10) == why
+    assert fault_of_reply(answer, "I lost my job at the old mill today.", set(copyable([REAL])), 10) == why
 
 
 def test_the_candidate_with_most_style_that_makes_sense_is_kept_until_its_opening_wears_out():

@@ -132,9 +132,13 @@ def test_the_report_sets_it_against_the_teacher_and_the_card_names_that(run, ser
     assert not server.answered and not any(private in page + card for private in ("127.0.0.1", "/models"))
 
 
-def test_a_teacher_that_gives_nothing_is_an_error(config, tmp_path):
-    with mock_teacher(lambda _: completion("")) as silent, pytest.raises(mpdl_jax.UserError, match=r"\d+ empty"):
-        mpdl_jax.train(config, teacher=silent.url, out=tmp_path / "run")
+def test_a_teacher_that_gives_nothing_is_an_error_and_is_asked_again(config, tmp_path):
+    with mock_teacher(lambda _: completion("")) as silent:
+        with pytest.raises(mpdl_jax.UserError, match=r"\d+ empty"):
+            mpdl_jax.train(config, teacher=silent.url, out=tmp_path / "run")
+        silent.answer = teacher
+        assert texts_of(mpdl_jax.train(config, teacher=silent.url, out=tmp_path / "run", steps=0), "reply")
+    shutil.rmtree(tmp_path / "run")
     with pytest.raises(mpdl_jax.UserError, match="no chat model"):
         mpdl_jax.train(config, {"teacher.model": None}, teacher=config.evaluation.gpt2, out=tmp_path / "run")
 

@@ -167,10 +167,10 @@ def test_a_run_whose_local_base_has_moved_resumes_without_the_hub(toy, tmp_path,
 def test_a_short_run_does_not_keep_the_base_unless_it_is_told_to():
     def keeps(**typed):
         changes = {key.replace("__", "."): value for key, value in typed.items()}
-        return mpdl_jax.load_config("shakespeare_chat", changes).model.keep_base
+        return mpdl_jax.load_config("shakespeare_chat", changes, teacher="none").model.keep_base
 
     assert keeps() and keeps(training__steps=200) and keeps(training__steps=24, model__keep_base=True)
-    assert not keeps(training__steps=24) and not keeps(training__batch_size=2) and not keeps(method__freeze_steps=85)
+    assert not keeps(training__steps=24) and not keeps(training__batch_size=2) and not keeps(method__freeze_steps=60)
 
 
 def test_a_setting_that_is_given_twice_must_agree(toy, tmp_path, mpdl):

@@ -184,13 +184,13 @@ def test_a_run_that_has_begun_keeps_its_config_though_its_preset_has_changed(mpd
 
 def test_the_command_python_and_a_file_that_extends_give_one_config(mpdl, tmp_path, trained):
     write_rows(tmp_path / "mine.txt", [(s1,) for _, s1 in transfer_rows()])
-    (tmp_path / "mine.yaml").write_text("extends: character\ndata: {style_text: mine.txt}\ntraining: {steps: 33}")
-    for arguments in (("--style-text", "mine.txt", "--steps", 33), ("mine.yaml",)):
+    (tmp_path / "mine.yaml").write_text("extends: character\ndata: {style_text: mine.txt}\ntraining: {steps: 16}")
+    for arguments in (("--style-text", "mine.txt", "--steps", 16), ("mine.yaml",)):
         mpdl("train", *arguments, "--no-eval")
-    in_python = load_config("character", {"data.style_text": "mine.txt", "training.steps": 33})
+    in_python = load_config("character", {"data.style_text": "mine.txt", "training.steps": 16})
     configs = [to_yaml(config) for config in (*trained, resolve(in_python), resolve(load_config("mine.yaml")))]
     assert configs[0] == configs[1] == configs[2] == configs[3]
-    assert (in_python.name, in_python.model.adapter_rank, in_python.method.freeze_steps) == ("mine", 16, 13)
+    assert (in_python.name, in_python.model.adapter_rank, in_python.method.freeze_steps) == ("mine", 16, 15)
 
 
 def test_settings_are_merged_before_they_are_validated_and_mean_the_same_in_a_config():
@@ -205,12 +205,12 @@ def test_ones_own_text_takes_the_chat_recipe_unless_it_needs_gpt2(mpdl, toy, toy
         mpdl("train", "--style-text", "mine.txt", "--no-eval", *options)
         return trained[-1].model.base, trained[-1].model.adapter_rank, trained[-1].method.real_replies
 
-    assert recipe() == ("HuggingFaceTB/SmolLM2-360M-Instruct", 16, True)
-    shorter = {"training.steps": 66, "training.decay_steps": 80, "training.warmup_steps": 5, "method.freeze_steps": 26}
-    measured = load_config("shakespeare_chat", shorter | {"method.transfer": "unpaired"})
+    assert recipe()[1:] == (16, True) and trained[0].has_teacher
+    measured = load_config("shakespeare_chat")
     assert (trained[0].method, trained[0].training) == (measured.method, measured.training)
     assert (trained[0].model, trained[0].generation.reply) == (measured.model, measured.generation.reply)
-    assert recipe("--set", "model.adapter_rank=0")[1] == 0 and not trained[-1].model.keep_base
+    assert recipe("--set", "model.adapter_rank=0")[:2] == ("HuggingFaceTB/SmolLM2-360M-Instruct", 0)
+    assert not trained[-1].model.keep_base
     assert recipe("--base-model", toy.model.base) == recipe("--init-from", toy_run) == (toy.model.base, 0, False)
     assert recipe("--variant", "srjt") == recipe("--set", "model.form=routed") == ("distilbert/distilgpt2", 0, False)
     assert recipe("--set", "generation.reply.top_k=1")[1] == 16 and trained[-1].generation.rerank == 1
@@ -243,7 +243,7 @@ def test_a_run_on_ones_own_text_keeps_the_recipe_that_it_began_with(mpdl, tmp_pa
 
 def test_the_time_left_counts_the_dearer_dual_steps(run_copy, capsys):
     run = RunFolder.open(run_copy)
-    half_dual = load_config("shakespeare_chat", {"training.steps": 100, "method.freeze_steps": 50})
+    half_dual = load_config("shakespeare_cpu", {"training.steps": 100, "method.freeze_steps": 50})
     run = RunFolder(run.path, run.manifest, half_dual)
     with MetricsLogger(run, paper_algorithm(run.config), run.tokenizer, 0) as metrics_logger:
         for step, seconds in enumerate([600, 90, 60, 60], 1):

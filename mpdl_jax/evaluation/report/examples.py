@@ -16,7 +16,6 @@ from mpdl_jax.evaluation.summary import random_rows
 from mpdl_jax.inference.prompted import generator_for
 from mpdl_jax.inference.weights import Weights
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.settings.config import Config
 
 EXAMPLES = 12
 WITHHELD = "[left out: it holds a secret, or repeats your own text]"
@@ -41,7 +40,7 @@ def shown_replies(run: RunFolder, data: PreparedData, evaluated: Evaluated, weig
     config = run.config
     is_own = evaluated.scores["split"] != "test" and not data.validation_rows and is_path(config.data.dialogue[0])
     rows = _answer_the_sample(weights) if is_own else random_rows(evaluated.rows, EXAMPLES)
-    is_private, inherits_a_chat = _private_test(config, data), run.manifest.inherits_a_chat
+    is_private, inherits_a_chat = _private_test(run, data), run.manifest.inherits_a_chat
 
     def shown(texts: list[str]) -> list[str]:
         return [UNCHECKED if inherits_a_chat else WITHHELD if is_private(text) else text for text in texts]
@@ -68,18 +67,21 @@ def _answer_the_sample(weights: Weights | None) -> list[Row]:
     return rows
 
 
-def _private_test(config: Config, data: PreparedData) -> Callable[[str], bool]:
+def _private_test(run: RunFolder, data: PreparedData) -> Callable[[str], bool]:
     """A text is private if it holds a secret, names someone from a chat, or repeats the user's own text."""
+    config, pairs = run.config, data.train.styled_pairs
     chats = [corpus for corpus in data.statistics if corpus.contacts is not None]
     names = {word for corpus in chats for name in corpus.contacts or () for word in words_of(name) if len(word) > 1}
-    said = "".join(
-        f"\n {' '.join(words_of(text))} \n"
+    own = [
+        text
         for role, sides in _SIDES.items()
         if any(map(is_path, getattr(config.data, role)))
         for side in sides
         for split in (data.whole, data.validation)
         for text in getattr(split, side).texts()
-    )
+    ]
+    own += [text for side in pairs or () for text in run.tokenizer.decode(side.every()) if config.data.styled_dialogue]
+    said = "".join(f"\n {' '.join(words_of(text))} \n" for text in own)
 
     def is_private(text: str) -> bool:
         words = words_of(text)

@@ -41,7 +41,7 @@ when:
     machine: {validate_every: 33}
 
   # With styled replies from the first step, few steps are needed, and so a large base can be afforded.
-  chat_base and taught:
+  chat_base and has_styled_dialogue:
     data: {max_tokens: 104}
     teacher: {messages: 1200, candidates: 4, lines: 1000}
     method: {freeze_steps: 100, transfer_weight: 0.5, dual_weight: 0.3, pseudo_context_weight: 1.0}
@@ -52,11 +52,10 @@ when:
       strength: 1.0
       rerank: 1
 
-  chat_base and taught and cpu:
+  chat_base and has_styled_dialogue and cpu:
     teacher: {messages: 300, candidates: 3, lines: 100}
     method: {freeze_steps: 30}
     training: {steps: 33, batch_size: 3, styled_batch_factor: 3, warmup_steps: 3, decay_steps: 33}
-    evaluation: {max_contexts: 32, max_rewrites: 16}
     machine: {validate_every: 0}
 
   chat_base and needs_a_teacher:

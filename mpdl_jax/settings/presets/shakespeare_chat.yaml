@@ -33,3 +33,6 @@ generation:
 evaluation:
   bert_epochs: 1
   bert_max_sentences: 8000
+when:
+  chat_base and taught and cpu:  # All of SDGC would take the larger base hours.
+    evaluation: {max_contexts: 32, max_rewrites: 16}
