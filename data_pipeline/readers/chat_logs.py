@@ -72,6 +72,7 @@ def read_log(lines: list[str], corpus: Corpus) -> None:
     corpus.layout, log = f"a chat log from {name}" if name else "a chat log", _known().logs.get(name or "")
     entries: list[tuple[str, re.Match[str], list[str]]] = []
     for number, line in enumerate(lines, 1):
+        line = line.rstrip(" ") if log else line
         if start := (log.start if log else _STAMP).fullmatch(line):
             entries.append((f"line {number}", start, []))
         elif log and log.next_chat and log.next_chat.fullmatch(line):

@@ -16,7 +16,7 @@ VARIED = [Row(str(n), ([], []), ([], [f"reply {n}"])) for n in range(9)]
 
 
 def verdict(*given):
-    return rules.verdict(*given, mpdl_jax.load_config("shakespeare_chat", teacher="none"))
+    return rules.verdict(*given, mpdl_jax.load_config("shakespeare_chat", teacher="none", steps=92, freeze_steps=40))
 
 
 def answers(run):

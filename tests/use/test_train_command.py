@@ -277,14 +277,20 @@ def test_an_unreachable_model_is_a_short_error(tmp_path):
 def test_prepare_fetches_what_any_node_and_the_judges_will_ask_for(toy, mpdl, monkeypatch, tmp_path):
     def download(repository, revision, weights, option):
         fetched.update([repository] * weights)
-        return tmp_path / "chat" if "SmolLM2" in repository else Path(toy.model.base)
+        return tmp_path / "chat" if "SmolLM" in repository else Path(toy.model.base)
 
     fetched = set()
     write_chat_model(tmp_path / "chat", num_hidden_layers=1)
     monkeypatch.setattr("mpdl_jax.models.pretrained.locate._cached", lambda *_: None)
     monkeypatch.setattr("mpdl_jax.models.pretrained.locate._download", download)
+    monkeypatch.setattr("mpdl_jax.runs.placement.usable_bytes", lambda *_: 3e9)
     mpdl("prepare", "--transfer", *toy.data.transfer, "--dialogue", *toy.data.dialogue)
-    bases = {"HuggingFaceTB/SmolLM2-360M-Instruct", "distilbert/distilgpt2", "microsoft/DialoGPT-small"}
+    bases = {
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "HuggingFaceTB/SmolLM3-3B",
+        "distilbert/distilgpt2",
+        "microsoft/DialoGPT-small",
+    }
     assert fetched == bases | {"google-bert/bert-base-cased"}
 
 
