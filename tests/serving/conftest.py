@@ -34,6 +34,9 @@ def held(characters, monkeypatch):
         def __init__(self, forward):
             self.forward, self.slots, self.allow, self.passes = forward, forward.slots, threading.Event(), []
 
+        def __getattr__(self, name):
+            return getattr(self.forward, name)
+
         def __call__(self, tokens, wanted):
             self.allow.wait()
             self.passes.append(tokens)
