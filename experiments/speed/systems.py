@@ -109,7 +109,9 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
     stats = jax.local_devices()[0].memory_stats()
     peak = stats["peak_bytes_in_use"] if stats else peak_host_bytes()
     rate = _matrix_rate(
-        platform, lambda n: jnp.ones((n, n), compute_type), lambda a: multiply(a, a).block_until_ready()
+        platform,
+        lambda n: jax.random.normal(jax.random.key(0), (n, n), compute_type),
+        lambda a: multiply(a, a).block_until_ready(),
     )
     timings = Timings(seconds, tokens, loss, compile_seconds, rate * learner.devices.count, peak)
     return Ours(
@@ -127,7 +129,7 @@ def run_ours(config: Config, folder: Path, repeats: int) -> Ours:
 def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] | None) -> Timings:
     import torch
 
-    from experiments.speed.torch_baselines import Plain, Tuned
+    from experiments.speed.torch_baselines import Plain, Tuned, TunedForGpu
 
     if tuning and load_architecture(config.model.base).width < WIDE:  # Or its heap would grow past 20 GB.
         process.use_one_arena()
@@ -136,7 +138,8 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
     base = load_base_model(config.model.base, config.model.system_prompt)
     trained = [load_file(folder / f"{side}.safetensors") for side in range(2)]
     arguments: Any = (base, trained, with_overrides(config, FROZEN), ours.platform, ours.fastest_type)
-    baseline, chains = Tuned(*arguments, **tuning) if tuning else Plain(*arguments), paper_algorithm(config).chains
+    tuned = TunedForGpu if ours.platform == "gpu" else Tuned
+    baseline, chains = tuned(*arguments, **tuning) if tuning else Plain(*arguments), paper_algorithm(config).chains
     del base, trained, arguments
 
     def decode(work: Work, _: int) -> int:
@@ -165,7 +168,7 @@ def run_torch(config: Config, folder: Path, ours: Ours, tuning: dict[str, Any] |
     peak = torch.cuda.max_memory_allocated() if ours.platform == "gpu" else peak_host_bytes()
     kind = getattr(torch, ours.fastest_type)
     rate = _matrix_rate(
-        ours.platform, lambda n: torch.ones(n, n, dtype=kind, device=baseline.device), lambda a: (a @ a)[0, 0].item()
+        ours.platform, lambda n: torch.randn(n, n, dtype=kind, device=baseline.device), lambda a: (a @ a)[0, 0].item()
     )
     return Timings(seconds, tokens, loss, max(float(first_pass - later_pass), 0.0), rate, peak)
 

@@ -13,7 +13,9 @@ from torch.nn import functional
 
 from data_pipeline.tokenizer import Tokens
 from experiments.speed import onednn
-from experiments.speed.torch_towers import Arrays, Tower, torch_towers
+from experiments.speed.torch_graphs import GraphDecoder, aligned
+from experiments.speed.torch_towers import Arrays, Tower, blocks_of, torch_model, torch_towers
+from experiments.speed.workload import GENERATED_ROWS
 from mpdl_jax.method.mappings import Mapping
 from mpdl_jax.method.pieces import Pairs
 from mpdl_jax.models.pretrained import BaseModel
@@ -38,7 +40,7 @@ class Plain:
         self.device = torch.device("cuda" if platform == "gpu" else "cpu")
         kind = getattr(torch, compute_type)
         self.autocast = torch.autocast(self.device.type, kind, enabled=compute_type != "float32")
-        self.towers = [tower.to(self.device) for tower in torch_towers(base, config, trained, kind)]
+        self.towers = torch_towers(base, config, trained, kind, self.device)
         self.embeddings = self.towers[0].model.get_input_embeddings().weight.detach().to(torch.float32, copy=True)
         sizes = (base.architecture.width, 256, 256, 1)
         layers = [part for pair in pairwise(sizes) for part in (torch.nn.Linear(*pair), torch.nn.ReLU())]
@@ -69,15 +71,18 @@ class Plain:
         self.weights[0].sum().item()  # Waits for the device.
 
     def discriminate(self, side: int, texts: Sequence[Tokens]) -> torch.Tensor:
-        pooled = torch.stack([self.embeddings[self._tensor(text).long()].sum(0) / max(len(text), 1) for text in texts])
+        starts = np.cumsum([0, *map(len, texts[:-1])])
+        pooled = functional.embedding_bag(
+            self._tensor(np.concatenate(texts)).long(), self.embeddings, self._tensor(starts)
+        )
         return self.discriminators[side](functional.layer_norm(pooled, pooled.shape[1:]))[:, 0]
 
     @torch.no_grad()
     def decode(self, mapping: Mapping, sources: Sequence[Tokens], settings: Decoding) -> list[Tokens]:
         """Unfinished texts come back with more than `max_tokens` tokens."""
         tower = self.towers[mapping.tower].activate(False)
-        tower.chosen = self._tensor([mapping.tag]).float()
-        tokens, mask = self._padded([self._prompt(source) for source in sources], left=True)
+        tower.chosen.tags = self._tensor([mapping.tag]).float()
+        tokens, mask = map(self._tensor, self._padded([self._prompt(source) for source in sources], left=True))
         with self.autocast:
             made = self._generate(tower, tokens, mask, settings).cpu().numpy()
         return [row[: np.cumprod(row != self.end_id).sum()].astype(np.int32) for row in made]
@@ -114,33 +119,34 @@ class Plain:
 
     def _loss(self, tower: Tower, pairs: list[Pair]) -> torch.Tensor:
         tokens, mask, labels, weights = self._inputs(tower, pairs)
-        logits = tower.model(tokens, attention_mask=mask, use_cache=False).logits
-        return self._weighted_nll(logits.flatten(0, 1), labels.flatten(), weights.flatten())
+        logits = tower.model(self._tensor(tokens), attention_mask=self._tensor(mask), use_cache=False).logits
+        return self._weighted_nll(logits.flatten(0, 1), self._tensor(labels.flatten()), self._tensor(weights.flatten()))
 
     def _weighted_nll(self, logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return (
             weights * functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=self.smoothing)
         ).sum()
 
-    def _inputs(self, tower: Tower, pairs: list[Pair]) -> tuple[torch.Tensor, ...]:
+    def _inputs(self, tower: Tower, pairs: list[Pair]) -> tuple[np.ndarray, ...]:
         whole, mask = self._padded([np.concatenate([self._prompt(s), t, [self.end_id]]) for s, t, _, _ in pairs])
         weights = np.zeros((len(pairs), whole.shape[1] - 1), np.float32)
         for row, (source, target, _, weight) in enumerate(pairs):
             start = len(self._prompt(source)) - 1
             weights[row, start : start + len(target) + 1] = weight
-        tower.chosen = self._tensor([tag for _, _, tag, _ in pairs]).float()
-        return whole[:, :-1], mask[:, :-1], whole[:, 1:], self._tensor(weights)
+        tower.chosen.tags = self._tensor([tag for _, _, tag, _ in pairs]).float()
+        return whole[:, :-1], mask[:, :-1], whole[:, 1:], weights
 
-    def _padded(self, rows: Sequence[Tokens], left: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    def _padded(self, rows: Sequence[Tokens], left: bool = False) -> tuple[np.ndarray, np.ndarray]:
         tokens = np.full((len(rows), max(map(len, rows))), self.end_id)
         mask = np.zeros_like(tokens)
         for number, row in enumerate(rows):
             span = slice(tokens.shape[1] - len(row), None) if left else slice(len(row))
             tokens[number, span], mask[number, span] = row, 1
-        return self._tensor(tokens), self._tensor(mask)
+        return tokens, mask
 
     def _tensor(self, values: Any) -> torch.Tensor:
-        return torch.tensor(np.asarray(values), device=self.device)
+        tensor = torch.tensor(np.asarray(values))
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
 
 
 class Tuned(Plain):
@@ -165,6 +171,9 @@ class Tuned(Plain):
                 onednn.use_where_faster(tower)
         if compiled:
             self._weighted_nll = torch.compile(self._weighted_nll, dynamic=True)  # type: ignore[method-assign]
+        self._fuse(compiled)
+
+    def _fuse(self, compiled: bool) -> None:
         for module in {module for tower in self.towers for module in tower.modules()}:
             if type(module).__name__ == "GPT2MLP":  # Either way, the same function in one kernel.
                 module.act = torch.compile(module.act, dynamic=True) if compiled else torch.nn.GELU("tanh")
@@ -185,8 +194,12 @@ class Tuned(Plain):
 
     def _loss(self, tower: Tower, pairs: list[Pair]) -> torch.Tensor:
         tokens, _, labels, weights = self._inputs(tower, pairs)  # Padding is on the right, so it needs no mask.
-        states, wanted = tower.model.base_model(tokens, use_cache=False).last_hidden_state, weights > 0
-        return self._weighted_nll(tower.model.lm_head(states[wanted]), labels[wanted], weights[wanted])
+        states, wanted = tower.model.base_model(self._tensor(tokens), use_cache=False).last_hidden_state, weights > 0
+        logits = self._head(tower, states.flatten(0, 1).index_select(0, self._tensor(np.flatnonzero(wanted))))
+        return self._weighted_nll(logits, self._tensor(labels[wanted]), self._tensor(weights[wanted]))
+
+    def _head(self, tower: Tower, states: torch.Tensor) -> torch.Tensor:
+        return tower.model.lm_head(states)
 
     def _clip_and_step(self) -> None:
         """The fused kernel divides by `grad_scale`, which saves a pass over the gradients."""
@@ -220,3 +233,35 @@ class Tuned(Plain):
                 cache.batch_select_indices(going)
             mask = functional.pad(mask, (0, 1), value=1)
         return made
+
+
+class TunedForGpu(Tuned):
+    """A card would wait for Python, so whole blocks are compiled, and decoding replays CUDA graphs."""
+
+    def __init__(
+        self, base: BaseModel, trained: list[Arrays], config: Config, platform: str, compute_type: str, **tuning: Any
+    ) -> None:
+        super().__init__(base, trained, config, platform, compute_type, **tuning)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It would make a plan for every new length.
+        torch._dynamo.config.recompile_limit = 32
+        plain = torch_model(base, config, base.stored, getattr(torch, compute_type), self.device)
+        most = config.data.max_tokens
+        width = len(self._prompt(np.zeros(most, np.int32)))
+        self._decoder = GraphDecoder(plain, width, most + 1, self.end_id, tuning["compiled"])
+
+    def loss(self, terms: Sequence[Pairs], backward: bool = False) -> float:
+        with torch.compiler.set_stance("default" if backward else "force_eager"):  # Only the first is timed.
+            return super().loss(terms, backward)
+
+    def _fuse(self, compiled: bool) -> None:
+        for block in {block for tower in self.towers for block in blocks_of(tower.model)} if compiled else ():
+            block.compile(dynamic=True)
+
+    def _head(self, tower: Tower, states: torch.Tensor) -> torch.Tensor:
+        weight = tower.model.lm_head.weight
+        return functional.linear(states, aligned(weight))[:, : len(weight)]
+
+    def _generate(self, tower: Tower, tokens: torch.Tensor, mask: torch.Tensor, settings: Decoding) -> torch.Tensor:
+        rows = GENERATED_ROWS if len(tokens) == GENERATED_ROWS else self.config.training.batch_size
+        with torch.autocast(self.device.type, enabled=False):
+            return self._decoder(tower, tokens, mask, rows, settings)

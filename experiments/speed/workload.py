@@ -13,6 +13,7 @@ from mpdl_jax.method.pieces import Pairs
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.families.gpt2 import GPT2Architecture
 from mpdl_jax.models.families.llama import LlamaArchitecture
+from mpdl_jax.models.families.smollm3 import SmolLM3Architecture
 from mpdl_jax.models.pretrained.random_weights import write_random_model
 from mpdl_jax.models.tensors import block_weights
 
@@ -33,6 +34,15 @@ SIZES["smollm2-360m"] = LlamaArchitecture(
     num_attention_heads=15,
     num_key_value_heads=5,
     vocab_size=49152,
+    tie_word_embeddings=True,
+)
+SIZES["smollm3-3b"] = SmolLM3Architecture(
+    num_hidden_layers=36,
+    hidden_size=2048,
+    intermediate_size=11008,
+    num_attention_heads=16,
+    num_key_value_heads=4,
+    vocab_size=128256,
     tie_word_embeddings=True,
 )
 SIZES |= {

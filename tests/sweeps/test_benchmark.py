@@ -5,9 +5,10 @@ import pytest
 
 from experiments.speed.training import check_same_work
 from experiments.speed.workload import Timings
-from mpdl_jax.method import S_TO_Y, X_TO_S, Pairs
+from mpdl_jax.method import S_TO_Y, X_TO_S, X_TO_Y, Pairs
 from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.runtime.flat import named_arrays
+from mpdl_jax.settings.config import Decoding
 from mpdl_jax.settings.loading import with_overrides
 from tests.chat_models import write_chat_model
 from tests.model.adapters import loss_and_gradients, trained_tower
@@ -72,6 +73,31 @@ def test_peft_with_our_adapters_computes_our_loss_and_trains_them(torch, toy, tm
             expected, rel=1e-4
         )
     assert all(weight.grad is not None for weight in baseline.weights) and len(baseline.weights) == 2 * 2 * (2 * 7 + 4)
+
+
+@pytest.mark.parametrize("adapters", [False, True])
+def test_the_baseline_for_a_card_decodes_as_transformers_does(torch, toy, tmp_path, adapters):
+    pytest.importorskip("peft")
+    from experiments.speed.torch_baselines import Plain, TunedForGpu
+
+    base = load_base_model(str(write_chat_model(tmp_path, sharpness=3)) if adapters else toy.model.base)
+    config = with_overrides(toy, NO_DROPOUT | {"model.adapter_rank": 3 * adapters})
+    rng, shape = np.random.default_rng(0), (4, base.architecture.width)
+    trained = [
+        named_arrays(trained_tower(base, n))
+        if adapters
+        else {**base.stored, "tags": rng.standard_normal(shape, np.float32) / 20}
+        for n in (0, 1)
+    ]
+    arguments = (base, trained, config, "cpu", "float32")
+    plain, tuned = Plain(*arguments), TunedForGpu(*arguments, micro_batch_tokens=64, compiled=False)
+    sources, settings = (
+        [np.arange(5, 5 + n, dtype=np.int32) for n in (2, 6, 3)],
+        Decoding(min_tokens=5, no_repeat_ngram=2),
+    )
+    for mapping in (X_TO_S, S_TO_Y, X_TO_Y):
+        found, expected = ([text.tolist() for text in one.decode(mapping, sources, settings)] for one in (tuned, plain))
+        assert found == expected and min(map(len, found)) >= 5
 
 
 def test_another_loss_stops_the_benchmark():
