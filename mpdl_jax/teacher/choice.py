@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.text import runs_of, words_of
+from mpdl_jax.teacher.asides import asides_of, without_asides
 
 Text = dict[str, Any]  # A line of teacher.jsonl.
-LEAST_SENSE = (0.1, 0.75)  # The upper one holds unless the teacher doubts nearly everything.
+LEAST_SENSE = (0.1, 0.9)  # The upper one holds unless the teacher doubts nearly everything.
 FAINTEST_SHARE = 0.25  # Of the candidates, by D_ỹ. Its scale differs from style to style.
-MOST_SHARE, LEAST_CAP = 0.06, 3  # Of the kept replies that may have one opening or phrase. A student exaggerates it.
+MOST_SHARE, LEAST_CAP = 0.06, 3  # Of the kept replies that may have one opening, aside or phrase. A student exaggerates it.
 
 
 class Chooser:
@@ -52,7 +53,11 @@ class Chooser:
         return next((text for text in left if "why" not in text and not self._is_worn(text)), None)
 
     def _is_worn(self, text: Text) -> bool:
-        if any(self._used[phrase] >= max(LEAST_CAP, MOST_SHARE * self._kept) for phrase in _phrases(text["reply"])):
+        """An aside that is worn out is struck out first, which saves most such replies."""
+        cap = max(LEAST_CAP, MOST_SHARE * self._kept)
+        if (shorter := without_asides(text["reply"], lambda word: self._used[word,] >= cap)) != text["reply"]:
+            text |= {"reply": shorter, "written": text.get("written", text["reply"])}
+        if any(self._used[phrase] >= cap for phrase in _phrases(text["reply"])):
             text["why"] = "repeats an opening or a phrase"
         return "why" in text
 
@@ -66,4 +71,4 @@ def take_first(groups: Sequence[Sequence[Text]]) -> None:
 
 def _phrases(reply: str) -> set[tuple[str, ...]]:
     opening = words_of(reply.partition(",")[0])[:2]
-    return {("", *opening), *runs_of([reply], 3)}
+    return {("", *opening), *runs_of([reply], 3), *zip(asides_of(reply))}

@@ -30,7 +30,7 @@ SCORER_LINES = 1200  # Of each kind of negative.
 FIRST_ROUND, ROUND = 16, 64  # Messages under one prompt.
 SHOWN_LINES, SAID_LINES, SHOWN_PHRASES, EXCHANGES = 6, 3, 8, 3  # In a prompt,
 BEST_LINES, BEST_PHRASES, BEST_SHARE = 120, 40, 0.25  # drawn from so many of the best.
-EXAMPLE_WORDS = range(12, 21)
+EXAMPLE_WORDS, EXAMPLE_SENSE = range(12, 21), 0.97
 CONVERSATION_CANDIDATES = 2
 FACT_LETTERS = 5  # A reply has a fact if it has its first so many.
 MOST_RIVAL_MESSAGES = 100
@@ -122,8 +122,8 @@ class Lesson:
         ]
 
     def _hints(self, count: int) -> list[str]:
-        """All candidates but one are to use one of the text's phrases, which the teacher would not take up unasked."""
-        phrases = self._some(self._phrases[:BEST_PHRASES], count - 1)
+        """One candidate is to use one of the text's phrases, which the teacher would not take up unasked."""
+        phrases = self._some(self._phrases[:BEST_PHRASES], min(count - 1, 1))
         return [""] * (count - len(phrases)) + phrases
 
     def _candidates(self, talks: Sequence[Sequence[str]], hints: Sequence[Sequence[str]]) -> list[list[Text]]:
@@ -144,7 +144,7 @@ class Lesson:
     def _voice(self) -> prompts.Voice:
         """Each round has other examples, or their moods and openings would be in every reply."""
         good = [text for text in self._replies if text["kept"] and len(words_of(text["reply"])) in EXAMPLE_WORDS]
-        good.sort(key=lambda text: -text.get("style", 0) * text.get("sense", 0))
+        good.sort(key=lambda text: (text.get("sense", 0) < EXAMPLE_SENSE, -text.get("style", 0)))
         exchanges = self._some(good[: max(int(BEST_SHARE * len(good)), EXCHANGES)], EXCHANGES)
         lines = self._some([line for line in self._lines[:BEST_LINES] if "<" not in line], SHOWN_LINES + SAID_LINES)
         lines.sort(key=lambda line: len(words_of(line)) in EXAMPLE_WORDS and not line.endswith("?"))

@@ -3,6 +3,7 @@
 import pytest
 
 from mpdl_jax.inference.prompting.requests import Answer
+from mpdl_jax.teacher.asides import without_asides
 from mpdl_jax.teacher.choice import Chooser
 from mpdl_jax.teacher.faults import copyable, fault_of_reply
 from mpdl_jax.teacher.lines import marked_lines
@@ -52,6 +53,27 @@ def test_the_candidate_with_most_style_that_makes_sense_is_kept_until_its_openin
     assert [text["kept"] for text in groups[4]] == [False, False, True, False]
     assert groups[4][1]["why"] == "repeats an opening or a phrase" and "faint" not in checked
     assert groups[0][1]["weight"] == 0.9
+
+
+@pytest.mark.parametrize(
+    ("reply", "left"),
+    [
+        ("I am sorry for it, my dear.", "I am sorry for it."),
+        ("Take heart, dear, for it will pass.", "Take heart, for it will pass."),
+        ("It will pass. My dear, 'tis nothing.", "It will pass. 'Tis nothing."),
+        ("You, my dear, are kind.", "You, my dear, are kind."),
+        ("Bread is dear. Buy eggs, milk, and rice, sir.", "Bread is dear. Buy eggs, milk, and rice, sir."),
+    ],
+)
+def test_an_aside_is_struck_out_only_where_the_sentence_stays_whole(reply, left):
+    assert without_asides(reply, "dear".__eq__) == left
+
+
+def test_a_worn_aside_costs_no_reply():
+    texts = [{"context": "?", "reply": f"a{n} b{n} c{n} d{n}, my dear.", "kept": False} for n in range(9)]
+    Chooser(lambda replies: [1.0] * len(replies), lambda texts: [1.0] * len(texts)).choose([[one] for one in texts])
+    assert all(text["kept"] for text in texts) and sum("dear" in text["reply"] for text in texts) == 3
+    assert texts[-1]["written"] == "a8 b8 c8 d8, my dear."
 
 
 def test_examples_are_whole_marked_lines_without_names():

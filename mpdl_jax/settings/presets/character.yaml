@@ -47,7 +47,6 @@ when:
     method: {freeze_steps: 100, transfer_weight: 0.5, dual_weight: 0.3, pseudo_context_weight: 1.0}
     training: {steps: 130, batch_size: 8, styled_batch_factor: 2, learning_rate: 1.0e-4, decay_steps: 130}
     generation:
-      reply: {temperature: 0.6}
       rewrite: {beams: 1}
       strength: 1.0
       rerank: 1
