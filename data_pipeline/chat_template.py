@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -49,15 +50,36 @@ def chat_tokenizer(folder: Path, system_prompt: str | None, end_ids: Sequence[in
 
 def with_system_prompt(folder: Path, template: Template, system_prompt: str) -> Template:
     """A run's template with another system turn. It needs only the tokenizer in the run's own folder."""
-    from transformers import PreTrainedTokenizerFast
-
-    def load() -> Any:
-        roles = dict(template.special_tokens)
-        return PreTrainedTokenizerFast(tokenizer_object=read_backend(folder), chat_template=template.jinja, **roles)
-
     if template.jinja is None:
         raise UserError("Only a chat base can take a persona. Leave it out, or train on one with --base-model.")
-    return _prompted(load, folder, system_prompt, template.ends, "the persona").template
+    return _prompted(partial(_stored, folder, template), folder, system_prompt, template.ends, "the persona").template
+
+
+class SystemTurns:
+    """A run's prefix under any system prompt, in a millisecond. `with_system_prompt` takes half a second."""
+
+    def __init__(self, folder: Path, template: Template) -> None:
+        with_system_prompt(folder, template, "Be kind.")  # Refuses a base that has no place for one.
+        self._loaded = _stored(folder, template)
+        self._special = [token.content for token in self._loaded.added_tokens_decoder.values() if token.special]
+        probe = self._loaded.encode(template.lead + PROBES[0], add_special_tokens=False)[template.lead_tokens :]
+        self._rest = [*probe, *template.suffix]
+
+    def prefix(self, system_prompt: str) -> Ids:
+        if spelt := next((token for token in self._special if token in system_prompt), None):
+            raise UserError(f"{spelt} is one of the model's special tokens. Take it out of the system message.")
+        messages = [{"role": "system", "content": system_prompt}, *_messages(PROBES[:1])]
+        ids = self._loaded.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        if ids[-len(self._rest) :] != self._rest:
+            raise UserError("The system message switches the model's template, as /think does. Take that out.")
+        return tuple(ids[: -len(self._rest)])
+
+
+def _stored(folder: Path, template: Template) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    roles = dict(template.special_tokens)
+    return PreTrainedTokenizerFast(tokenizer_object=read_backend(folder), chat_template=template.jinja, **roles)
 
 
 def _prompted(

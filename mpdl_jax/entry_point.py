@@ -68,10 +68,12 @@ def check_repeats(app: typer.Typer, arguments: Sequence[str]) -> None:
                 warn(f"{option.opts[0]} is given more than once, and the last one counts.")
 
 
-def start_devices() -> None:
+def start_devices(shares_card: bool = False) -> None:
     """A command owns its process, and so may tune it. A library call does not."""
     from mpdl_jax.runtime import process
 
+    if shares_card:  # Or JAX would claim three quarters of it, which a training run may have.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     process.start()
 
 

@@ -185,7 +185,7 @@ def page():
         pytest.skip("needs Chromium on the PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path)
-        opened = browser.new_page()
+        opened = browser.new_context().new_page()
         opened.route(
             lambda url: not url.startswith(("file:", "data:", "http://127.0.0.1")), lambda route: route.abort()
         )

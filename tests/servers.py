@@ -18,9 +18,9 @@ CONTEXT = 256
 
 
 @contextmanager
-def listening(characters, key=None):
-    with reserve("127.0.0.1", 0, key) as listener:
-        server = Server.of(characters, listener, key)
+def listening(characters, key=None, port=0, origins=()):
+    with reserve("127.0.0.1", port, key) as listener:
+        server = Server.of(characters, listener, key, origins)
         try:
             yield server.url
         finally:

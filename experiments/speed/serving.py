@@ -27,6 +27,7 @@ from mpdl_jax.runtime.platform import cpu_compute_type
 from mpdl_jax.terminal import err, out, warn
 
 CLIENTS, CROWD, WARM_UP = 16, 200, 2
+PERSONAS, HEAD_START = 20, 0.2  # Requests with a system message, and their seconds before a plain one.
 MPDL = (sys.executable, "-m", "mpdl_jax")
 
 
@@ -41,8 +42,9 @@ class Server(NamedTuple):
     model: str
     process: int
 
-    def ask(self, message: str, max_tokens: int) -> Answer:
-        request = {"model": self.model, "messages": [{"role": "user", "content": message}]}
+    def ask(self, message: str, max_tokens: int, system: str = "") -> Answer:
+        messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": message}]
+        request = {"model": self.model, "messages": messages}
         began = time.perf_counter()
         got = self.client.post("/v1/chat/completions", json=request | {"temperature": 0, "max_tokens": max_tokens})
         text = got.json()["choices"][0]["message"]["content"] if got.is_success else ""
@@ -93,8 +95,23 @@ def time_serving(
                 same = sum(map(str.__eq__, texts[name], texts["ours"]))
                 figures[name]["replies like ours"] = f"{same} of {len(texts[name])}"
                 if name == "ours" and soak:
+                    figures[name] |= _behind_system_messages(server, messages[-WARM_UP - CROWD :], most)
                     figures[name] |= _under_load(server, messages[-WARM_UP - CROWD : -WARM_UP], most, soak)
     out.print(json.dumps(figures, indent=1))
+
+
+def _behind_system_messages(server: Server, messages: Sequence[str], most: int) -> dict[str, float]:
+    figures = {}
+    for number, kind in enumerate(("equal", "distinct")):
+        plain, *asked = messages[number::2][: PERSONAS + 1]
+        with ThreadPoolExecutor(PERSONAS) as pool:
+            for place, message in enumerate(asked, 1):
+                pool.submit(server.ask, message, most, f"{number * place} years ago you were a baker in a small town.")
+            time.sleep(HEAD_START)
+            figures[f"a request behind {PERSONAS} {kind} system messages, s"] = round(
+                server.ask(plain, most).seconds, 2
+            )
+    return figures
 
 
 def _under_load(server: Server, crowd: Sequence[str], most: int, soak: int) -> dict[str, Any]:

@@ -86,7 +86,8 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 7860,
     api_key: str | None = None,
-    context: int = 1024,
+    context: int | None = None,
+    allow_origin: str | Sequence[str] = (),
     step: int | str | None = None,
     wait: bool = True,
 ) -> Server:
@@ -97,14 +98,16 @@ def serve(
         host: Where to listen. An address that others can reach needs a key.
         port: With 0, a free one is taken.
         api_key: Every request must then bring it. By default it is MPDL_API_KEY, if that is set.
-        context: The tokens of all running requests together. More is slower.
+        context: The tokens of all running requests together. By default it follows from the model and the memory.
+        allow_origin: The origins, such as "http://localhost:3000", whose pages may call the API.
         step: As for `load`.
         wait: Serve until interrupted. Without it, the server is returned at once, with its `url` and `close()`.
     """
     folders = [RunFolder.open(run) for run in ([runs] if isinstance(runs, str | Path) else runs)]
     from mpdl_jax.serving.server import Server
 
-    server = Server.start(folders, host, port, api_key or os.environ.get("MPDL_API_KEY"), step, context)
+    origins = [allow_origin] if isinstance(allow_origin, str) else allow_origin
+    server = Server.start(folders, host, port, api_key or os.environ.get("MPDL_API_KEY"), step, context, origins)
     if wait:
         server.wait()
     return server

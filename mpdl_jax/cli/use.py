@@ -142,13 +142,18 @@ def serve(
         str | None, Option(metavar="KEY", help="Every request must then bring it; by default MPDL_API_KEY.")
     ] = None,
     context: Annotated[
-        int, Option(min=128, max=32768, help="Tokens of all running requests together. More is slower.")
-    ] = 1024,
+        int | None, Option(min=128, max=2**17, help="Tokens of all running requests together; by default, as fits.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Lets another site's page call the API. Repeatable.")
+    ] = None,
     step: Step = None,
 ) -> None:
     """Serve a chat page, and an API that OpenAI's clients can use."""
-    start_devices()
-    mpdl_jax.serve(runs, host=host, port=port, api_key=api_key, context=context, step=step)
+    start_devices(shares_card=True)
+    mpdl_jax.serve(
+        runs, host=host, port=port, api_key=api_key, context=context, allow_origin=allow_origin or (), step=step
+    )
 
 
 def export(
@@ -174,7 +179,7 @@ def open_generator(run: RunFolder, step: str | None = None) -> Generator:
     from mpdl_jax.inference.prompted import generator_for
     from mpdl_jax.inference.weights import Weights
 
-    start_devices()
+    start_devices(shares_card=True)
     return generator_for(Weights(run, step=step))
 
 

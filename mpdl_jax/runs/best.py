@@ -1,7 +1,7 @@
 """Which of a run's checkpoints is the best by validation, and which one a command uses."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 from data_pipeline.errors import UserError
@@ -17,6 +17,12 @@ def validation_loss(row: Mapping[str, Any]) -> float | None:
     """The loss of the held-out style text, or else the sum of all. None if a logged step has none that is finite."""
     losses = [loss for key, loss in row.items() if key.startswith(STYLE if STYLE in row else "validation_")]
     return sum(losses) if losses and all(isinstance(loss, float) and math.isfinite(loss) for loss in losses) else None
+
+
+def held_out_losses(log: Sequence[Mapping[str, Any]]) -> dict[int, float]:
+    """By step, and all by one measure."""
+    rows = [row for row in log if STYLE in row] or log
+    return {row["step"]: loss for row in rows if (loss := validation_loss(row)) is not None}
 
 
 def rank(config: Config, step: int, loss: float) -> tuple[bool, float]:

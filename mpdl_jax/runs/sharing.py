@@ -21,7 +21,7 @@ def shareable(run: RunFolder) -> RunFolder:
     """Only for showing: its config names no file that could be read."""
     config, flat = run.config, flatten(run.config.model_dump())
     changes: Flat = {key: [shown_source(name) for name in flat[key]] for key in SOURCES}
-    changes |= {key: "a local model" for key in _MODELS if _is_local(flat[key])}
+    changes |= {key: shown_model(flat[key]) for key in _MODELS}
     changes |= {"teacher.name": shown_teacher(config), "teacher.model": None}
     changes |= {"model.init_from": config.model.init_from and "another run", "machine.data_dir": None}
     if is_chat(run):
@@ -45,7 +45,11 @@ def shown_teacher(config: Config) -> str:
         model = teacher.model or "a model"
         is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.:-]+", model) and not model.endswith(".gguf")
         return f"{model if is_hub_name else PureWindowsPath(model).name} at an address"
-    return "a local model" if _is_local(name := config.teacher_name) else name
+    return shown_model(config.teacher_name)
+
+
+def shown_model(name: str) -> str:
+    return "a local model" if _is_local(name) else name
 
 
 def is_chat(run: RunFolder) -> bool:

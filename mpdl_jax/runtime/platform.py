@@ -31,6 +31,7 @@ class Platform:
     micro_batch_tokens: int = 16384  # Larger micro-batches gain little.
     micro_batch_states: float = math.inf  # Tokens × layers × width, for a device that reports no memory limit.
     micro_batch_sizes: int = 3  # Each is one program to compile.
+    serving_slots: int = 16384  # Of the server's KV cache. A long conversation's every token reads them all.
     parallel_compiles: bool = False  # On a GPU they would disturb each other's autotuning.
     keep_freed_memory: bool = False  # Tune malloc.
     frugal: bool = False  # Keep only the scratch memory of the program that ran last.
@@ -58,6 +59,7 @@ CPU = Platform(
     micro_batch_tokens=1152,
     micro_batch_states=2e7,  # About 1 GB of scratch for each tower.
     micro_batch_sizes=4,
+    serving_slots=4608,  # SillyTavern sends up to 4,095 tokens, by another tokenizer's count.
     parallel_compiles=True,
     keep_freed_memory=True,
 )

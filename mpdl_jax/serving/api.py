@@ -7,16 +7,23 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from data_pipeline.errors import UserError
+from mpdl_jax.inference.settings import generation_with
 from mpdl_jax.inference.weights import NotFiniteError
+from mpdl_jax.runs.sharing import shown_model
 from mpdl_jax.serving.character import Character, Question, Reply
-from mpdl_jax.serving.middleware import ConcurrencyLimit, refusal
-from mpdl_jax.serving.protocol import ApiError, ChatRequest, parse_request, question_of
+from mpdl_jax.serving.middleware import MAX_REQUEST_BYTES, ConcurrencyLimit, refusal, too_large
+from mpdl_jax.serving.protocol import ApiError, ChatRequest, Parsed, RewriteRequest, parse_request
+from mpdl_jax.serving.question import question_of
+from mpdl_jax.settings.config import samples
 
 Replies = AsyncGenerator[list[Reply], None]
 FAILED = ApiError("The server failed. Its log says why.", status=500)
@@ -30,6 +37,7 @@ def build_api(characters: Sequence[Character]) -> FastAPI:
         for character in characters
         for style, name in enumerate(character.run.config.data.styles)
     }
+    about = {name: _about(*model) for name, model in models.items()}
 
     def find(name: str) -> tuple[Character, int]:
         if name not in models:
@@ -42,7 +50,8 @@ def build_api(characters: Sequence[Character]) -> FastAPI:
     @api.exception_handler(ApiError)
     async def in_openais_form(_: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            error = ApiError("This server has GET /v1/models and POST /v1/chat/completions.", status=error.status_code)
+            message = "This server has GET /v1/models, POST /v1/chat/completions and POST /v1/rewrites."
+            error = ApiError(message, status=error.status_code)
         return refusal(_as_api_error(error))
 
     @api.get("/models")
@@ -52,14 +61,11 @@ def build_api(characters: Sequence[Character]) -> FastAPI:
     @api.get("/models/{name:path}")
     def describe(name: str) -> dict[str, Any]:
         find(name)
-        return {"id": name, "object": "model", "created": created, "owned_by": "mpdl-jax"}
+        return {"id": name, "object": "model", "created": created, "owned_by": "mpdl-jax", "mpdl": about[name]}
 
     @api.post("/chat/completions")
     async def complete(http: Request) -> Response:
-        # A page of another site can post any other type to this machine without asking.
-        if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise ApiError("Send JSON, with the header Content-Type: application/json.")
-        request = parse_request(await http.body())
+        request = await _read(ChatRequest, http)
         character, style = find(request.model)
         question = await asyncio.to_thread(question_of, request, character, style)
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
@@ -69,7 +75,56 @@ def build_api(characters: Sequence[Character]) -> FastAPI:
             return StreamingResponse(_or_failure(events), media_type="text/event-stream")
         return await _whole(head, http, question, character.replies(question))
 
+    @api.post("/rewrites")
+    async def rewrite(http: Request) -> Response:
+        request = await _read(RewriteRequest, http)
+        character, style = find(request.model)
+        config = character.run.config
+        work = partial(
+            character.generator.rewrite,
+            [request.text],
+            style,
+            generation_with(config, strength=request.strength),
+            config.seed,
+        )
+        try:
+            (text,), (finished,) = await character.in_turn(work)
+        except UserError as error:
+            raise error if isinstance(error, NotFiniteError) else ApiError(str(error), "text") from None
+        return JSONResponse({"model": request.model, "text": text, "finish_reason": "stop" if finished else "length"})
+
     return api
+
+
+def _about(character: Character, style: int) -> dict[str, Any]:
+    """What the page needs to know."""
+    run, config = character.run, character.run.config
+    return {
+        "run": character.name,
+        "style": config.data.styles[style],
+        "everyday": style == 0,
+        "base": shown_model(config.model.base),
+        "step": character.generator.weights.step,
+        "strength": config.generation.strength,
+        "rerank": config.generation.rerank if character.scheduler and samples(config.generation.reply) else None,
+        "remembers": bool(run.tokenizer.template.between_turns),
+        "rewrites": config.method.transfer != "none",
+    }
+
+
+async def _read(kind: type[Parsed], http: Request) -> Parsed:
+    # A page of another site can post any other type to this machine without asking.
+    if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError("Send JSON, with the header Content-Type: application/json.")
+    body = bytearray()
+    try:
+        async for part in http.stream():
+            body += part
+            if len(body) > MAX_REQUEST_BYTES:
+                raise too_large()
+    except ClientDisconnect:
+        raise ApiError("The request broke off.", status=499) from None
+    return parse_request(kind, bytes(body))
 
 
 async def _whole(head: dict[str, Any], http: Request, question: Question, growing: Replies) -> Response:

@@ -5,28 +5,30 @@ import math
 import secrets
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from data_pipeline.chat_template import with_system_prompt
+from data_pipeline.chat_template import SystemTurns
 from data_pipeline.errors import UserError
 from data_pipeline.packing import TAGS
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.inference.chat import answer
 from mpdl_jax.inference.context import fit_context
-from mpdl_jax.inference.engine.sample import Ending, Sample
+from mpdl_jax.inference.engine.penalties import Penalties
+from mpdl_jax.inference.engine.sample import HALF_A_CHARACTER, Ending, Sample
 from mpdl_jax.inference.engine.scheduler import Scheduler
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.rerank import best_candidates
 from mpdl_jax.method.mappings import FORWARD, REPLY, Mapping
 from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.serving.conversation import Conversation
 from mpdl_jax.settings.config import Generation
 
-KEPT_SYSTEM_MESSAGES = 64
 Done = TypeVar("Done")
 
 
@@ -40,6 +42,7 @@ class Prompt(NamedTuple):
     last: Tokens
     notes: list[str]  # What it does not read.
     room: int  # For the reply's tokens.
+    continues: bool  # Its `ids` end with the start of the reply.
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,15 @@ class Question:
     prompt: Prompt
     style: int
     settings: Generation
+    max_tokens: int
     stop: Sequence[str] = ()
     seed: int | None = None
     choices: int = 1
+    penalties: Penalties = field(default_factory=Penalties)
 
 
 class Reply(NamedTuple):
-    """Under reranking, its text is one candidate's until it has an ending, and then the best one's."""
+    """Under reranking, its text counts only once it has an ending."""
 
     text: str
     tokens: int
@@ -70,14 +75,15 @@ class Character:
         self.name, self.generator, self.scheduler, self._place = name, generator, scheduler, place
         self.run: RunFolder = generator.weights.run
         self._probe, self._one_at_a_time = Probe(generator.weights), ThreadPoolExecutor(1)
-        self._prefix_with = lru_cache(KEPT_SYSTEM_MESSAGES)(self._read_system_message)
+        self._system_turns: SystemTurns | None = None
+        if scheduler and self.run.tokenizer.template.jinja:
+            with suppress(UserError):  # Some bases take no system message.
+                self._system_turns = SystemTurns(self.run.path, self.run.tokenizer.template)
 
     def warm_up(self) -> None:
         """Loads and compiles all that a request can need."""
         config = self.run.config
-        prompt = self.prompt(["Hello."], None)
-        if self.run.tokenizer.template.jinja:
-            from transformers import PreTrainedTokenizerFast  # noqa: F401 (a system message would wait seconds for it)
+        prompt = self.prompt(Conversation(["Hello."], "Be kind."))
         if self.scheduler:
             self._best(prompt, [prompt.last.tolist()], [True], 1.0, config.generation.model_copy(update={"rerank": 1}))
         for style in (0, 1):
@@ -86,33 +92,30 @@ class Character:
             if config.method.transfer != "none":
                 self.generator.rewrite(["Hello."], style, config.generation, 0)
 
-    def prompt(self, turns: Sequence[str], system: str | None, reserved: int = 1, forget: bool = False) -> Prompt:
-        """`turns` begin and end with the user's, and must leave `reserved` tokens for the reply.
-
-        With `forget`, the oldest go if they leave less than a quarter of the room.
-        """
-        tokenizer, template, notes = self.run.tokenizer, self.run.tokenizer.template, []
-        takes_system = bool(template.jinja and self.scheduler)
-        if system and not takes_system:
+    def prompt(self, conversation: Conversation, forget: bool = False) -> Prompt:
+        """With `forget`, the oldest turns go if they leave the reply less than a quarter of the room."""
+        (turns, system, begun), tokenizer = conversation, self.run.tokenizer
+        template, notes = tokenizer.template, []
+        prefix, (reply,) = template.prefix, tokenizer.encode([begun.strip()])
+        if system and self._system_turns:  # It follows the run's own system prompt, as a persona does.
+            prefix = self._system_turns.prefix("\n".join(filter(None, (self.run.config.model.system_prompt, system))))
+        elif system:
             notes.append("This model takes no system message, so it was not read.")
-        prefix = self._prefix_with(system) if system and takes_system else template.prefix
+        if len(reply) and not self.scheduler:
+            raise UserError("This model cannot continue a reply. End the messages with the user's.")
         if len(turns) > 1 and not template.between_turns:
             notes.append("This model reads only the last message.")
             turns = turns[-1:]
-        around, most = len(prefix) + len(template.suffix), self.run.architecture.positions
-        if self.scheduler:
-            most = min(self.scheduler.forward.slots, most)
-        else:
-            reserved = max(reserved, self.generator.batches.room - self.generator.window)
+        around, most = len(prefix) + len(template.suffix) + len(reply), self.run.architecture.positions
+        most = min(self.scheduler.forward.slots, most) if self.scheduler else most
+        reserved = 1 if self.scheduler else self.generator.batches.room - self.generator.window
         budget = most - around - max(reserved, (most - around) // 4)
         context = fit_context(tokenizer, turns, budget if forget else math.inf)
         if (needed := len(context.source) + around + reserved) > most:
-            raise TooLongError(
-                f"The messages and the longest reply need {needed} tokens, and there is room for {most}. "
-                "Send less, lower max_tokens, or start the server with a larger --context."
-            )
-        ids = [*prefix, *context.source.tolist(), *template.suffix]
-        return Prompt(context.turns, ids, context.last, notes + context.notes, most - len(ids))
+            more = ", or start the server with a larger --context" * (most < self.run.architecture.positions)
+            raise TooLongError(f"This needs {needed} tokens, and there is room for {most}. Send less{more}.")
+        ids = [*prefix, *context.source.tolist(), *template.suffix, *reply.tolist()]
+        return Prompt(context.turns, ids, context.last, notes + context.notes, most - len(ids), bool(len(reply)))
 
     async def replies(self, question: Question) -> AsyncGenerator[list[Reply], None]:
         """Every choice, as often as one has grown. Closing this stops the work."""
@@ -121,7 +124,7 @@ class Character:
             yield [await self.in_turn(partial(self._whole, question, seed, n)) for n in range(question.choices)]
             return
         changed, each = asyncio.Event(), question.settings.rerank
-        samples = self._samples(question, seed, partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set))
+        samples = self._samples(question, seed, partial(_wake, asyncio.get_running_loop(), changed))
         self.scheduler.submit(samples)
         try:
             while True:
@@ -150,10 +153,13 @@ class Character:
         (number, count), settings = self._place, question.settings
         own = Mapping(FORWARD, REPLY, question.style * settings.strength).tag
         tag = (*[0.0] * TAGS * number, *own, *[0.0] * TAGS * (count - number - 1))
-        most = min(settings.max_tokens, question.prompt.room)
+        most = min(question.max_tokens, question.prompt.room)
         shared = question.prompt.ids, tag, settings.reply, most, question.stop, self.run.tokenizer
         rows = range(question.choices * settings.rerank)
-        return [Sample(*shared, np.random.default_rng([seed, row]), notify) for row in rows]
+        sample = partial(
+            Sample, *shared, notify=notify, penalties=question.penalties, continues=question.prompt.continues
+        )
+        return [sample(np.random.default_rng([seed, row])) for row in rows]
 
     def _best(
         self, prompt: Prompt, replies: list[list[int]], finished: list[bool], strength: float, settings: Generation
@@ -165,9 +171,13 @@ class Character:
         text, finished = answer(self.generator, question.prompt.turns, question.style, question.settings, seed, number)
         stops = [text.find(stop) for stop in question.stop if stop in text]
         text = text[: min(stops, default=None)].rstrip()
-        return Reply(text, len(self.run.tokenizer.encode([text])[0]), "stop" if finished or stops else "length")
+        (tokens,) = self.run.tokenizer.encode([text])
+        if len(tokens) > question.max_tokens:
+            (text,) = self.run.tokenizer.decode([tokens[: question.max_tokens]])
+            return Reply(text.rstrip(HALF_A_CHARACTER), question.max_tokens, "length")
+        return Reply(text, len(tokens), "stop" if finished or stops else "length")
 
-    def _read_system_message(self, system: str) -> tuple[int, ...]:
-        """It follows the run's own system prompt, as a persona does."""
-        prompt = "\n".join(filter(None, (self.run.config.model.system_prompt, system)))
-        return with_system_prompt(self.run.path, self.run.tokenizer.template, prompt).prefix
+
+def _wake(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+    with suppress(RuntimeError):  # The server has closed in mid-reply.
+        loop.call_soon_threadsafe(event.set)

@@ -3,8 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from data_pipeline.packing import TAGS
-from mpdl_jax.inference.engine.forward import Forward
+from mpdl_jax.inference.engine.forward import FEW_SLOTS, MOST_SEQUENCES, USUAL_SLOTS, Forward, serving_shapes
 from mpdl_jax.inference.engine.scheduler import Scheduler
 from mpdl_jax.inference.prompted import generator_for
 from mpdl_jax.inference.weights import Weights, placement_of
@@ -12,12 +14,16 @@ from mpdl_jax.method.mappings import FORWARD
 from mpdl_jax.models.lora import concatenate_adapters
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runs.placement import usable_bytes
+from mpdl_jax.runtime.devices import device_bytes
 from mpdl_jax.serving.character import Character
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import silenced, warn
 
+CACHE_SHARE = 0.25  # Of the memory that the weights leave.
 
-def load_characters(runs: Sequence[RunFolder], step: int | str | None, context: int) -> list[Character]:
+
+def load_characters(runs: Sequence[RunFolder], step: int | str | None, context: int | None) -> list[Character]:
     """Each is named after its folder."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for number, run in enumerate(runs):
@@ -45,11 +51,21 @@ def _can_batch(config: Config) -> bool:
     return plain and config.model.form == "joint" and config.method.dual != "none"
 
 
-def _scheduler(weights: Sequence[Weights], context: int) -> Scheduler:
+def _scheduler(weights: Sequence[Weights], context: int | None) -> Scheduler:
     first, tower = weights[0], weights[0].tower(FORWARD)
     if first.base:
         tower = Tower(first.base, None, concatenate_adapters([own.tower(FORWARD).adapters for own in weights]))
-    return Scheduler(Forward(tower, TAGS * len(weights), first.devices, context)).start()
+    shapes = serving_shapes(context or _room(first, tower))
+    return Scheduler(Forward(tower, TAGS * len(weights), first.devices, shapes)).start()
+
+
+def _room(weights: Weights, tower: Tower) -> int:
+    """In tokens: as many as the platform takes, the model can use, and the memory allows."""
+    sizes, platform = weights.run.architecture, weights.devices.platform
+    free = usable_bytes(weights.run.config, weights.devices) - device_bytes(tower)
+    each = 2 * sizes.layers * sizes.key_value_heads * sizes.head_size * np.dtype(platform.compute_type).itemsize
+    affordable = max(int(CACHE_SHARE * free / each) // FEW_SLOTS * FEW_SLOTS, USUAL_SLOTS)
+    return max(min(platform.serving_slots, MOST_SEQUENCES * sizes.positions, affordable), FEW_SLOTS)
 
 
 def _names(runs: Sequence[RunFolder]) -> list[str]:

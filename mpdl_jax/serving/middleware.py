@@ -20,6 +20,10 @@ def refusal(error: ApiError) -> Response:
     return JSONResponse(error.body, error.status, HEADERS.get(error.status))
 
 
+def too_large() -> ApiError:
+    return ApiError(f"A request may have {MAX_REQUEST_BYTES} bytes. Send less.", status=413)
+
+
 class RequestCheck:
     """Before every route. A program sends the key as a bearer token, and a browser asks for it as a password."""
 
@@ -33,9 +37,7 @@ class RequestCheck:
     def _objection(self, headers: Headers) -> ApiError | None:
         if self.key and not hmac.compare_digest(_offered_key(headers), self.key.encode()):
             return ApiError("This server needs its key.", code="invalid_api_key", status=401)
-        if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
-            return ApiError(f"A request must state its length, at most {MAX_REQUEST_BYTES} bytes.", status=413)
-        return None
+        return too_large() if int(headers.get("content-length", 0)) > MAX_REQUEST_BYTES else None
 
 
 class ConcurrencyLimit:

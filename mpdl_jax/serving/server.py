@@ -1,13 +1,14 @@
 """The API and the page behind one port."""
 
 import ipaddress
-import os
+import re
 import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from data_pipeline.errors import UserError
@@ -16,20 +17,21 @@ from mpdl_jax.serving.character import Character
 from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.terminal import err, out, printable
 
-os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 try:
-    import gradio
     import uvicorn
     from fastapi import FastAPI
+    from starlette.middleware.cors import CORSMiddleware
     from starlette.middleware.trustedhost import TrustedHostMiddleware
+    from starlette.staticfiles import StaticFiles
 except ImportError as error:
-    raise UserError("`mpdl serve` needs Gradio. Run `./run.sh mpdl serve RUN`, or `pip install gradio`.") from error
+    advice = "Run `./run.sh mpdl serve RUN`, or `pip install fastapi uvicorn`"
+    raise UserError(f"`mpdl serve` needs FastAPI and Uvicorn. {advice}.") from error
 
 from mpdl_jax.serving.api import build_api
 from mpdl_jax.serving.middleware import RequestCheck
-from mpdl_jax.serving.page import build_page
 
 BACKLOG = 2048
+LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")  # No site can have one of them.
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,25 @@ class Server:
 
     @classmethod
     def start(
-        cls, runs: Sequence[RunFolder], host: str, port: int, key: str | None, step: int | str | None, context: int
+        cls,
+        runs: Sequence[RunFolder],
+        host: str,
+        port: int,
+        key: str | None,
+        step: int | str | None,
+        context: int | None,
+        origins: Sequence[str],
     ) -> Self:
+        for origin in origins:
+            if not re.fullmatch(r"[a-z][a-z+.-]*://[^/*\sA-Z]+", origin):
+                raise UserError(
+                    f"--allow-origin {origin} is no origin. Write it as http://localhost:3000, with no path."
+                )
         with ExitStack() as on_failure:
             listener = on_failure.enter_context(reserve(host, port, key))
             err.print("Loading and compiling. Later starts are quicker.")
             characters = load_characters(runs, step, context)
-            server = cls.of(characters, listener, key)
+            server = cls.of(characters, listener, key, origins)
             on_failure.pop_all()
         names = [f"{one.name}:{style}" for one in characters for style in one.run.config.data.styles]
         err.print(printable(f"The page is at this address, and the API under /v1 has {', '.join(names)}."))
@@ -56,8 +70,10 @@ class Server:
         return server
 
     @classmethod
-    def of(cls, characters: Sequence[Character], listener: socket.socket, key: str | None) -> Self:
-        server, (host, port, *_) = _uvicorn_for(characters, listener, key), listener.getsockname()
+    def of(
+        cls, characters: Sequence[Character], listener: socket.socket, key: str | None, origins: Sequence[str] = ()
+    ) -> Self:
+        server, (host, port, *_) = _uvicorn_for(characters, listener, key, origins), listener.getsockname()
         with _naming_the_address(host, port):  # A server that started at the same time may have taken it.
             listener.listen(BACKLOG)
         (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
@@ -97,17 +113,18 @@ def _naming_the_address(host: str, port: int) -> Iterator[None]:
         raise UserError(f"Cannot listen on {host}:{port} ({error}). Choose another --port or --host.") from error
 
 
-def _uvicorn_for(characters: Sequence[Character], listener: socket.socket, key: str | None) -> uvicorn.Server:
+def _uvicorn_for(
+    characters: Sequence[Character], listener: socket.socket, key: str | None, origins: Sequence[str]
+) -> uvicorn.Server:
     app = FastAPI(openapi_url=None)
     app.mount("/v1", build_api(characters))
-    theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
-    gradio.mount_gradio_app(
-        app, build_page(characters), "", max_file_size=0, theme=theme, ssr_mode=False, footer_links=[]
-    )
+    app.mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True))
     app.add_middleware(RequestCheck, key=key)
+    if origins:  # Outside the check, since a browser's preflight request has no key.
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     if not key:  # Or another site could reach it under a name of its own.
         own = listener.getsockname()[0]
-        app.add_middleware(TrustedHostMiddleware, allowed_hosts=[own, f"[{own}]", "localhost"])
+        app.add_middleware(TrustedHostMiddleware, allowed_hosts=[own, f"[{own}]", *LOCAL_NAMES])
     return uvicorn.Server(uvicorn.Config(app, log_level="warning", backlog=BACKLOG, timeout_graceful_shutdown=2))
 
 

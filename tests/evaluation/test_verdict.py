@@ -2,12 +2,16 @@
 
 import json
 import re
+import shlex
 
 import pytest
+from matplotlib.axes import Axes
 
 import mpdl_jax
 from mpdl_jax.evaluation.predictions import Row
 from mpdl_jax.evaluation.report import verdict as rules
+from mpdl_jax.evaluation.report.headline import headline, next_step
+from mpdl_jax.runs.folder import METRICS
 from mpdl_jax.settings.loading import with_overrides
 from tests.toy import ROOT, write_rows
 
@@ -29,7 +33,7 @@ def stored(name):
 
 def test_a_good_an_untrained_and_a_collapsed_run_are_told_apart(toy, toy_run, tmp_path):
     assert answers(toy_run)[STYLE] == "Yes" and answers(toy_run)[SENSE] == "Not measured"
-    assert "they fit their messages better than a random line" in (toy_run / "report.html").read_text()
+    assert "they are better than a random line" in (toy_run / "report.html").read_text()
 
     def trained(name, changes):
         run = mpdl_jax.train(with_overrides(toy, changes | {"machine.out": str(tmp_path / name)}))
@@ -46,6 +50,10 @@ def test_a_good_an_untrained_and_a_collapsed_run_are_told_apart(toy, toy_run, tm
 def test_the_chat_presets_stored_scores_read_as_the_docs_say():
     ours, baseline = stored("shakespeare_chat"), stored("shakespeare_chat-prompted")
     assert [finding.answer for finding in verdict(ours, VARIED, [], baseline)[:3]] == ["Many do", "Yes", "No"]
+    assert headline(verdict(ours, VARIED, [], baseline)) == (
+        "Many of the replies make sense, they have the style, but a prompt does better."
+    )
+    assert next_step(verdict(ours, VARIED, [], baseline)).command == "mpdl chat ."
     swapped = baseline | {"generation": {}}
     assert [verdict(swapped, VARIED, [], other)[PROMPT].answer for other in (ours, baseline)] == [
         "Yes",
@@ -75,6 +83,37 @@ def test_the_held_out_loss_says_how_training_went(losses, step, answer):
     assert verdict(stored("shakespeare_chat") | {"step": step}, VARIED, log, None)[TRAINING].answer == answer
 
 
+def test_the_losses_that_it_names_are_those_that_it_plots(run_copy, mpdl, monkeypatch):
+    rows = [json.loads(line) for line in (run_copy / METRICS).read_text().splitlines()]
+    rows[9] |= {"validation_dia": 4.5, "validation_tra": 4.25}
+    (run_copy / METRICS).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    plot, drawn = Axes.plot, {}
+
+    def noting(axes, x, y, *more, **options):
+        drawn[axes.get_ylabel()] = {(f"{loss:.2f}", str(step)) for step, loss in zip(x, y, strict=True)}
+        return plot(axes, x, y, *more, **options)
+
+    monkeypatch.setattr(Axes, "plot", noting)
+    mpdl("report", run_copy)
+    named = set(re.findall(r"([\d.]+) at step (\d+)", (run_copy / "report.html").read_text()))
+    assert len(named) == 2 and named <= drawn["held-out loss"]
+
+
+def test_its_command_runs_as_pasted_in_the_runs_folder(toy, mpdl, tmp_path, monkeypatch):
+    changes = {
+        "training.steps": 0,
+        "method.freeze_steps": 1,
+        "evaluation.max_rewrites": 0,
+        "evaluation.max_contexts": 4,
+    }
+    run = mpdl_jax.train(with_overrides(toy, changes | {"machine.out": str(tmp_path / "my run")}))
+    mpdl_jax.evaluate(run)
+    program, *arguments = shlex.split(re.search(r'id="next">(.*)<', (run / "report.html").read_text())[1])
+    monkeypatch.chdir(run)
+    mpdl(*arguments)
+    assert program == "mpdl" and json.loads((run / "scores.json").read_text())["step"] == 2
+
+
 def test_the_report_finds_a_prompted_base_among_the_kept_results(run_copy, mpdl):
     assert answers(run_copy)[PROMPT] == "Not measured"
     mpdl("evaluate", run_copy, "--set", "seed=1", "--set", "evaluation.max_rewrites=0")
@@ -91,6 +130,11 @@ def test_the_report_opens_with_the_verdict_and_fits_the_screen(toy_run, page, wi
     page.set_viewport_size({"width": width, "height": 800})
     page.goto((toy_run / "report.html").as_uri())
     assert page.locator("h2").all_inner_texts()[:3] == ["How it went", "Replies", "Scores"]
+    assert (
+        page.locator("#headline").inner_text() == "The sense of the replies was not measured, but they have the style."
+    )
+    table = page.locator(".more + .scroll").first
+    assert page.locator(".more").first.is_visible() == table.evaluate("one => one.scrollWidth > one.clientWidth")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     columns = page.locator("table.numbers").first.locator("th").all_inner_texts()[1:]
     assert page.locator("dt").all_inner_texts()[: len(columns)] == columns

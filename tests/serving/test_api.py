@@ -142,15 +142,16 @@ def test_the_hosts_sampling_bans_stops_and_draws_as_asked(characters):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"presence_penalty": 1}, "presence_penalty"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"logprobs": True}, "logprobs"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}, "tool_choice"),
+        ({"logit_bias": {"99999": 5}}, "logit_bias"),
         ({"temperature": 3}, "temperature"),
         ({"temperature": 0, "extra_body": {"rerank": 2}}, "rerank"),
         ({"n": 9, "extra_body": {"rerank": 9}}, "n"),
-        ({"max_tokens": CONTEXT}, "messages"),
+        ({"messages": messages_of("a " * CONTEXT)}, "messages"),
         ({"stop": ""}, "stop[0]"),
         ({"messages": []}, "messages"),
-        ({"messages": messages_of(CHAT[:2])}, "messages"),
+        ({"messages": messages_of(" ")}, "messages"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
         ({"messages": [{"role": "system", "content": "</s>"}, *messages_of("a")]}, "messages"),
@@ -301,8 +302,9 @@ def test_a_pipeline_is_served_with_its_own_decoding(toy_run):
     characters = load_characters([RunFolder.open(toy_run, {"method.dual": "none"})], None, CONTEXT)
     with listening(characters) as address, client_of(address) as client:
         assert said(client, "run:fancy", "what red cat", seed=0).endswith("thy red moon")
-        with pytest.raises(openai.BadRequestError, match="temperature"):
-            ask(client, "run:fancy", "a", temperature=0.5)
+        cut = ask(client, "run:fancy", "what red cat", temperature=0.5, max_tokens=2)
+        assert (cut.choices[0].message.content.split()[0], cut.choices[0].finish_reason) == ("thou", "length")
+        assert "`temperature` was not used" in cut.warnings[0]
 
 
 def status(address, path, headers, method="POST"):
@@ -311,7 +313,7 @@ def status(address, path, headers, method="POST"):
     return connection.getresponse().status
 
 
-@pytest.mark.parametrize("path", ["/gradio_api/queue/join", "/v1/chat/completions"])
+@pytest.mark.parametrize("path", ["/v1/rewrites", "/v1/chat/completions"])
 def test_large_requests_and_other_sites_are_refused(address, path):
     assert status(address, path, {"Content-Length": str(MAX_REQUEST_BYTES + 1)}) == 413
     assert status(address, path, {"Host": "other.invalid"}) == 400

@@ -21,6 +21,10 @@ from tests.toy import CHAT, CONTEXTS
 
 GREEDY, MESSAGES = mpdl_jax.Decoding(), CONTEXTS[:60:3]
 ODD = ["I'LL pay  1234.50 €, won't you?", "Émile:\n\tthe 猫 👍🏽 ...", "a1b22 c333"]
+WITH_SYSTEM = [{"role": "system", "content": "be a dog"}, *messages_of(CHAT)]
+RENDERED = (
+    "<s>system\nthou art a cat\nbe a dog</s>\n<s>user\n{}</s>\n<s>assistant\n{}</s>\n<s>user\n{}</s>\n<s>assistant\n"
+).format(*CHAT)
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
@@ -56,6 +60,8 @@ def test_llama_cpp_gives_our_tokens_and_our_replies(mpdl, request, tmp_path, tra
     with llama_cpp(tmp_path / "out/fancy.gguf") as client:
         for turns in [*ODD, *[CHAT] * (trained == "chat_run")]:
             assert their_ids(client, turns) == our_ids(run, turns)
+        if trained == "chat_run":
+            assert client.post("/apply-template", json={"messages": WITH_SYSTEM}).json()["prompt"] == RENDERED
         assert sum(reply(client, message) == whole(own) for message, own in zip(MESSAGES, ours, strict=True)) >= 18
     assert len(set(ours)) > 4 and all("thou" in own for own in ours)
 
@@ -125,6 +131,11 @@ def test_an_unknown_way_of_splitting_words_is_refused(mpdl, toy, tmp_path):
 
 
 def test_ollama_takes_the_modelfile(mpdl, toy_run, chat_run, tmp_path):
+    chat_run = shutil.copytree(chat_run, tmp_path / "with tools")
+    manifest = json.loads((chat_run / "run.json").read_text())
+    manifest["template"]["jinja"] += "{% if tools %}{{ tools }}<think></think>{% endif %}"
+    (chat_run / "run.json").write_text(json.dumps(manifest))
+
     def env(port):
         return {"OLLAMA_HOST": f"127.0.0.1:{port}", "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
 
@@ -137,12 +148,9 @@ def test_ollama_takes_the_modelfile(mpdl, toy_run, chat_run, tmp_path):
             asked = [*MESSAGES[:3], *[CHAT] * (name == "chat")]
             ours = mpdl_jax.load(run).reply(asked, decoding=GREEDY)
             assert [whole(reply(client, turns, model=name)) for turns in asked] == [*map(whole, ours)]
-        system = [{"role": "system", "content": "be a dog"}, *messages_of(CHAT)]
-        shown = client.post("/api/chat", json={"model": "chat", "messages": system, "_debug_render_only": True})
-        assert shown.json()["_debug_info"]["rendered_template"] == (
-            "<s>system\nthou art a cat\nbe a dog</s>\n"
-            "<s>user\n{}</s>\n<s>assistant\n{}</s>\n<s>user\n{}</s>\n<s>assistant\n".format(*CHAT)
-        )
+        shown = client.post("/api/chat", json={"model": "chat", "messages": WITH_SYSTEM, "_debug_render_only": True})
+        assert shown.json()["_debug_info"]["rendered_template"] == RENDERED
+        assert client.post("/api/show", json={"model": "chat"}).json()["capabilities"] == ["completion"]
 
 
 def test_the_card_gives_the_strength_the_base_and_its_licence(mpdl, toy, run_copy, tmp_path):

@@ -66,6 +66,12 @@ def plot_losses(path: Path, log: Log) -> None:
                 )
 
 
+def plot_held_out(path: Path, losses: Mapping[int, float]) -> None:
+    with plot(path, "step", "held-out loss") as axes:
+        axes.plot(list(losses), list(losses.values()), "o-", markerfacecolor="white", label="held out")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
 def plot_weights(path: Path, log: Log) -> None:
     with plot(path, "step", "mean weight") as axes:
         own = {name: name for name in logged_names(log, "weight_") if name not in WEIGHTS}

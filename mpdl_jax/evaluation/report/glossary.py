@@ -2,7 +2,7 @@
 
 SCORES = {
     "relevance": "How sure a trained judge is that a reply answers its message. Higher is better.",
-    "bleu1": "The share of a reply's tokens that the reference has too. Higher is better, but an echo scores well.",
+    "bleu1": "The share of a reply's tokens that the reference has too. Higher is better, if it beats the baselines.",
     "bleu2": "The same for pairs of tokens. Higher is better.",
     "distinct": "How varied the replies are: their different pairs of tokens, for each token. Higher is better.",
     "bert": "The share of replies that a fine-tuned BERT puts in the style that was asked for. Higher is better.",
@@ -13,6 +13,8 @@ SCORES = {
     "sacrebleu": "The usual BLEU of translation, on up to four words in a row. Higher is better.",
 }
 FIGURES = {
+    "held_out": "The loss that the report's opening speaks of. It is that of the held-out style text if the run "
+    "has any, and else the sum of the circles in the next plot. Lower is better.",
     "losses": "The losses say how badly the model predicts its training text. Lower is better. The circles are for "
     "held-out text: if they rise while the lines fall, the model is overfitting. The dual losses start later, "
     "and are weighted by the discriminators.",

@@ -16,12 +16,14 @@ from mpdl_jax.evaluation.metrics.scorer import COLUMNS, Scores
 from mpdl_jax.evaluation.predictions import read_predictions
 from mpdl_jax.evaluation.report import figures, glossary
 from mpdl_jax.evaluation.report.examples import shown_replies
+from mpdl_jax.evaluation.report.headline import headline, next_step
 from mpdl_jax.evaluation.report.methods import methods_table
 from mpdl_jax.evaluation.report.verdict import verdict
 from mpdl_jax.evaluation.summary import Table, cautions, remarks, score_tables
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.prompted import generator_for
 from mpdl_jax.inference.weights import Weights
+from mpdl_jax.runs.best import held_out_losses
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import METRICS, PSEUDO, RunFolder, read_config
 from mpdl_jax.runs.lock import results_lock
@@ -70,7 +72,8 @@ def write_report(run: RunFolder, data: PreparedData, evaluated: Evaluated, weigh
     if "left_out" in scores:
         scores["left_out"] = plain(scores["left_out"])
     step, same_test = scores["step"], data.checksums.get("test") == scores.get("test_checksum")
-    drawn = _draw(run, [row for row in log if row["step"] <= step], data, weights, scores["styles"])
+    drawn = _draw(run, log, step, data, weights, scores["styles"])
+    findings = verdict(scores, evaluated.rows, log, _prompted_scores(run, scores), run.config) if "s1" in scores else []
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mpdl_jax.evaluation.report", "."), autoescape=True, trim_blocks=True
     )
@@ -78,9 +81,9 @@ def write_report(run: RunFolder, data: PreparedData, evaluated: Evaluated, weigh
         run=shown,
         scores=scores,
         cautions=list(map(plain, cautions(scores))),
-        findings=verdict(scores, evaluated.rows, log, _prompted_scores(run, scores), run.config)
-        if "s1" in scores
-        else [],
+        findings=findings,
+        headline=findings and headline(findings),
+        next_step=next_step(findings),
         meanings={COLUMNS[name]: text for name, text in glossary.SCORES.items() if name in scores.get("s1", ())},
         methods=methods_table(shown),
         score_tables=score_tables(scores),
@@ -110,12 +113,15 @@ def _prompted_scores(run: RunFolder, scores: Scores) -> Scores | None:
 
 
 def _draw(
-    run: RunFolder, log: figures.Log, data: PreparedData, weights: Weights | None, styles: Sequence[str]
+    run: RunFolder, log: figures.Log, step: int, data: PreparedData, weights: Weights | None, styles: Sequence[str]
 ) -> Iterator[Path]:
     folder = run.path / FIGURES
     if folder.is_symlink():
         raise UserError(f"{folder} is a link, and a run writes only inside its folder. Remove it.")
-    if log:
+    if held_out := held_out_losses(log):  # Of the whole run, like the verdict.
+        figures.plot_held_out(folder / "held_out.png", held_out)
+        yield folder / "held_out.png"
+    if log := [row for row in log if row["step"] <= step]:
         figures.plot_losses(folder / "losses.png", log)
         yield folder / "losses.png"
     if figures.logged_names(log, "weight_"):

@@ -8,7 +8,7 @@ from mpdl_jax.evaluation.metrics.scorer import COLUMNS, Scores
 from mpdl_jax.evaluation.predictions import Row
 from mpdl_jax.evaluation.report.figures import Log
 from mpdl_jax.evaluation.summary import number
-from mpdl_jax.runs.best import STYLE, rank, validation_loss
+from mpdl_jax.runs.best import STYLE, held_out_losses, rank
 from mpdl_jax.settings.config import Config, samples
 
 RELEVANT = 60  # People's replies on SDGC score 63.
@@ -17,8 +17,11 @@ MOST_COPIES, COLLAPSED_SHARE, LEAST_REPLIES = 25, 0.5, 5
 LOSS_CHANGE = 0.02  # Of the held-out loss. Less is noise.
 EARLIER = 0.8  # The last loss is compared with one from at most this share of the steps.
 TRAINING = "Did training go well?"
-EVALUATE = "Run mpdl evaluate on this folder with"
-LONGER = "Train longer: repeat the training command with a larger --steps."
+
+
+class Advice(NamedTuple):
+    text: str = ""
+    command: str = ""  # For the run's folder, so that it holds no path.
 
 
 class Finding(NamedTuple):
@@ -26,7 +29,10 @@ class Finding(NamedTuple):
     answer: str
     mood: Literal["good", "mixed", "bad", "unknown"]
     reason: str
-    advice: str = ""
+    advice: Advice = Advice()
+
+
+JUDGED = Advice("Let the judge of relevance read the replies.", "mpdl evaluate . --set evaluation.relevance=true")
 
 
 def verdict(scores: Scores, rows: Sequence[Row], log: Log, prompted: Scores | None, config: Config) -> list[Finding]:
@@ -36,10 +42,12 @@ def verdict(scores: Scores, rows: Sequence[Row], log: Log, prompted: Scores | No
     sense, style = _sense(scores, collapse, config), _style(scores, config)
     training = _training(scores["step"], log, collapse, config)
     if not scores["step"] or collapse:  # Nothing else helps before that is mended.
-        sense, style = sense._replace(advice=""), style._replace(advice="")
+        sense, style = sense._replace(advice=Advice()), style._replace(advice=Advice())
     if scores["generation"].get("prompted"):  # Then these are the baseline's own replies.
-        return [sense._replace(advice=""), style._replace(advice="")]
-    rival = _against_the_teacher(scores["rival"]) if "rival" in scores else _against_the_prompt(scores, prompted)
+        return [sense._replace(advice=Advice()), style._replace(advice=Advice())]
+    rival = (
+        _against_the_teacher(scores["rival"], config) if "rival" in scores else _against_the_prompt(scores, prompted)
+    )
     return [sense, style, rival, training]
 
 
@@ -53,19 +61,21 @@ def _collapse(replies: Sequence[str]) -> str | None:
 
 def _sense(scores: Scores, collapse: str | None, config: Config) -> Finding:
     question, own, baselines = "Do the replies make sense?", scores["s1"], scores["floors"]["s1"]
-    better_base = "Sense comes mostly from the base model, so try a larger chat model as --base-model."
+    better_base = Advice("Sense comes mostly from the base model, so try a larger chat model as --base-model.")
     if collapse:
         return Finding(question, "No", "bad", collapse)
     if own["copy_rate"] > MOST_COPIES:
         reason = f"{own['copy_rate']:.0f}% of them only repeat the message."
         return Finding(question, "Often not", "bad", reason, _more_candidates(config))
     if "relevance" not in own:
-        reason = "The relevance judge was left out, so read the replies below."
+        reason, advice = "No judge has read them.", Advice(scores["left_out"]) if "left_out" in scores else JUDGED
         if "bleu1_lift" in own:
-            more = scores["intervals"]["s1"]["bleu1_lift"][0] > baselines.get("random_line", {}).get("bleu1_lift", 0)
-            fit = "fit" if more else "cannot be shown to fit"
-            reason += f" By a rough measure, the lift in BLEU-1, they {fit} their messages better than a random line."
-        advice = scores.get("left_out", f"{EVALUATE} --set evaluation.relevance=true.")
+            if scores["intervals"]["s1"]["bleu1_lift"][0] <= baselines.get("random_line", {}).get("bleu1_lift", 0):
+                reason += (
+                    " Going by the words that they share with the right replies, they are no better than a random line."
+                )
+                return Finding(question, "There is no sign of it", "bad", reason, advice)
+            reason += " Going by the words that they share with the right replies, they are better than a random line."
         return Finding(question, "Not measured", "unknown", reason, advice)
     named = {"random_line": "a random line in the style", "echo": "an echo", "human": "the references"}
     beside = ", ".join(
@@ -79,11 +89,17 @@ def _sense(scores: Scores, collapse: str | None, config: Config) -> Finding:
     return Finding(question, "Many do", "good", f"{reason} The judge is lenient, so read the replies too.")
 
 
-def _more_candidates(config: Config) -> str:
+def _longer(config: Config) -> Advice:
+    return Advice(
+        "Train twice as long.", f"mpdl train . --steps {2 * max(config.training.steps, config.method.freeze_steps, 1)}"
+    )
+
+
+def _more_candidates(config: Config) -> Advice:
     generation = config.generation
     if generation.rerank >= 8 or not samples(generation.reply):
-        return LONGER
-    return f"Choose among more replies. {EVALUATE} --set generation.rerank=8."
+        return _longer(config)
+    return Advice("Choose among more replies.", "mpdl evaluate . --set generation.rerank=8")
 
 
 def _style(scores: Scores, config: Config) -> Finding:
@@ -101,11 +117,11 @@ def _style(scores: Scores, config: Config) -> Finding:
         return Finding(question, "Yes", "good", reason)
     elif least >= PARTLY_IN_STYLE:
         return Finding(question, "Partly", "mixed", reason, _more_candidates(config))
-    advice = LONGER if config.data.transfer else "Give more style text, or better, pairs of sentences as --transfer."
-    return Finding(question, "No", "bad", reason, advice)
+    more_text = Advice("Give more style text, or better, pairs of sentences as --transfer.")
+    return Finding(question, "No", "bad", reason, _longer(config) if config.data.transfer else more_text)
 
 
-def _against_the_teacher(rival: Scores) -> Finding:
+def _against_the_teacher(rival: Scores, config: Config) -> Finding:
     question, scores = "Is it better than its teacher under a prompt?", rival["s1"]
     each = f"its best of {rival['rerank']} replies" if rival["rerank"] > 1 else "one reply"
     reason = f"The teacher is {rival['teacher']}. Each gave {each} to {rival['contexts']} held-out messages. "
@@ -122,14 +138,14 @@ def _against_the_teacher(rival: Scores) -> Finding:
     if won:
         return Finding(question, f"Yes, it wins in {won}", "good", reason)
     if lost:
-        return Finding(question, f"No, the teacher wins in {lost}", "bad", reason, LONGER)
+        return Finding(question, f"No, the teacher wins in {lost}", "bad", reason, _longer(config))
     return Finding(question, "Neither wins", "mixed", f"{reason} No difference is beyond chance.")
 
 
 def _against_the_prompt(scores: Scores, prompted: Scores | None) -> Finding:
     question = "Is it better than prompting the base?"
     if prompted is None:
-        advice = (
+        advice = Advice(
             "If the base is a chat model, give the training command's options to experiments/ablate.py --prompted. "
             "Then run mpdl report on this folder."
         )
@@ -147,7 +163,7 @@ def _against_the_prompt(scores: Scores, prompted: Scores | None) -> Finding:
     if 1 in sides.values():
         return Finding(question, "Yes", "good", reason)
     if -1 in sides.values():
-        return Finding(question, "No", "bad", reason, "For this style, consider a prompt in place of training.")
+        return Finding(question, "No", "bad", reason, Advice("For this style, consider a prompt in place of training."))
     return Finding(question, "They are level", "mixed", f"{reason} The 95% intervals overlap.")
 
 
@@ -164,16 +180,19 @@ def _training(step: int, log: Log, collapse: str | None, config: Config) -> Find
     dual_after = 0 if from_the_start else config.method.freeze_steps
     if not step:
         answer = "It has not trained further" if config.model.init_from else "It is untrained"
-        return Finding(TRAINING, answer, "bad", "These are the scores of step 0.", "Train it, with --steps.")
+        return Finding(
+            TRAINING, answer, "bad", "These are the scores of step 0.", _longer(config)._replace(text="Train it.")
+        )
     if collapse:
-        advice = "Train anew with a lower training.learning_rate, or evaluate an earlier checkpoint with --step."
+        advice = Advice(
+            "Train anew with a lower training.learning_rate, or evaluate an earlier checkpoint with --step."
+        )
         return Finding(TRAINING, "It collapsed", "bad", "Its replies no longer depend on the message.", advice)
     if step <= dual_after:
         reason = f"Styled replies are trained only after step {dual_after}, and these are from step {step}."
-        return Finding(TRAINING, "It has not begun on the style", "bad", reason, LONGER)
-    with_style = [row for row in log if STYLE in row]
-    found = _held_out_loss(step, with_style or log, config)
-    if not (with_style or config.data.transfer) and found.mood != "unknown":
+        return Finding(TRAINING, "It has not begun on the style", "bad", reason, _longer(config))
+    found = _held_out_loss(step, log, config)
+    if not (any(STYLE in row for row in log) or config.data.transfer) and found.mood != "unknown":
         reason = "No style text was held out, so the held-out loss says nothing about the style."
         return Finding(TRAINING, "Cannot tell", "unknown", reason)
     return found
@@ -181,7 +200,7 @@ def _training(step: int, log: Log, collapse: str | None, config: Config) -> Find
 
 def _held_out_loss(step: int, log: Log, config: Config) -> Finding:
     """About the whole run, also where an earlier `step` was scored."""
-    losses = {row["step"]: loss for row in log if (loss := validation_loss(row)) is not None}
+    losses = held_out_losses(log)
     last = max(losses, default=0)
     before = max((at for at in losses if at <= EARLIER * last), default=0)
     if not before:
@@ -193,11 +212,13 @@ def _held_out_loss(step: int, log: Log, config: Config) -> Finding:
 
     best = min(losses, key=lambda at: rank(config, at, losses[at]))
     if losses[last] > (1 + LOSS_CHANGE) * losses[best]:
-        advice = "These replies are from the best step." if step == best else f"{EVALUATE} --step best."
-        return Finding(TRAINING, "It overfitted", "mixed", change(best), f"{advice} More training text would help.")
+        advice = Advice("These replies are from the best step. More training text would help.")
+        if step != best:
+            advice = Advice("Score its best checkpoint.", "mpdl evaluate . --step best")
+        return Finding(TRAINING, "It overfitted", "mixed", change(best), advice)
     if losses[last] > (1 + LOSS_CHANGE) * losses[before]:
         reason = f"{change(before)} The dual stage began in between, and it can raise that loss without harm."
         return Finding(TRAINING, "Cannot tell", "unknown", reason)
     if losses[last] < (1 - LOSS_CHANGE) * losses[before]:
-        return Finding(TRAINING, "It was still improving", "good", change(before), LONGER)
+        return Finding(TRAINING, "It was still improving", "good", change(before), _longer(config))
     return Finding(TRAINING, "Yes, it has levelled off", "good", change(before))

@@ -15,9 +15,21 @@ from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import REPLICATED, Devices
 from mpdl_jax.runtime.flat import flat_jit, flatten_modules
 
-SIZES = (1, 4, 16, 64)  # Tokens in one pass. Each is a program to compile.
 MOST_SEQUENCES = 16
-FEW_SLOTS = 128  # One token of a conversation this short has a program of its own, which reads no other slots.
+FEW_SLOTS, USUAL_SLOTS = 128, 1024
+
+
+class Shape(NamedTuple):
+    """Of a pass. Each is a program to compile."""
+
+    tokens: int
+    slots: int  # That it reads. If they are not the whole cache, they are gathered.
+
+
+def serving_shapes(slots: int) -> list[Shape]:
+    """The cheapest first. Short conversations do not pay for the room that long ones need."""
+    usual = [Shape(1, FEW_SLOTS), *(Shape(tokens, min(slots, USUAL_SLOTS)) for tokens in (4, 16, 64))]
+    return sorted({*usual, Shape(4, slots), Shape(64, slots)}, key=lambda shape: (shape.slots, shape.tokens))
 
 
 class Token(NamedTuple):
@@ -40,16 +52,11 @@ class Forward:
     """Prompts and replies go through it alike, so a new request never makes the others wait for a whole pass."""
 
     def __init__(
-        self,
-        tower: Tower,
-        tags: int,
-        devices: Devices,
-        slots: int,
-        sizes: Sequence[int] = SIZES,
-        sequences: int = MOST_SEQUENCES,
+        self, tower: Tower, tags: int, devices: Devices, shapes: Sequence[Shape], sequences: int = MOST_SEQUENCES
     ) -> None:
-        backbone = tower.backbone
-        self.slots, self.sizes, self.sequences, self._tags, self._devices = slots, sizes, sequences, tags, devices
+        """The last of the `shapes` is the largest, and reads the whole cache."""
+        backbone, (self.most_tokens, self.slots) = tower.backbone, shapes[-1]
+        self.sequences, self._shapes, self._tags, self._devices = sequences, shapes, tags, devices
         self._vocabulary = len(backbone.head)
         self._steering = tower.steering(jnp.zeros((1, 1, tags)), devices.platform)
         vectors = None if tower.tags is None else tower.tags[...]
@@ -57,17 +64,15 @@ class Forward:
         self._weights: Any = flatten_modules((backbone, head, self._steering.per_block, vectors))
         platform = devices.platform
         self._cache_layout = jax.eval_shape(
-            lambda: backbone.token_cache(backbone.init_cache(1, slots, platform), platform)
+            lambda: backbone.token_cache(backbone.init_cache(1, self.slots, platform), platform)
         )
         self._cache: KeysValues | None = None
-        for size in sizes:
-            self._run(self._batch([], [], size))
+        for shape in shapes:
+            self._run(self._batch([], [], [shape]))
 
     def __call__(self, tokens: Sequence[Token], wanted: Sequence[int]) -> Float[np.ndarray, "wanted vocabulary"]:
         """The logits after those of `tokens` whose places are `wanted`."""
-        is_short = len(tokens) == 1 and len(tokens[0].slots) <= FEW_SLOTS
-        size = next(size for size in self.sizes if size >= len(tokens) and (size > 1 or is_short))
-        return self._run(self._batch(tokens, wanted, size))[: len(wanted), : self._vocabulary]
+        return self._run(self._batch(tokens, wanted, self._shapes))[: len(wanted), : self._vocabulary]
 
     def forget(self) -> None:
         self._cache = None
@@ -93,23 +98,27 @@ class Forward:
         self._cache = cache
         return on_host
 
-    def _batch(self, tokens: Sequence[Token], wanted: Sequence[int], size: int) -> TokenBatch:
+    def _batch(self, tokens: Sequence[Token], wanted: Sequence[int], shapes: Sequence[Shape]) -> TokenBatch:
+        mask = np.zeros((len(tokens), self.slots), bool)
+        for row, token in enumerate(tokens):
+            mask[row, token.slots] = True
+        used = mask.any(0)
+        size, slots = next(shape for shape in shapes if shape.tokens >= len(tokens) and shape.slots >= used.sum())
+        read = np.argsort(~used, kind="stable")[:slots].astype(np.int32) if slots < self.slots else None
         batch = TokenBatch(
             np.zeros(size, np.int32),
             np.zeros(size, np.int32),
             np.full(size, self.slots, np.int32),  # Padding is written nowhere.
             np.zeros((size, self._tags), np.float32),
-            np.zeros((size, self.slots), bool),
+            np.pad(mask if read is None else mask[:, read], ((0, size - len(tokens)), (0, 0))),
             np.zeros(min(size, self.sequences), np.int32),
+            read,
         )
         for row, token in enumerate(tokens):
             batch.tokens[row], batch.positions[row], batch.slots[row] = token.id, len(token.slots) - 1, token.slots[-1]
-            batch.tags[row], batch.mask[row, token.slots] = token.tag, True
+            batch.tags[row] = token.tag
         batch.places[: len(wanted)] = wanted
-        if size > 1:
-            return batch
-        read = np.argsort(~batch.mask[0], kind="stable")[:FEW_SLOTS].astype(np.int32)
-        return batch._replace(mask=batch.mask[:, read], read=read)
+        return batch
 
     @flat_jit(donate_argnums=2)
     def _program(self, weights: Any, cache: KeysValues, batch: Any) -> tuple[Array, KeysValues]:

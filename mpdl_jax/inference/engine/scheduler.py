@@ -86,7 +86,7 @@ class Scheduler:
         for sample in sorted(self._running, key=lambda sample: sample.unread > 1):
             ids = sample.prompt + sample.tokens
             self._slots.share(sample.slots, sample.tag, ids[:-1])  # The last must be read for its logits.
-            while len(sample.slots) < len(ids) and len(tokens) < self.forward.sizes[-1]:
+            while len(sample.slots) < len(ids) and len(tokens) < self.forward.most_tokens:
                 self._slots.take(sample.slots, sample.tag, ids)
                 tokens.append(Token(ids[len(sample.slots) - 1], sample.tag, sample.slots.copy()))
             if len(sample.slots) == len(ids):

@@ -9,6 +9,7 @@ from gguf import GGUFWriter, TokenType
 from data_pipeline.errors import UserError
 from data_pipeline.tokenizer import read_backend
 from mpdl_jax.inference.export.merged import Merged
+from mpdl_jax.inference.export.templates import SpeltTemplate
 from mpdl_jax.runs.folder import RunFolder
 
 WORDS = (
@@ -71,7 +72,10 @@ class Vocabulary(NamedTuple):
             f"{{%- set {role} = {json.dumps(text, ensure_ascii=False)} -%}}"
             for role, text in model.special_tokens.items()
         )
-        writer.add_chat_template(opening + names + model.chat_template)
+        is_exact = self.splitter and template.between_turns  # SentencePiece's spaces cannot be told from its tokens.
+        writer.add_chat_template(
+            SpeltTemplate.of(model.run).in_jinja() if is_exact else opening + names + model.chat_template
+        )
 
     def _kind(self, token: str, special: bool | None) -> TokenType:
         if special is not None:

@@ -11,7 +11,7 @@ from scipy.special import expit, logsumexp
 from data_pipeline.errors import UserError
 from data_pipeline.packing import TAGS
 from data_pipeline.tokenizer import Tokenizer
-from mpdl_jax.inference.engine.forward import Forward
+from mpdl_jax.inference.engine.forward import Forward, Shape
 from mpdl_jax.inference.engine.sample import Sample
 from mpdl_jax.inference.engine.scheduler import Scheduler
 from mpdl_jax.inference.prompting.requests import Answer, Answered, Request
@@ -22,7 +22,8 @@ from mpdl_jax.runs.state import put_base
 from mpdl_jax.settings.config import Decoding
 
 LOT = 192  # Requests. Rounding depends on what shares a pass, so a lot is saved whole, or done again whole.
-SIZES, SEQUENCES, SLOTS = (16, 64), 64, 2560
+SEQUENCES, SLOTS = 64, 2560
+SHAPES = (Shape(16, SLOTS), Shape(64, SLOTS))
 RESERVED = 8  # Slots ahead for each reply. With more, passes would not be full.
 TOP_K, TOP_P = 40, 0.95
 YES, NO = ("Yes", "yes"), ("No", "no")
@@ -58,7 +59,7 @@ class LocalModel:
         devices, bits = self._placement
         base = put_base(load_base_model(self.name), bits, devices)
         tags = devices.put(np.zeros((TAGS, base.sizes.width), np.float32), devices.replicated)
-        return Forward(Tower(base, tags, None), TAGS, devices, SLOTS, SIZES, SEQUENCES)
+        return Forward(Tower(base, tags, None), TAGS, devices, SHAPES, SEQUENCES)
 
     def _sample(self, request: Request) -> Sample:
         tokenizer = self._tokenizer_with(request.system)
