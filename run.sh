@@ -5,9 +5,9 @@
 # ./run.sh test [pytest options]    lint, layers, types and tests
 # ./run.sh setup                    only build the environment
 #
-# MPDL_ACCELERATOR=cpu|cuda12|cuda13|tpu   which JAX to install; by default CUDA where there is an NVIDIA GPU
+# MPDL_ACCELERATOR=cpu|cuda12|cuda13|tpu   which JAX to install; by default the one for this machine
 # MPDL_PYTHON=/path/to/python              use this environment as it is, and install nothing
-# MPDL_EXTRAS=torch,serve,compiler         install these extras too
+# MPDL_EXTRAS=s3,gs,wandb,torch,serve      install these extras too
 set -euo pipefail
 
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")" && pwd)
@@ -18,8 +18,23 @@ fail() {
   exit 2
 }
 
+# By the PCI ids of Google's chips, as JAX finds them.
+has_tpu() {
+  local vendor
+  for vendor in $(grep -ls 0x1ae0 "${MPDL_PCI:-/sys/bus/pci/devices}"/*/vendor); do
+    grep -qsE '0x00(27|56|5e|62|63|6f|76)' "${vendor%vendor}device" && return
+  done
+  return 1
+}
+
 detect_accelerator() {
-  if nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then echo cuda12; else echo cpu; fi
+  if nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then
+    echo cuda12
+  elif has_tpu; then
+    echo tpu
+  else
+    echo cpu
+  fi
 }
 
 new_enough() {
@@ -61,9 +76,9 @@ install() {
     case $part in
       core) packages+=(--editable "$root") ;;
       cuda12 | cuda13 | tpu) packages+=("jax[$part]") ;;
-      test | serve | torch) packages+=(--editable "${root}[$part]") ;;
+      test | serve | torch | s3 | gs | wandb) packages+=(--editable "${root}[$part]") ;;
       compiler) ;;
-      *) fail "MPDL_EXTRAS may name test, serve, torch and compiler, not $part." ;;
+      *) fail "MPDL_EXTRAS may name test, serve, torch, s3, gs, wandb and compiler, not $part." ;;
     esac
   done
   ((${#missing[@]})) || return 0
@@ -84,6 +99,9 @@ case "${1:-} ${2:-}" in
   "test "*) extras+=,test ;;
   "mpdl serve") extras+=,serve ;;
 esac
+[[ $* != *s3://* ]] || extras+=,s3
+[[ $* != *gs://* ]] || extras+=,gs
+[[ $* != *machine.wandb=* ]] || extras+=,wandb
 
 python=${MPDL_PYTHON:-$venv/bin/python}
 if [[ -z ${MPDL_PYTHON:-} ]]; then

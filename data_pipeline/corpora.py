@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from data_pipeline.buckets import address_of, folder_for
 from data_pipeline.chitchat import dataset_path, keep_on_topic, read_chitchat
 from data_pipeline.downloads import DOWNLOADS, download
 from data_pipeline.errors import UserError
@@ -163,6 +164,7 @@ def locate(
     drops_private: bool = False,
 ) -> Source:
     """Records are dropped as private only from a user's own files, and never from a test, which nothing learns."""
+    names = [_fetched(name) if is_path(name) and ":" in name else name for name in names]
     name = names[0]
     if len(names) > 1 or name not in FILES:
         files = [] if name.startswith(TFDS_PREFIX) else files_of(names, kind)[0]
@@ -191,6 +193,13 @@ def locate(
     if name == "gyafc":
         return Source(name, files, partial(_read_pairs, name, files), None, partial(_read_gyafc_test, data_dir))
     return Source(name, files, partial(_read_labelled, files[0], kind))
+
+
+def _fetched(name: str) -> str:
+    path = folder_for(name, "a corpus")
+    if address_of(name) and not path.exists():
+        raise UserError(f"There is nothing at {name}. Check the address.")
+    return str(path)
 
 
 def obtain(name: str, files: list[Path]) -> list[Path]:

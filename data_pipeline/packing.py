@@ -13,7 +13,7 @@ from jaxtyping import ArrayLike, Float, Int, UInt32
 from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokens
 
-TAGS = 4  # reply, rewrite, S0, S1
+TAGS = 4  # reply, rewrite, S0, S1. Each further target style has one more.
 TARGET_SHARE = 0.54  # Every pair is trained in both directions, so about half of all positions are targets.
 PREFIX_SLOTS = 3  # The tags in one micro-batch, where a template has a prefix. The paper's forward tower has three.
 NO_TAG = -1.0
@@ -37,7 +37,7 @@ class Rows(NamedTuple):
     segments: Int[ArrayLike, "rows length"]  # One number for each example; 0 is padding.
     positions: Int[ArrayLike, "rows length"]
     target_positions: Int[ArrayLike, "rows length"]  # From the suffix's last token, so negative in the source.
-    tags: Float[ArrayLike, "rows length 4"]
+    tags: Float[ArrayLike, "rows length tags"]
     noise: UInt32[ArrayLike, "rows length"]
 
 
@@ -51,7 +51,7 @@ class Targets(NamedTuple):
 class MicroBatch(NamedTuple):
     rows: Rows
     targets: Targets
-    prefix_tags: Float[ArrayLike, "slots 4"] | None  # The prefix is read once under each of these.
+    prefix_tags: Float[ArrayLike, "slots tags"] | None  # The prefix is read once under each of these.
 
 
 class Placement(NamedTuple):
@@ -69,7 +69,7 @@ class Columns(NamedTuple):
     offsets: Int[np.ndarray, " examples"]
     source_lengths: Int[np.ndarray, " examples"]  # With all of the suffix but its last token.
     target_lengths: Int[np.ndarray, " examples"]  # With the end.
-    tags: Float[np.ndarray, "examples 4"]
+    tags: Float[np.ndarray, "examples tags"]
     weights: Float[np.ndarray, " examples"]
     groups: Int[np.ndarray, " examples"]
     noise: UInt32[np.ndarray, " examples"]
@@ -85,6 +85,7 @@ class Packer:
     sizes: tuple[int, ...]  # The rows that a device may get at once. Each size is one compiled program.
     devices: int
     template: Template
+    tags: int = TAGS
 
     def target_slots(self, rows: int) -> int:
         return -(-int(rows * self.row_length * TARGET_SHARE) // 8) * 8
@@ -99,19 +100,19 @@ class Packer:
             for placements in self._plan(columns.source_lengths + columns.target_lengths, columns.target_lengths):
                 batch = self._fill(columns, placements if devices is None else [placements[n] for n in devices])
                 if batch.prefix_tags is not None:
-                    np.reshape(batch.prefix_tags, (-1, PREFIX_SLOTS, TAGS))[:, : len(some)] = some
+                    np.reshape(batch.prefix_tags, (-1, PREFIX_SLOTS, self.tags))[:, : len(some)] = some
                 yield batch
 
     def blank(self, rows: int) -> MicroBatch:
         """Nothing but padding, with `rows` for each device."""
         shape, slots = (self.devices * rows, self.row_length), self.devices * self.target_slots(rows)
         tokens, segments, positions, target_positions = np.zeros((4, *shape), np.int32)
-        tags, noise = np.zeros((*shape, TAGS), np.float32), np.zeros(shape, np.uint32)
+        tags, noise = np.zeros((*shape, self.tags), np.float32), np.zeros(shape, np.uint32)
         places, next_tokens, groups = np.zeros((3, slots), np.int32)
         return MicroBatch(
             Rows(tokens, segments, positions, target_positions, tags, noise),
             Targets(places, next_tokens, np.zeros(slots, np.float32), groups),
-            np.full((self.devices * PREFIX_SLOTS, TAGS), NO_TAG, np.float32) if self.template.prefix else None,
+            np.full((self.devices * PREFIX_SLOTS, self.tags), NO_TAG, np.float32) if self.template.prefix else None,
         )
 
     def _columns(self, examples: Sequence[Examples]) -> Columns:

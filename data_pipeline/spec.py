@@ -46,6 +46,14 @@ class Readings(Settings):
     test: Reading = Reading()
 
 
+class TargetStyle(Settings):
+    """A further one. Its name also names a folder."""
+
+    name: Annotated[str, Field(pattern=r"^\w[\w-]{0,49}$")]
+    style_text: Source = ()
+    transfer: Source = ()
+
+
 class DataSpec(Settings):
     dialogue: Source = ("chitchat",)
     transfer: Source = ()
@@ -55,6 +63,7 @@ class DataSpec(Settings):
     speaker: str | None = None  # Their lines are the style text, and their replies are training pairs.
     reading: Readings = Readings()
     styles: tuple[str, str] = ("everyday", "styled")
+    more_styles: tuple[TargetStyle, ...] = ()
     max_tokens: Annotated[int, Field(ge=2, le=MOST_TOKENS)] = 44  # Of each side of a training row: see sizing.py.
     private: Literal["drop", "keep"] = "drop"  # What happens to own files' records that hold a secret.
     # How records become rows. 1 splits no long text, keeps no line break, and holds out no reply of a speaker.
@@ -65,6 +74,24 @@ class DataSpec(Settings):
     transfer_size: PositiveInt | None = None
     clearest_pairs: PositiveInt | None = None  # Train on at most so many transfer pairs: see selection.py.
     phrase_pairs: bool = False  # Without transfer pairs, make some, and styled replies: see phrases.py.
+
+    @property
+    def target_names(self) -> tuple[str, ...]:
+        return (self.styles[1], *(style.name for style in self.more_styles))
+
+    def of_style(self, number: int) -> "DataSpec":
+        """With that target style in the first one's place. They are counted from 0."""
+        if not number:
+            return self
+        own = self.more_styles[number - 1]
+        firsts = {
+            "styled_dialogue": (),
+            "test": (),
+            "speaker": None,
+            "reading": Readings(dialogue=self.reading.dialogue),
+        }
+        changes = {"style_text": own.style_text, "transfer": own.transfer, "styles": (self.styles[0], own.name)}
+        return self.model_copy(update=firsts | changes)
 
     @property
     def own_name(self) -> str:

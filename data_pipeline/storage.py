@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from safetensors import SafetensorError
 
@@ -21,9 +22,11 @@ MAX_JSON_BYTES = 16 * 2**20
 
 def local_path(given: str | Path, option: str) -> Path:
     """Or `gs://bucket` would quietly be a folder named `gs:` on this disk."""
+    if found := re.fullmatch(r"file:(?://(?:localhost)?)?(/(?!/).*)", str(given)):
+        return Path(unquote(found[1]))
     if scheme := re.match(r"([A-Za-z][A-Za-z\d+.-]+):(?:/|$)", str(given)):
-        advice = "Leave that part out" if scheme[1] == "file" else "Mount it, or use a folder on this machine"
-        raise UserError(f"{scheme[1]}:// starts an address, and {option} must be a path on this machine. {advice}.")
+        advice = "Write three slashes" if scheme[1] == "file" else "Mount it, or use a path on this machine"
+        raise UserError(f"{scheme[1]}:// starts an address that {option} cannot be. {advice}.")
     return Path(given).expanduser()
 
 

@@ -71,7 +71,7 @@ def tokenized(source: Source, kind: str, tokenizer: Tokenizer, spec: DataSpec) -
         spec.max_tokens,
         spec.version,
         spec.validation_size,
-        spec.styles,
+        source.own and spec.styles,
     )
     folder = cache_folder("tokens") / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
     if (cached := _load(folder)) is not None:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -88,6 +89,9 @@ def join_files(given: Sequence[str]) -> list[str]:
     waiting = list(given)[::-1]
     while waiting:
         option, equals, value = (argument := waiting.pop()).partition("=")
+        if option == "--profile" and re.fullmatch(r"\d+(-\d+)?", value or "".join(waiting[-1:])):
+            arguments += ["--profile-steps", value or waiting.pop()]  # The parser has no optional values.
+            continue
         if option not in FILE_OPTIONS or not (equals or waiting):
             arguments.append(argument)
             continue

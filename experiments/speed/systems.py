@@ -179,7 +179,7 @@ def _save(tower: Tower, path: Path) -> None:
 
 
 def _work(trainer: Trainer, step: int) -> Work:
-    algorithm, batch, contexts = trainer.learner.algorithm, trainer.batch(step), trainer.corpora.contexts
+    algorithm, batch, contexts = trainer.learner.algorithm, trainer.batch(step), trainer.styles[0].data.train.contexts
     made = pseudo_pairs(algorithm, trainer.learner, batch)
     losses = supervised_losses(algorithm, batch, True) | pseudo_losses(algorithm, batch, made)
     prompts = contexts.take(np.random.default_rng(step).integers(len(contexts), size=GENERATED_ROWS))

@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from data_pipeline.buckets import folder_for
 from data_pipeline.corpora import FILES, describe_missing, sources_of, wanted_files
 from data_pipeline.errors import UserError
 from data_pipeline.in_memory import as_names
 from data_pipeline.spec import Reading, Readings
+from data_pipeline.style_of import style_settings
 from mpdl_jax.api.facts import Machine
 from mpdl_jax.runs.folder import MANIFEST, data_folder, has_checkpoint, read_config
 from mpdl_jax.runs.migration import upgraded_settings
@@ -77,17 +79,24 @@ def config_of(
 
 def settings_of(overrides: Mapping[str, Any] | None, **options: Any) -> Flat:
     """The overrides and the options as one set of dotted keys, with each corpus as the names of its files."""
-    if unknown := options.keys() - (known := (*OPTIONS, *Reading.model_fields)):
+    if unknown := options.keys() - (known := (*OPTIONS, "style_of", *Reading.model_fields)):
         raise UserError(f"There is no option {min(unknown)!r}. Choose from {', '.join(known)}.")
     if not isinstance(overrides, Mapping | None):
         raise UserError('The overrides are a dictionary, such as {"training.steps": 40}.')
     if empty := [name for name, value in options.items() if isinstance(value, list | tuple | str) and not value]:
         raise UserError(f"`{empty[0]}` is empty. Give it something, or leave it out.")
     given = {name: value for name, value in options.items() if value is not None}
+    style_of = given.pop("style_of", None)
     named = {OPTIONS[name]: value for name, value in given.items() if name in OPTIONS}
     typed = merged(*(_plain(settings) for settings in (flatten(overrides or {}, whole=SOURCES), named)))
     typed = merged(typed, _reading_settings({k: v for k, v in given.items() if k not in OPTIONS}, typed))
-    return ({"machine.data_dir": folder} if (folder := os.environ.get("MPDL_DATA_DIR")) else {}) | typed
+    typed = ({"machine.data_dir": folder} if (folder := os.environ.get("MPDL_DATA_DIR")) else {}) | typed
+    if not style_of:
+        return typed
+    has_first = any(typed.get(f"data.{key}") for key in ("style_text", "transfer", "styled_dialogue", "speaker"))
+    return merged(
+        typed, style_settings(style_of, has_first, Path(typed.get("machine.data_dir") or "data").expanduser())
+    )
 
 
 def configure(
@@ -99,7 +108,7 @@ def configure(
     resumes: bool = True,
 ) -> Config:
     """`typed` comes from `settings_of`. Unless it `resumes`, a run that is in the way is not looked at."""
-    if source not in preset_names() and (run := Path(source).expanduser() / CONFIG).with_name(MANIFEST).is_file():
+    if source not in preset_names() and (run := folder_for(source, "a run") / CONFIG).with_name(MANIFEST).is_file():
         if "machine.out" not in typed:
             return resumed(Recipe(), typed | {"machine.out": str(run.parent)}, read_config(run), variants)
         source = run
@@ -116,7 +125,7 @@ def configure(
     if recipe.preset and begun and (stored := read_config(begun / CONFIG)).name == name:
         err.print(printable_lines(f"{begun} holds this run, so its {CONFIG} takes the place of the preset."))
         return resumed(recipe, typed, stored)
-    origins = (Path(str(given["model.init_from"])).expanduser(), folder) if given.get("model.init_from") else ()
+    origins = (folder_for(given["model.init_from"], "--init-from"), folder) if given.get("model.init_from") else ()
     inherited = next((inherited_settings(read_config(f / CONFIG)) for f in origins if (f / CONFIG).is_file()), {})
     config = merge(recipe, typed, variants, machine or Machine(), inherited)
     if recipe.preset == CHARACTER:
@@ -184,8 +193,9 @@ def _reading_settings(given: Mapping[str, Any], typed: Flat) -> Flat:
 
 def _described(config: Config) -> str:
     adapters = f" with LoRA adapters of rank {config.model.adapter_rank}" if config.model.adapter_rank else ""
+    styles = " and ".join((config.data.styles[0], *config.data.target_names))
     return (
         f"The preset `{CHARACTER}` takes, for this machine: {config.model.base}{adapters}, "
         f"{config.training.steps} steps of {config.training.batch_size}, "
-        f"dialogue from {' and '.join(config.data.dialogue)}. The styles are called {' and '.join(config.data.styles)}."
+        f"dialogue from {' and '.join(config.data.dialogue)}. The styles are called {styles}."
     )

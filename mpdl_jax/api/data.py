@@ -126,7 +126,8 @@ def _fetch(config: Config, scored: bool) -> PreparedData:
         locate_model(config.teacher_name, option="--teacher")
     if scored:
         fetch_judges(config, architecture)
-    return prepare_corpora(config.data, tokenizer, data_folder(config), config.seed)
+    first, *_ = [prepare_corpora(view.data, tokenizer, data_folder(config), config.seed) for view in config.each_style]
+    return first
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def export(
     Args:
         run: The run's folder.
         path: A new folder, or for GGUF a new file.
-        style: One of the run's style names, or "s0" or "s1".
+        style: One of the run's style names, or "s0" or "s1". "a+b" mixes two target styles.
         format: "transformers", "gguf" for llama.cpp and Ollama, or "peft" for only the adapters. By default it is
             GGUF for a path that ends in .gguf, and else transformers.
         bits: 16 or 8, for a GGUF file's weights.
@@ -64,8 +64,7 @@ def export(
         raise UserError(f"There is no format {format!r}. Choose transformers, gguf or peft.")
     if bits is not None and (format != "gguf" or bits not in (16, 8)):
         raise UserError("--bits takes 16 or 8, and goes with --format gguf.")
-    opened = RunFolder.open(run).with_persona(persona)
-    index = opened.config.style_index(style)
+    opened, index = RunFolder.open(run).with_persona(persona).styled(style)
     mix = index * generation_with(opened.config, strength=strength).strength
     mapping = Mapping(BACKWARD if rewrite and not index else FORWARD, REWRITE if rewrite else REPLY, mix)
 

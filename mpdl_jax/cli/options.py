@@ -35,7 +35,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 DataDir = Annotated[str | None, Option(metavar="DIR", help="Holds the named corpora; by default MPDL_DATA_DIR.")]
 Transfer = Annotated[FileNames, Option(metavar="FILE...", help="Pairs of one text in both styles, S0 first.")]
 Test = Annotated[FileNames, Option(metavar="FILE", help="Rows of style, context and reply.")]
-Style = Annotated[str, Option(metavar="NAME", help="One of the run's style names, or s0 or s1.")]
+Style = Annotated[str, Option(metavar="NAME", help="One of the run's style names, s0 or s1, or a mix such as a+b.")]
 StyleNames = Annotated[tuple[str, str] | None, Option(metavar="S0 S1", help="Your names for the two styles.")]
 Step = Annotated[str | None, Option(metavar="N|best", help="A kept checkpoint; by default the newest.")]
 Seed = Annotated[int, Option(min=0, help="Of sampling.")]
@@ -87,6 +87,9 @@ class TrainOptions(ReadingOptions):
     styled_dialogue: Annotated[
         FileNames, Option(metavar="FILE...", help="Dialogue whose replies have the style, such as a teacher.jsonl.")
     ] = None
+    style_of: Annotated[
+        list[str] | None, Option(metavar="NAME=FILE", help="A target style, with its text or its pairs. Repeatable.")
+    ] = None
     test: Test = None
     teacher: Annotated[
         str | None, Option(metavar="NAME|FOLDER|URL|base|none", help="The chat model that writes the first pairs.")
@@ -100,7 +103,7 @@ class TrainOptions(ReadingOptions):
     def overrides(self) -> Flat:
         options = {name: value for name, value in vars(self).items() if name not in ("no_eval", "assignments")}
         files = {name: split_files(options[name]) for name in Readings.model_fields}
-        return settings_of(assigned(self.assignments), **options | files)
+        return settings_of(assigned(self.assignments), **options | files | {"style_of": self.style_of or None})
 
 
 def assigned(assignments: list[str] | None) -> Flat:

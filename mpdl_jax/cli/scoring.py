@@ -7,18 +7,22 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import mpdl_jax
+from data_pipeline.buckets import upload
 from data_pipeline.errors import UserError
 from mpdl_jax.api.configs import settings_of
 from mpdl_jax.cli.options import Assignments, DataDir, Json, Prefix, Run, Step, StyleNames, Test, Transfer, assigned
 from mpdl_jax.entry_point import split_files, start_devices
-from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runs.folder import STYLES, RunFolder
 from mpdl_jax.terminal import out, printable, warn
 
 BaseModel = Annotated[
     str | None,
     Option(metavar="NAME_OR_DIR", help="For files: a GPT-2, which gives the tokenizer and the SVM's embeddings."),
 ]
-LineStyle = Annotated[str | None, Option(metavar="NAME", help="Of plain lines that answer only one style's rows.")]
+LineStyle = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The one target style to score, or that of plain lines that answer only its rows."),
+]
 
 
 def evaluate(
@@ -52,12 +56,15 @@ def report(run: Run, data_dir: DataDir = None) -> None:
     from mpdl_jax.evaluation.report.page import report_again
     from mpdl_jax.runs.results import Result, caveats
 
-    if (result := next(Result.readable([RunFolder.open(run).path]), None)) is None:
+    folder = RunFolder.open(run).path
+    if not (results := list(Result.readable([folder, *sorted(folder.glob(f"{STYLES}/*"))]))):
         return evaluate(run, data_dir=data_dir)
-    path, evaluated = report_again(result, settings_of(None, data_dir=data_dir).get("machine.data_dir"))
-    for caveat in caveats(evaluated.scores["differences"]):
-        warn(caveat)
-    return out.print(printable(str(path)))
+    for result in results:
+        path, evaluated = report_again(result, settings_of(None, data_dir=data_dir).get("machine.data_dir"))
+        for caveat in caveats(evaluated.scores["differences"]):
+            warn(caveat)
+        out.print(printable(str(path)))
+    return upload(folder)
 
 
 def compare(

@@ -12,11 +12,11 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option
 
 import mpdl_jax
+from data_pipeline.buckets import folder_for
 from data_pipeline.errors import UserError
 from data_pipeline.in_memory import Names, kept_in
 from data_pipeline.readers import describe_speakers
 from data_pipeline.records import FIELDS, Corpus
-from data_pipeline.storage import local_path
 from mpdl_jax.api.configs import choose_source, configure
 from mpdl_jax.api.facts import Machine, on_a_cpu
 from mpdl_jax.cli.extension import load_extension
@@ -50,11 +50,13 @@ def train(
     backup: Annotated[
         Path | None, Option(metavar="DIR", help="Copy checkpoints and results here, and resume from here if need be.")
     ] = None,
-    profile: Annotated[bool, Option("--profile", help="Write a trace of three steps into the run folder.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Trace three steady steps, or the FIRST-LAST after it.")] = False,
+    profile_steps: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
     """Train, evaluate and write the report. The same command resumes a run, and so does naming its folder."""
     if backup and (peers.cluster or peers.coordinator):
-        raise UserError("--backup is for one process. On a cluster, point --out at the shared file system.")
+        raise UserError("--backup is for one process. On a cluster, point --out at a shared file system or a bucket.")
+    steps = profile_steps and tuple(map(int, (profile_steps.split("-") * 2)[:2]))
     # JAX starts only when it is needed, so that most mistakes show at once.
     start, typed, scored = cache(partial(_start, peers)), options.overrides, not options.no_eval
 
@@ -62,7 +64,7 @@ def train(
         start()
         return on_a_cpu()
 
-    backup = backup and local_path(backup, "--backup")
+    backup = backup and folder_for(backup, "--backup")
     config = configure(choose_source(source, typed), typed, variant or (), Machine(is_cpu), backup)
     start()
 
@@ -80,7 +82,12 @@ def train(
         warn(f"The dual stage starts after step {freeze}, so this run has none. Lower --freeze-steps.")
     try:
         folder = mpdl_jax.train(
-            config, algorithm=algorithm, callbacks=callbacks, backup=backup, profile=profile, check_judges=scored
+            config,
+            algorithm=algorithm,
+            callbacks=callbacks,
+            backup=backup,
+            profile=steps or profile,  # type: ignore[arg-type]
+            check_judges=scored,
         )
     except Stopped as stopped:
         raise Exit(128 + stopped.signal_number) from None

@@ -54,7 +54,7 @@ def generate(
     folder = RunFolder.open(run).with_persona(persona)
     decoding = _decoding(folder.config.generation.reply, greedy, top_k, top_p, beam, temperature)
     settings = generation_with(folder.config, reply=decoding, strength=strength, rerank=rerank, max_tokens=max_tokens)
-    index, lines = folder.config.style_index(style), read_lines(input_file)
+    (folder, index), lines = folder.styled(style), read_lines(input_file)
     reply = open_generator(folder, step).reply
     print_each(lines, lambda some, first: reply(some, index, settings, seed, first).reported(settings, first))
 
@@ -77,7 +77,7 @@ def rewrite(
     folder = RunFolder.open(run)
     decoding = _decoding(folder.config.generation.rewrite, greedy, top_k, top_p, beam, temperature)
     settings = generation_with(folder.config, rewrite=decoding, strength=strength, max_tokens=max_tokens)
-    index, lines = folder.config.style_index(style), read_lines(input_file)
+    (folder, index), lines = folder.styled(style), read_lines(input_file)
     say = open_generator(folder, step).rewrite
     print_each(lines, lambda some, first: say(some, index, settings, seed, first).reported(settings, first))
 
@@ -94,13 +94,10 @@ def chat(
 ) -> None:
     """Chat in the terminal, switching styles as you go."""
     folder = RunFolder.open(run).with_persona(persona)
-    names, index, settings = (
-        folder.config.data.styles,
-        folder.config.style_index(style),
-        generation_with(folder.config, strength=strength, rerank=rerank, max_tokens=max_tokens),
-    )
+    names, (view, index) = (folder.config.data.styles[0], *folder.config.data.target_names), folder.styled(style)
+    settings = generation_with(folder.config, strength=strength, rerank=rerank, max_tokens=max_tokens)
     generator, usage = (
-        open_generator(folder, step),
+        open_generator(view, step),
         f"Commands: /style {'|'.join(names)}, /strength NUMBER, /new, /quit",
     )
     from mpdl_jax.inference.chat import answer, remembered
@@ -114,7 +111,7 @@ def chat(
             if command in ("/quit", "/exit"):
                 return
             if command == "/style":
-                index = folder.config.style_index(argument.strip()) if argument else 1 - index
+                generator, index = generator.styled(argument.strip()) if argument else (generator, 1 - index)
             elif command == "/strength":
                 settings = generation_with(
                     folder.config, strength=argument.strip(), rerank=rerank, max_tokens=max_tokens
@@ -127,7 +124,7 @@ def chat(
                 asked = remembered(generator, turns, line)
                 reply, finished = answer(generator, asked, index, settings, seed, number)
                 turns = [*asked, reply]
-                out.print(printable_lines(f"{names[index]}: {reply}"))
+                out.print(printable_lines(f"{generator.weights.run.style_name if index else names[0]}: {reply}"))
                 if not finished:
                     warn(f"This reply stops short {at_limit(settings)}")
         except UserError as error:

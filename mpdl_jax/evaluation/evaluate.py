@@ -14,7 +14,7 @@ from data_pipeline.prepared import PreparedData, RewriteCase
 from mpdl_jax.evaluation.metrics import functions as metrics
 from mpdl_jax.evaluation.metrics.build import scorer_for_run
 from mpdl_jax.evaluation.metrics.published import published_scores
-from mpdl_jax.evaluation.metrics.scorer import Scorer, Scores
+from mpdl_jax.evaluation.metrics.scorer import OwnMetrics, Scorer, Scores
 from mpdl_jax.evaluation.predictions import STYLES, Row, cleaned, group, unanswered, write_predictions
 from mpdl_jax.evaluation.rival import against_the_teacher
 from mpdl_jax.inference.generator import Generator
@@ -36,9 +36,9 @@ class Evaluated:
     rows: list[Row]  # As a user reads them, without SRJT's clean-up.
 
 
-def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
+def evaluate_run(generator: Generator, data: PreparedData, own: OwnMetrics) -> Evaluated:
     run, config = generator.weights.run, generator.weights.run.config
-    scorer = scorer_for_run(run, data)
+    scorer = scorer_for_run(run, data).with_own(own)
     settings = as_scored(generator)
     cut = {}
 
@@ -58,6 +58,7 @@ def evaluate_run(generator: Generator, data: PreparedData) -> Evaluated:
     if trained and config.has_teacher:
         scores |= against_the_teacher(generator, scorer, settings, rows)
     scores |= describe(run.path, config, data, generator.weights.step)
+    scores |= {"target_style": run.styles.main} if run.styles.main else {}
     scores["notices"] += map(str, run.manifest.changes) if trained else [PROMPTED_NOTICE]
     if generator.weights.bits != config.model.weight_bits:
         scores["notices"].append("These scores are from the base in 8 bits, since it did not fit this machine in 16.")
@@ -77,12 +78,14 @@ def as_scored(generator: Generator) -> Generation:
     )
 
 
-def write_results(run: Path, config: Config, evaluated: Evaluated) -> Evaluated:
-    """Returns them as they are stored."""
+def write_results(run: Path, config: Config, evaluated: Evaluated, into: Path | None = None) -> Evaluated:
+    """Returns them as they are stored. `into` is a further style's folder."""
     with tempfile.TemporaryDirectory() as scratch:
         write_predictions(Path(scratch, PREDICTIONS), cleaned(evaluated.rows))
         write_predictions(Path(scratch, REPLIES), evaluated.rows)
-        return Evaluated(store_results(run, Path(scratch), evaluated.scores, config.machine.data_dir), evaluated.rows)
+        return Evaluated(
+            store_results(run, Path(scratch), evaluated.scores, config.machine.data_dir, into or run), evaluated.rows
+        )
 
 
 def describe(run: Path, config: Config, data: PreparedData, step: int) -> Scores:

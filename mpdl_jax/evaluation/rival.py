@@ -21,7 +21,9 @@ COMPARED = ("relevance", "svm", "bert")
 def against_the_teacher(generator: Generator, scorer: Scorer, settings: Generation, made: Sequence[Row]) -> Scores:
     """Both choose among equally many replies. `made` are the run's own under `settings`, which may be used again."""
     run, candidates = generator.weights.run, defaultdict[str, list[dict]](list)
-    for row in map(json.loads, filter(str.strip, (run.path / TEACHER).read_text(encoding="utf-8-sig").split("\n"))):
+    for row in map(
+        json.loads, filter(str.strip, (run.style_path / TEACHER).read_text(encoding="utf-8-sig").split("\n"))
+    ):
         if row.get("kind") == "rival":
             candidates[row["context"]].append(row)
     if not candidates:

@@ -106,7 +106,11 @@ class BatchDecoder:
         rows, hard = next(size for size in BATCH_ROWS if size >= len(sources)), {"soft_max_tokens": 0}
         batch = decoder.put(sources, rows, width)
         asked = Pass(
-            tower, mapping.tag, batch, np.resize(keys, (len(batch.lengths), 2)), settings.model_copy(update=hard)
+            tower,
+            weights.run.styles.tag(mapping.tag),
+            batch,
+            np.resize(keys, (len(batch.lengths), 2)),
+            settings.model_copy(update=hard),
         )
         (text,) = jax.device_get(decoder(partial(Decodable, base=base), asked))
         if text.broken.any():

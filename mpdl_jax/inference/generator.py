@@ -1,7 +1,7 @@
 """Texts in, texts out. A text's result depends on the seed and its number alone."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -57,6 +57,11 @@ class Generator:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.weights.run.tokenizer
+
+    def styled(self, name: str) -> tuple[Self, int]:
+        """The generator for a style's name, and that style's index there."""
+        view, index = self.weights.run.styled(name)
+        return type(self)(self.weights.of(view)), index
 
     def reply(
         self, contexts: Sequence[str | Sequence[str]], style: int, settings: Generation, seed: int, first_row: int = 0

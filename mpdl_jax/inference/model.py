@@ -39,7 +39,7 @@ class Model:
 
         Args:
             contexts: The messages. On a chat base, one may be a list of turns that starts and ends with the user's.
-            style: One of the run's style names, or "s0" or "s1".
+            style: One of the run's style names, or "s0" or "s1". "a+b" mixes two target styles.
             seed: With a context's place in the list, it decides what is sampled.
             decoding: How tokens are chosen. `Decoding()` is the plain argmax.
             rerank: Sample so many replies, and keep the best.
@@ -48,8 +48,8 @@ class Model:
         """
         reply = decoding and decoding.model_dump()
         settings = self._settings(seed, reply=reply, rerank=rerank, strength=strength, max_tokens=max_tokens)
-        made = self._generator.reply(_contexts(contexts), self.config.style_index(style), settings, seed)
-        return made.reported(settings)
+        generator, index = self._generator.styled(style)
+        return generator.reply(_contexts(contexts), index, settings, seed).reported(settings)
 
     def rewrite(
         self,
@@ -70,14 +70,16 @@ class Model:
         """
         rewrite = decoding and decoding.model_dump()
         settings = self._settings(seed, rewrite=rewrite, strength=strength, max_tokens=max_tokens)
-        return self._generator.rewrite(_texts(texts), self.config.style_index(style), settings, seed).reported(settings)
+        generator, index = self._generator.styled(style)
+        return generator.rewrite(_texts(texts), index, settings, seed).reported(settings)
 
-    def weigh(self, texts: Iterable[str], discriminator: str = "style") -> list[float]:
+    def weigh(self, texts: Iterable[str], discriminator: str = "style", style: str = "s1") -> list[float]:
         """Returns the weight, from 0 to 1, that each text would get as a pseudo sentence, as in the paper's Table 7.
 
         Args:
             texts: Any sentences.
             discriminator: "style" is D_ỹ, which judges styled replies, and "context" is D_x, which judges contexts.
+            style: In a run with several target styles, the one whose D_ỹ is asked.
         """
         trained = {"multi_pass": ("style", "context"), "none": ("style",), "inverse": ()}[self.config.method.dual]
         if discriminator not in trained:
@@ -85,7 +87,11 @@ class Model:
                 f"This run trained no discriminator {discriminator!r}. It has: {', '.join(trained) or 'none'}."
             )
         tokens = self._generator.tokenizer.encode([text.strip() for text in _texts(texts)])
-        return expit(Probe(self._generator.weights).logits(discriminator, tokens)).tolist() if tokens else []
+        return (
+            expit(Probe(self._generator.styled(style)[0].weights).logits(discriminator, tokens)).tolist()
+            if tokens
+            else []
+        )
 
     def _settings(self, seed: int, **given: Any) -> Generation:
         return generation_with(with_overrides(self.config, {"seed": seed}), **given)  # This checks the seed too.

@@ -19,6 +19,7 @@ from mpdl_jax.models.discriminators import classify
 from mpdl_jax.models.likelihood import weighted_loss
 from mpdl_jax.models.matrices import partition_specs
 from mpdl_jax.models.tower import Tower
+from mpdl_jax.runs.state import style_discriminator
 from mpdl_jax.runtime.devices import BY_ROWS, Devices
 
 MICRO_BATCH_ROWS = 4
@@ -35,7 +36,7 @@ class Probe:
         self, mapping: Mapping, sources: Sequence[Tokens], targets: Sequence[Tokens]
     ) -> Float[np.ndarray, " pairs"]:
         """Summed over each target's tokens, the end token included."""
-        return self._sums(_nll, mapping.tower, mapping.tag, sources, targets)[:, 0]
+        return self._sums(_nll, mapping.tower, self.weights.run.styles.tag(mapping.tag), sources, targets)[:, 0]
 
     def states(self, texts: Sequence[Tokens]) -> Float[np.ndarray, "texts width"]:
         """The forward tower's mean last-layer state. A mapping's tag would give the style away, so it gets none.
@@ -43,12 +44,23 @@ class Probe:
         Without a tag, adapters would be switched off. They get half of every tag.
         """
         sums = self._sums(
-            _states, FORWARD, (0.5 if self.weights.base else 0.0,) * TAGS, [text[:0] for text in texts], texts
+            _states,
+            FORWARD,
+            self.weights.run.styles.tag((0.5 if self.weights.base else 0.0,) * TAGS),
+            [text[:0] for text in texts],
+            texts,
         )
         return sums / np.array([len(text) + 1 for text in texts])[:, None]
 
     def logits(self, discriminator: str, texts: Sequence[Tokens]) -> Float[np.ndarray, " texts"]:
-        network, parts = self.weights.discriminators[discriminator], []
+        """For a mix of styles, those of their D_ỹ are mixed alike."""
+        if discriminator != "style":
+            return self._logits(discriminator, texts)
+        shares = enumerate(self.weights.run.styles.shares)
+        return np.sum([share * self._logits(style_discriminator(n), texts) for n, share in shares if share], 0)
+
+    def _logits(self, name: str, texts: Sequence[Tokens]) -> Float[np.ndarray, " texts"]:
+        network, parts = self.weights.discriminators[name], []
         for start in range(0, len(texts), STYLE_ROWS):
             some = texts[start : start + STYLE_ROWS]
             text = as_text(some, STYLE_ROWS, _row_for(max(map(len, some))), self.weights.run.tokenizer.end_id)
@@ -67,7 +79,7 @@ class Probe:
         template, tower = run.tokenizer.template, self.weights.tower(side).on(self.weights.base)
         longest = max(len(source) + len(target) for source, target in zip(sources, targets, strict=True))
         length = _row_for(longest + len(template.suffix))
-        packer = Packer(length, (MICRO_BATCH_ROWS,), self.weights.devices.count, template)
+        packer = Packer(length, (MICRO_BATCH_ROWS,), self.weights.devices.count, template, len(tag))
         sums = np.zeros((len(sources), 1 if program is _nll else run.architecture.width))
         for start in range(0, len(sources), PLANNED_AT_ONCE):
             chunk = slice(start, start + PLANNED_AT_ONCE)

@@ -1,21 +1,19 @@
 """The prompted baseline: a run's untrained base, given a system line and examples."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from data_pipeline.chat_template import with_system_prompt
 from data_pipeline.errors import UserError
-from data_pipeline.packing import TAGS
 from data_pipeline.template import Template
 from mpdl_jax.inference.batches import BatchDecoder
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.weights import Weights
-from mpdl_jax.models.backbone import Backbone
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.settings.config import Config, Generation
+from mpdl_jax.settings.styles import tag_count
 
 
 class PromptedGenerator(Generator):
@@ -26,12 +24,11 @@ class PromptedGenerator(Generator):
     def _replier(self, style: int, settings: Generation) -> BatchDecoder:
         weights = self.weights
         template = prompted_template(weights.run, (settings.prompt_s0, settings.prompt_s1)[style])
-        tags = weights.devices.put(np.zeros((TAGS, weights.run.architecture.width), "f4"), weights.devices.replicated)
-        return BatchDecoder(weights, template, lambda _: (Tower(self._base, tags, None, prefix=template.prefix), None))
-
-    @cached_property
-    def _base(self) -> Backbone | None:
-        return self.weights.base or self.weights.put_base()
+        shape = tag_count(weights.run.config.data), weights.run.architecture.width
+        tags = weights.devices.put(np.zeros(shape, "f4"), weights.devices.replicated)
+        return BatchDecoder(
+            weights, template, lambda _: (Tower(weights.plain_base, tags, None, prefix=template.prefix), None)
+        )
 
 
 def generator_for(weights: Weights) -> Generator:

@@ -1,6 +1,7 @@
 """A run's weights on their devices, each part loaded when it is first needed."""
 
-from functools import cached_property
+from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import jax
@@ -36,38 +37,48 @@ class Weights:
         """`beside` is a run on the same frozen base, which is then not loaded again."""
         use_compilation_cache()
         self.run = run
+        self._loaded: dict[str, Any] = {}  # All views share it.
         self._checkpoints, self.step = Checkpoints.of(run.path), choose_step(run, step)
         check_size(run, self.step)
         self.devices, self.bits = placement_of(run, compute_type)
         self.base: Backbone | None = None  # The frozen model under the towers' adapters.
         if run.config.model.adapter_rank:
-            self.base = beside.base if beside else self.put_base()
+            self.base = self._once("base", lambda: beside.base) if beside else self.plain_base
         blank = initial_weights(run.config, blank_backbone(run.architecture), run.tokenizer.template)
         self._tower_layouts, self._discriminator_layouts = layout(blank, self.devices.replicated)
-        self._towers: dict[int, Tower] = {}
 
-    def put_base(self) -> Backbone:
-        return put_base(self.run.base(), self.bits, self.devices)
+    def of(self, view: RunFolder) -> "Weights":
+        """The same weights, for another style's view of the run."""
+        (shared := copy(self)).run = view
+        return shared
+
+    @property
+    def plain_base(self) -> Backbone:
+        """As it was before training."""
+        return self._once("base", lambda: put_base(self.run.base(), self.bits, self.devices))
 
     def tower(self, side: int) -> Tower:
-        if side not in self._towers:
-            stored = self._restore(WEIGHTS[side], self._tower_layouts[side])
-            self._towers[side] = cast_linears(stored, self.devices.platform.compute_type, frozen=True)
-        return self._towers[side]
+        item, kind = WEIGHTS[side], self.devices.platform.compute_type
+        return self._once(item, lambda: cast_linears(self._restore(item, self._tower_layouts[side]), kind, frozen=True))
 
-    @cached_property
+    @property
     def discriminators(self) -> dict[str, Any]:
-        """The paper's two."""
-        return self._restore("discriminators", self._discriminator_layouts)
+        """D_x, and each target style's D_ỹ."""
+        return self._once("discriminators", lambda: self._restore("discriminators", self._discriminator_layouts))
 
-    @cached_property
+    @property
     def embeddings(self) -> Float[Array, "vocabulary width"]:
         if self.base:
             return Frozen(self.base, None).embeddings
-        return self.devices.put(self.run.embeddings(), self.devices.replicated)  # type: ignore[return-value]
+        return self._once("embeddings", lambda: self.devices.put(self.run.embeddings(), self.devices.replicated))
 
     def not_finite(self) -> NotFiniteError:
         return not_finite(self.run, self.step, self.devices.platform.compute_type)
+
+    def _once(self, name: str, load: Callable[[], Any]) -> Any:
+        if name not in self._loaded:
+            self._loaded[name] = load()
+        return self._loaded[name]
 
     def _restore(self, item: str, shapes: Any) -> Any:
         return self._checkpoints.restore(self.step, item, shapes)

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from data_pipeline.packing import TAGS
 from mpdl_jax.models.architecture import Architecture
 from mpdl_jax.models.backbone import Backbone, Block, Steering
 from mpdl_jax.models.layers import Linear, linears_of, saved, with_linears
@@ -57,12 +56,12 @@ class Adapted(NamedTuple):
         return saved(outputs, platform.compute_type)
 
 
-def new_adapters(backbone: Backbone, rank: int, rng: np.random.Generator) -> Adapters:
-    """On the host. `up` is zero, so every mapping starts as the base model."""
+def new_adapters(backbone: Backbone, rank: int, rng: np.random.Generator, count: int) -> Adapters:
+    """On the host. `up` is zero, so every mapping starts as the base model. `count` is that of the tags."""
 
     def new(outputs: int, inputs: int) -> Adapter:
         down = rng.uniform(-1, 1, (blocks, rank, inputs)) / inputs**0.5
-        tags = rng.normal(0.5, GATE_SPREAD, (blocks, TAGS, rank))  # A mapping has two of the four tags.
+        tags = rng.normal(0.5, GATE_SPREAD, (blocks, count, rank))  # A mapping has two tags.
         return jax.tree.map(np.float32, Adapter(down, np.zeros((blocks, outputs, rank)), tags))  # type: ignore[arg-type]
 
     blocks = len(backbone.blocks)
@@ -71,7 +70,8 @@ def new_adapters(backbone: Backbone, rank: int, rng: np.random.Generator) -> Ada
 
 def off_for(adapters: Adapters, tag: tuple[float, ...]) -> Adapters:
     """With zeros in the gates that `tag` reads, so that its mapping is the base model."""
-    kept = np.equal(tag, 0)[:, None]
+    count = next(iter(adapters.values())).tags.shape[-2]
+    kept = np.pad(np.equal(tag, 0), (0, count - len(tag)), constant_values=True)[:, None]
     return {name: adapter._replace(tags=adapter.tags * kept) for name, adapter in adapters.items()}
 
 

@@ -60,12 +60,18 @@ class Tower(nnx.Module):
 
     @classmethod
     def new(
-        cls, backbone: Backbone, rank: int, rng: np.random.Generator, form: Form = "joint", prefix: tuple[int, ...] = ()
+        cls,
+        backbone: Backbone,
+        rank: int,
+        rng: np.random.Generator,
+        form: Form = "joint",
+        prefix: tuple[int, ...] = (),
+        tags: int = TAGS,
     ) -> "Tower":
         """On the host. It starts as the base model, under every tag."""
         if rank:
-            return cls(None, None, new_adapters(backbone, rank, rng), form, prefix)
-        return cls(backbone, np.zeros((TAGS, backbone.sizes.width), np.float32), None, form, prefix)
+            return cls(None, None, new_adapters(backbone, rank, rng, tags), form, prefix)
+        return cls(backbone, np.zeros((tags, backbone.sizes.width), np.float32), None, form, prefix)
 
     def on(self, base: Backbone | None) -> "Tower":
         """Ready to run. `base` is the frozen backbone of a run with adapters."""

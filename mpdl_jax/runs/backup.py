@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from data_pipeline.buckets import upload
 from data_pipeline.errors import UserError
 from data_pipeline.in_memory import RECORDS
 from data_pipeline.storage import is_stray, new_folder, replacing
@@ -14,6 +15,7 @@ from mpdl_jax.runs.folder import (
     MANIFEST,
     METRICS,
     PSEUDO,
+    STYLES,
     TEACHER,
     RunFolder,
     read_config,
@@ -43,6 +45,7 @@ def claimed_backup(backup: Path | None, folder: Path, config: Config) -> Iterato
             refuse_links(backup) if _shares_weights(folder, backup) else check_folder(backup, option="--backup")
             stack.enter_context(exclusive(backup, "--backup"))
             _restore(backup, folder, config)
+            upload(backup, take_over=True)
         yield
 
 
@@ -68,6 +71,8 @@ def backed_up_after(folder: Path, backup: Path | None) -> Iterator[None]:
         yield
     finally:
         copied = backup is None or back_up(folder, backup)
+        for each in filter(None, (folder, backup)):
+            upload(each)
     if not copied:
         raise UserError(f"{folder} is whole, but its backup is not. Mend that, and run the same command again.")
 
@@ -209,6 +214,11 @@ def _copy_results(folder: Path, backup: Path) -> None:
     if not same_results(folder, backup):
         keep_results(backup)
     copy_results(folder, backup)
+    for style in folder.glob(f"{STYLES}/[!.]*"):
+        (copy := backup / STYLES / style.name).mkdir(parents=True, exist_ok=True)
+        for file in filter(Path.is_file, style.glob("teacher*")):
+            _copy_file(file, copy / file.name)
+        _copy_results(style, copy)
 
 
 def _copy_file(source: Path, target: Path) -> None:

@@ -15,6 +15,7 @@ from jaxtyping import Float
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from data_pipeline.buckets import address_of, folder_for
 from data_pipeline.errors import UserError
 from data_pipeline.files import checksum
 from data_pipeline.prepare import find_sources, prepare
@@ -25,6 +26,7 @@ from data_pipeline.tokenizer import Tokenizer, read_backend
 from mpdl_jax.runs.migration import FORMAT, format_1_template, misreading_note, upgraded_settings
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import CONFIG, Flat, from_flat, out_path, read_settings, with_overrides
+from mpdl_jax.settings.styles import Mix, parse_style
 
 if TYPE_CHECKING:  # They import JAX, which `mpdl --help` must not wait for.
     from mpdl_jax.models.architecture import Architecture
@@ -33,6 +35,7 @@ if TYPE_CHECKING:  # They import JAX, which `mpdl --help` must not wait for.
 MANIFEST, EMBEDDINGS = "run.json", "embeddings.safetensors"
 FIXED_FILES = ("tokenizer.json", EMBEDDINGS)  # They are written once.
 TEACHER, TEACHER_ANSWERS = "teacher.jsonl", "teacher-answers.jsonl"
+STYLES = "styles"  # It has a folder for each further target style, with its teacher's work and its results.
 METRICS, PSEUDO = "metrics.jsonl", "pseudo.jsonl"
 SAMPLE_NOTICE = (
     "This is the built-in sample, whose formality corpus is small and model-written. "
@@ -84,6 +87,16 @@ def out_folder(config: Config) -> Path:
     return out_path(config.machine.out, config.name)
 
 
+def style_folder(run: Path, config: Config, number: int) -> Path:
+    return run / STYLES / config.data.more_styles[number - 1].name if number else run
+
+
+def style_checksums(data: PreparedData, config: Config, number: int) -> dict[str, str]:
+    """As the manifest names them."""
+    owner = f"s{number + 1} {config.data.more_styles[number - 1].name} " if number else ""
+    return {owner + role: value for role, value in data.checksums.items()}
+
+
 def prepare_in(folder: Path, config: Config, tokenizer: Tokenizer) -> PreparedData:
     """A run's corpora, with what its teacher wrote into its folder."""
     taught = folder / TEACHER if config.has_teacher else None
@@ -95,13 +108,43 @@ class RunFolder:
     path: Path
     manifest: Manifest
     config: Config
+    mix: Mix | None = None  # Of its target styles. None is the first.
+    whole: Config | None = None  # The run's own config, if `config` is a further style's view of it.
 
     @classmethod
     def open(cls, path: str | Path, changes: Flat | None = None) -> Self:
         """`changes` to its settings hold only for this value. Nothing is written."""
-        path = local_path(path, "a run")
+        given, path = path, folder_for(path, "a run")
+        if address_of(given) and not path.exists():
+            raise UserError(f"There is no run at {address_of(given)}. Check the address.")
         manifest = read_manifest(path)
         return cls(path, manifest, with_overrides(read_config(path / CONFIG), changes or {}))
+
+    def of_style(self, mix: Mix | int) -> Self:
+        """As that target style, or that mix of them, sees the run: like a run that has no other."""
+        whole = self.whole or self.config
+        mix = Mix.only(mix, whole.data) if isinstance(mix, int) else mix
+        view = replace(self, config=whole.of_style(mix.main), mix=mix, whole=whole if mix.main else None)
+        vars(view).update(tokenizer=self.tokenizer, architecture=self.architecture)  # They are slow to read.
+        return view
+
+    def styled(self, name: str) -> tuple[Self, int]:
+        """The view for a style's name, and its index there: 0 for the everyday style, and else 1."""
+        mix = parse_style(name, (self.whole or self.config).data)
+        return (self.of_style(mix), 1) if mix else (self, 0)
+
+    @property
+    def styles(self) -> Mix:
+        return self.mix or Mix.only(0, self.config.data)
+
+    @property
+    def style_name(self) -> str:
+        names = (self.whole or self.config).data.target_names
+        return "+".join(name for name, share in zip(names, self.styles.shares, strict=True) if share)
+
+    @property
+    def style_path(self) -> Path:
+        return style_folder(self.path, self.config, self.styles.main)
 
     def at(self, path: Path) -> Self:
         """A copy of this run."""
@@ -189,21 +232,21 @@ class RunFolder:
 
     def data(self) -> PreparedData:
         """The corpora are not in the folder. They are read again, and must be the same."""
-        data = self.prepare(self.config)
-        for role, found in data.checksums.items():
-            if role != "test" and found != self.manifest.checksums.get(role):
+        data = self.prepare(self.config, self.styles.main)
+        for role, found in style_checksums(data, self.config, self.styles.main).items():
+            if not role.endswith("test") and found != self.manifest.checksums.get(role):
                 raise UserError(
                     f"The {role} corpus is not the one that {self.path} was trained on. "
                     f"Restore it{self.reading_note(role)}."
                 )
         return data
 
-    def prepare(self, config: Config) -> PreparedData:
-        """The corpora that `config` names, whether or not they are the run's."""
+    def prepare(self, config: Config, style: int = 0) -> PreparedData:
+        """The corpora that `config` names, whether or not they are the run's. It is the view of that `style`."""
         tokenizer = self.tokenizer
         find_sources(config.data, data_folder(config))
         try:
-            return prepare_in(self.path, config, tokenizer)
+            return prepare_in(style_folder(self.path, config, style), config, tokenizer)
         except UserError as error:
             if note := self.reading_note(""):
                 raise UserError(f"{error}\n{self.path} cannot read its corpora{note}.") from error

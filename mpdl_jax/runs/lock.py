@@ -10,7 +10,7 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import is_stray
-from mpdl_jax.runs.folder import MANIFEST, TEACHER, TEACHER_ANSWERS, read_manifest
+from mpdl_jax.runs.folder import MANIFEST, STYLES, TEACHER, TEACHER_ANSWERS, read_manifest
 
 LOCK, RESULTS_LOCK = ".lock", ".lock-results"
 LEASE_SECONDS = 20
@@ -106,5 +106,5 @@ def _acquire(path: Path, waits: bool) -> BaseFileLock:
 def _is_leftover(path: Path) -> bool:
     """Of a file manager, or of a run that was killed before it had a manifest."""
     is_scratch = path.name[0] == "." and path.name.endswith((MANIFEST, TEACHER))
-    is_teachers = path.name.startswith("teacher") and path.with_name(TEACHER_ANSWERS).is_file()
+    is_teachers = path.name.startswith(("teacher", STYLES)) and path.with_name(TEACHER_ANSWERS).is_file()
     return is_stray(path.name) or path.name.startswith(LOCK) or is_scratch or is_teachers

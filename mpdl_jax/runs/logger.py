@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, TextIO
@@ -19,8 +19,9 @@ from mpdl_jax.method.pieces import Algorithm
 from mpdl_jax.runs.folder import METRICS, PSEUDO, RunFolder
 from mpdl_jax.runs.health import Health
 from mpdl_jax.runs.tensorboard import open_tensorboard
+from mpdl_jax.runs.tracker import SampleReply, tracking
 from mpdl_jax.settings.schedule import work_left
-from mpdl_jax.terminal import err, warn
+from mpdl_jax.terminal import err, printable, warn
 
 PSEUDO_ROWS = 4  # Kept from each chain at each step.
 SECONDS_BETWEEN_LINES = 20  # Where there is no terminal for a bar.
@@ -37,6 +38,7 @@ class MetricsLogger(ExitStack):
         self._shown = {f"loss_{name}": name for name in algorithm.terms} | SHOWN
         self._metrics, self._pseudo = (self._reopen(run, name, done_steps) for name in (METRICS, PSEUDO))
         self._board = self.enter_context(open_tensorboard(run.path / "tensorboard", done_steps + 1))
+        self._tracker = self.enter_context(tracking(run))
         columns = (MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False))
         self._bar = Progress(*columns, console=err)
         if err.is_terminal:
@@ -44,7 +46,8 @@ class MetricsLogger(ExitStack):
         self._task = self._bar.add_task("compiling", total=self._steps, completed=done_steps)
         self._last_line, self._pace = -math.inf, 0.0
 
-    def write(self, step: Step, row: dict[str, Any]) -> None:
+    def write(self, step: Step, row: dict[str, Any], replies: Sequence[SampleReply] | None = None) -> None:
+        """`replies` are those of a step that validated."""
         finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
         _append(self._metrics, [finite])
         for chain, made in step.made.items():
@@ -57,6 +60,18 @@ class MetricsLogger(ExitStack):
         for message in self._health.warnings(step.number, step.made):
             warn(message)
         self._show(row)
+        if self._tracker:
+            self._tracker.log(finite, replies or ())
+        if replies is not None:
+            losses = (
+                f", {key.replace('_', ' ')} {loss:.3f}" for key, loss in row.items() if key.startswith("validation_")
+            )
+            err.print(f"Step {step.number}{''.join(losses)}")
+            for message in dict.fromkeys(message for message, _, _ in replies):
+                said = {style: reply for asked, style, reply in replies if asked == message}
+                err.print(
+                    "\n    ".join([f"  {printable(message)}", *(printable(f"{k}: {v}") for k, v in said.items())])
+                )
 
     def sync(self) -> None:
         """Before a save, so that no checkpoint is ahead of its logs."""

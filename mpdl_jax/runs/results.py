@@ -19,7 +19,7 @@ from data_pipeline.prepare import cases_checksum, checksums_of_tests
 from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import read_json, replacing, set_aside, write_text
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import MANIFEST, data_folder, read_config, read_manifest
+from mpdl_jax.runs.folder import MANIFEST, STYLES, RunFolder, data_folder, read_config, read_manifest
 from mpdl_jax.runs.lock import results_lock
 from mpdl_jax.runs.migration import outdated_reranking, upgraded_scoring
 from mpdl_jax.runs.sameness import SCORING, experiment_settings
@@ -54,19 +54,27 @@ def origin(run: Path, config: Config, data: PreparedData, step: int) -> dict[str
 @dataclass(frozen=True)
 class Result:
     run: Path
-    folder: Path  # The run's own, or one in its `results/`.
+    folder: Path  # The run's own, or one in its `results/` or `styles/`.
     scores: dict[str, Any]
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         run = folder if (folder / CONFIG).is_file() else folder.resolve().parent.parent
+        run = run.parent.parent if run.parent.name == STYLES and not (run / CONFIG).is_file() else run
         if not (run / CONFIG).is_file():
             raise UserError(f"{folder} is neither a run nor a folder in a run's {EARLIER}/. Name one, or a file.")
         if not all((folder / name).is_file() for name in (SCORES, PREDICTIONS, REPLIES)):
             raise UserError(f"{folder} has no results. Run `mpdl evaluate {run}` first.")
         scores = read_json(folder / SCORES)
         kinds = {"step": int, "seed": int, "generation": dict, "evaluation": dict}
-        later = {"training": dict, "inputs": dict, "test": list, "test_reading": dict, "notices": list}
+        later = {
+            "training": dict,
+            "inputs": dict,
+            "test": list,
+            "test_reading": dict,
+            "notices": list,
+            "target_style": int,
+        }
         if not all(
             isinstance(scores.get(k, kind() if k in later else None), kind) for k, kind in (kinds | later).items()
         ):
@@ -85,6 +93,15 @@ class Result:
     def every(cls, run: Path) -> Iterator[Self]:
         """The latest first."""
         return cls.readable([run, *sorted((run / EARLIER).glob("[!.]*"))])
+
+    @property
+    def style(self) -> int:
+        """The number of the target style that was scored."""
+        return self.scores.get("target_style", 0)
+
+    def opened(self, changes: Flat) -> RunFolder:
+        """Its run, as that style sees it."""
+        return RunFolder.open(self.run, changes).of_style(self.style)
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -132,7 +149,7 @@ class Result:
         found += outdated_reranking(scores, config)
         if scores.get("replies_checksum", now := replies_checksum(self.folder)) != now:
             found.append("replies that were edited after they were scored")
-        return found + self._test_differences(config)
+        return found + self._test_differences(config.of_style(self.style))
 
     def _test_differences(self, config: Config) -> list[str]:
         try:
@@ -167,14 +184,15 @@ def replies_checksum(folder: Path) -> str:
     return checksum([folder / PREDICTIONS, folder / REPLIES])
 
 
-def store_results(run: Path, folder: Path, scores: dict[str, Any], data_dir: str | None) -> dict[str, Any]:
+def store_results(run: Path, folder: Path, scores: dict[str, Any], data_dir: str | None, into: Path) -> dict[str, Any]:
     """`folder` has the predictions and replies. Returns the scores as they are stored, with their differences."""
     scores = scores | {"replies_checksum": replies_checksum(folder)}
     scores["differences"] = Result(run, folder, scores).differences(data_dir=data_dir)
     write_text(folder / SCORES, json.dumps(scores, indent=1) + "\n")
-    if not same_results(folder, run):
-        keep_results(run)
-        copy_results(folder, run)
+    if not same_results(folder, into):
+        into.mkdir(parents=True, exist_ok=True)
+        keep_results(into)
+        copy_results(folder, into)
     return scores
 
 
@@ -183,7 +201,7 @@ def same_results(first: Path, second: Path) -> bool:
 
 
 def has_results(run: Path) -> bool:
-    return any((run / name).exists() for name in (*PARTS, EARLIER))
+    return any((run / name).exists() for name in (*PARTS, EARLIER)) or any(run.glob(f"{STYLES}/*/{SCORES}"))
 
 
 def keep_results(run: Path) -> None:

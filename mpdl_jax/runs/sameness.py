@@ -1,6 +1,7 @@
 """Whether a config, its corpora and its algorithm are the experiment that a folder holds."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from data_pipeline.errors import UserError
 from data_pipeline.in_memory import kept_in
@@ -10,11 +11,25 @@ from mpdl_jax.runs.begun import keeping
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import Change, RunFolder, data_folder
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import SOURCES, Flat, flatten, given_keys, inherited_settings, with_overrides
+from mpdl_jax.settings.loading import (
+    SOURCES,
+    Flat,
+    flatten,
+    given_keys,
+    inherited_settings,
+    with_corpora,
+    with_overrides,
+)
 from mpdl_jax.settings.schedule import FREEZE, PRETRAIN, SCHEDULE
 
 READING = tuple(f"data.reading.{corpus}.{key}" for corpus in Readings.model_fields for key in Reading.model_fields)
-LOCATIONS = ("model.base", "machine.data_dir", *SOURCES, *READING)  # What they give is compared by checksum.
+LOCATIONS = (
+    "model.base",
+    "machine.data_dir",
+    *SOURCES,
+    "data.more_styles",
+    *READING,
+)  # What they give is compared by checksum.
 SCORING = ("generation.", "evaluation.")
 FREE = ("name", "training.steps", *LOCATIONS)
 
@@ -46,8 +61,7 @@ def differences(was: Flat, now: Flat) -> list[str]:
 
 def as_resumed(stored: RunFolder, config: Config, option: str = "--out") -> RunFolder:
     """The run under `config`, with its stored values where none was given. Refuses another experiment's settings."""
-    flat = flatten(config.model_dump())
-    copies = {key: [kept_in(stored.path, name) for name in flat[key]] for key in SOURCES}
+    copies = with_corpora(flatten(config.model_dump()), partial(kept_in, stored.path))
     config = keeping(with_overrides(config, copies), stored.config)
     done, given = max(Checkpoints.of(stored.path).steps(), default=0), given_keys(config)
     was, now = flatten(stored.config.model_dump()), flatten(config.model_dump())
@@ -107,6 +121,11 @@ def require_same_model(other: RunFolder, config: Config) -> None:
     differing = [key for key in ("model.form", "model.adapter_rank", "model.keep_base") if theirs[key] != ours[key]]
     if _base_checksum(other, config) != other.manifest.checksums.get("base_model", ""):
         differing.append("model.base")
+    if len(other.config.data.more_styles) != len(config.data.more_styles):
+        raise UserError(
+            f"{other.path} has {len(other.config.data.target_names)} target style(s), and its weights fit no other "
+            "number. Give as many, or `mpdl export` the run, and give the exported folder as --base-model."
+        )
     if differing:
         key = differing[0]
         raise UserError(

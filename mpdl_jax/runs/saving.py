@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental import multihost_utils
 
+from data_pipeline.buckets import Mirror
 from data_pipeline.errors import UserError
 from data_pipeline.storage import write_text
 from mpdl_jax.runs.checkpoints import CHECKSUMS, checksums, orbax
@@ -24,16 +26,27 @@ UNFINISHED = "*.orbax-checkpoint-tmp*"
 
 
 class Saver:
-    """Every process calls it alike. Older checkpoints go only when the new one is whole and has its checksums."""
+    """Every process calls it alike. Older checkpoints go only when the new one is whole and has its checksums.
+
+    Processes that share only a bucket give their arrays to the first, which saves them alone.
+    """
 
     def __init__(self, folder: Path, keep: int) -> None:
         self._folder, self._keep, self._step = folder.resolve(), keep, 0
         self._manager: Any = None
+        self._alone = jax.process_count() > 1 and Mirror.of(folder.parent) is not None
 
     def save(self, step: int, items: Mapping[str, Any], also_keep: int | None = None) -> None:
         """Returns once the arrays are on the host."""
         self.wait()
         ocp, self._step = orbax(), step
+        arrays, who = {name: named_arrays(tree) for name, tree in items.items()}, ocp.options.MultiprocessingOptions()
+        if self._alone:
+            arrays = multihost_utils.process_allgather(arrays, tiled=True)
+            who = ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix="alone")
+            if jax.process_index() > 0:
+                return
+            self._folder.mkdir(exist_ok=True)
         _ignore_late_writes()
         policies = ocp.checkpoint_managers
         self._remove_unfinished()
@@ -43,13 +56,15 @@ class Saver:
             ),
             async_options=ocp.AsyncOptions(post_finalization_callback=self._add_checksums),
             lightweight_initialize=True,
+            multiprocessing_options=who,
+            create=not self._alone,
         )
         # Weights barely compress. On a GPU, pinned memory for a whole checkpoint would never be given back.
-        plain = {"use_compression": False, "enable_pinned_host_transfer": False}
+        plain = {"use_compression": False, "enable_pinned_host_transfer": False, "multiprocessing_options": who}
         handlers = {name: ocp.PyTreeCheckpointHandler(**plain) for name in items}
         with self._explaining_failure():
             self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handlers)
-            trees = {name: ocp.args.PyTreeSave(named_arrays(tree)) for name, tree in items.items()}
+            trees = {name: ocp.args.PyTreeSave(tree) for name, tree in arrays.items()}
             self._manager.save(step, args=ocp.args.Composite(**trees), force=True)
 
     def check(self) -> None:

@@ -10,7 +10,7 @@ from data_pipeline.readers.tfds import PREFIX as TFDS_PREFIX
 from mpdl_jax.runs.folder import RunFolder, data_folder
 from mpdl_jax.runs.migration import chat_and_style
 from mpdl_jax.settings.config import Config, is_address
-from mpdl_jax.settings.loading import SOURCES, Flat, flatten, with_overrides
+from mpdl_jax.settings.loading import Flat, flatten, with_corpora, with_overrides
 
 OWN_FILE = "own file"
 _MODELS = ("model.base", "evaluation.gpt2", "evaluation.bert_model", "evaluation.relevance_model")
@@ -18,13 +18,18 @@ _FOLDERS = re.compile(r"(?<![\w:/.<])~?/(?:[^\s/,;()]+/)+")
 
 
 def shareable(run: RunFolder) -> RunFolder:
-    """Only for showing: its config names no file that could be read."""
-    config, flat = run.config, flatten(run.config.model_dump())
-    changes: Flat = {key: [shown_source(name) for name in flat[key]] for key in SOURCES}
+    """Only for showing: its config names no file that could be read, and no other style."""
+    config = run.config.model_copy(update={"data": run.config.data.model_copy(update={"more_styles": ()})})
+    flat = flatten(config.model_dump())
+    changes: Flat = with_corpora(flat, shown_source)
     changes |= {key: shown_model(flat[key]) for key in _MODELS}
     changes |= {"teacher.name": shown_teacher(config), "teacher.model": None}
-    changes |= {"model.init_from": config.model.init_from and "another run", "machine.data_dir": None}
-    if is_chat(run):
+    changes |= {
+        "model.init_from": config.model.init_from and "another run",
+        "machine.data_dir": None,
+        "machine.wandb": None,
+    }
+    if is_chat(run) and run.whole is None:  # A further style has the name that the user gave it.
         everyday, style = config.data.styles
         style = style if run.manifest.chat else chat_and_style(config, data_folder(config))[1]
         speaker = config.data.speaker and "one speaker"

@@ -21,6 +21,7 @@ from mpdl_jax.models.tensors import joined, map_arrays
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.styles import tag_count
 
 
 class Frozen(NamedTuple):
@@ -34,11 +35,20 @@ class Frozen(NamedTuple):
         return self.own_embeddings if self.base is None else value_of(self.base.embedding)
 
 
+def style_discriminator(number: int) -> str:
+    """The name of a target style's D_ỹ. No researcher's can have a hyphen."""
+    return f"style-{number + 1}" if number else "style"
+
+
 def initial_weights(config: Config, backbone: Backbone, template: Template) -> tuple[Towers[Tower], dict[str, Any]]:
     """Algorithm 1, line 1: the towers and the paper's discriminators. On the host, the towers share their memory."""
     model, width, rng = config.model, backbone.sizes.width, randomness(config.seed, "discriminators")
-    tower = Tower.new(backbone, model.adapter_rank, randomness(config.seed, "adapters"), model.form, template.prefix)
-    networks = {name: Classifier(config.method.discriminator, width, rng) for name in PAPER_DISCRIMINATORS}
+    tags = tag_count(config.data)
+    tower = Tower.new(
+        backbone, model.adapter_rank, randomness(config.seed, "adapters"), model.form, template.prefix, tags
+    )
+    names = (*PAPER_DISCRIMINATORS, *(style_discriminator(n) for n in range(1, len(config.data.target_names))))
+    networks = {name: Classifier(config.method.discriminator, width, rng) for name in names}
     return Towers(tower.off_for(X_TO_Y.tag) if model.keep_base else tower, tower), networks
 
 

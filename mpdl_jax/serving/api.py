@@ -6,7 +6,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
@@ -32,18 +32,15 @@ FAILED = ApiError("The server failed. Its log says why.", status=500)
 def build_api(characters: Sequence[Character]) -> FastAPI:
     api, created = FastAPI(openapi_url=None), int(time.time())
     api.add_middleware(ConcurrencyLimit)
-    models = {
-        f"{character.name}:{name}": (character, style)
-        for character in characters
-        for style, name in enumerate(character.run.config.data.styles)
-    }
-    about = {name: _about(*model) for name, model in models.items()}
+    names = [name for character in characters for name in character.models]
 
     def find(name: str) -> tuple[Character, int]:
-        if name not in models:
-            message = f"There is no model {name[:200]!r}. Choose one of: {', '.join(models)}."
-            raise ApiError(message, "model", "model_not_found", 404)
-        return models[name]
+        """Besides the listed names, it takes a mix of styles."""
+        for character in (one for one in characters if name.startswith(f"{one.name}:")):
+            with suppress(UserError):
+                return character.styled(name.removeprefix(f"{character.name}:"))
+        message = f"There is no model {name[:200]!r}. Choose one of: {', '.join(names)}."
+        raise ApiError(message, "model", "model_not_found", 404)
 
     @api.exception_handler(Exception)
     @api.exception_handler(HTTPException)
@@ -56,12 +53,11 @@ def build_api(characters: Sequence[Character]) -> FastAPI:
 
     @api.get("/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [describe(name) for name in models]})
+        return JSONResponse({"object": "list", "data": [describe(name) for name in names]})
 
     @api.get("/models/{name:path}")
     def describe(name: str) -> dict[str, Any]:
-        find(name)
-        return {"id": name, "object": "model", "created": created, "owned_by": "mpdl-jax", "mpdl": about[name]}
+        return {"id": name, "object": "model", "created": created, "owned_by": "mpdl-jax", "mpdl": _about(*find(name))}
 
     @api.post("/chat/completions")
     async def complete(http: Request) -> Response:
@@ -101,7 +97,7 @@ def _about(character: Character, style: int) -> dict[str, Any]:
     run, config = character.run, character.run.config
     return {
         "run": character.name,
-        "style": config.data.styles[style],
+        "style": run.style_name if style else config.data.styles[0],
         "everyday": style == 0,
         "base": shown_model(config.model.base),
         "step": character.generator.weights.step,

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -14,7 +15,6 @@ import numpy as np
 
 from data_pipeline.chat_template import SystemTurns
 from data_pipeline.errors import UserError
-from data_pipeline.packing import TAGS
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.inference.chat import answer
 from mpdl_jax.inference.context import fit_context
@@ -69,16 +69,29 @@ class Character:
     """Without a scheduler, it gives whole replies one at a time, with the run's own settings, as `mpdl chat` does."""
 
     def __init__(
-        self, name: str, generator: Generator, scheduler: Scheduler | None, place: tuple[int, int] = (0, 1)
+        self, name: str, generator: Generator, scheduler: Scheduler | None, place: tuple[int, int] = (0, 0)
     ) -> None:
-        """`place` is this run's number among those of its scheduler, and their count."""
+        """`place` is how many tags of other runs its scheduler has before its own, and after them."""
         self.name, self.generator, self.scheduler, self._place = name, generator, scheduler, place
         self.run: RunFolder = generator.weights.run
-        self._probe, self._one_at_a_time = Probe(generator.weights), ThreadPoolExecutor(1)
+        self._one_at_a_time = ThreadPoolExecutor(1)
         self._system_turns: SystemTurns | None = None
         if scheduler and self.run.tokenizer.template.jinja:
             with suppress(UserError):  # Some bases take no system message.
                 self._system_turns = SystemTurns(self.run.path, self.run.tokenizer.template)
+
+    @property
+    def models(self) -> list[str]:
+        """Its names in the API."""
+        data = self.run.config.data
+        return [f"{self.name}:{style}" for style in (data.styles[0], *data.target_names)]
+
+    def styled(self, name: str) -> tuple["Character", int]:
+        """The character for a style's name, and that style's index there."""
+        own = copy(self)
+        own.generator, index = self.generator.styled(name)
+        own.run = own.generator.weights.run
+        return own, index
 
     def warm_up(self) -> None:
         """Loads and compiles all that a request can need."""
@@ -150,9 +163,9 @@ class Character:
         return await asyncio.get_running_loop().run_in_executor(self._one_at_a_time, work)
 
     def _samples(self, question: Question, seed: int, notify: Callable[[], object]) -> list[Sample]:
-        (number, count), settings = self._place, question.settings
-        own = Mapping(FORWARD, REPLY, question.style * settings.strength).tag
-        tag = (*[0.0] * TAGS * number, *own, *[0.0] * TAGS * (count - number - 1))
+        (before, after), settings = self._place, question.settings
+        own = self.run.styles.tag(Mapping(FORWARD, REPLY, question.style * settings.strength).tag)
+        tag = (*[0.0] * before, *own, *[0.0] * after)
         most = min(question.max_tokens, question.prompt.room)
         shared = question.prompt.ids, tag, settings.reply, most, question.stop, self.run.tokenizer
         rows = range(question.choices * settings.rerank)
@@ -165,7 +178,9 @@ class Character:
         self, prompt: Prompt, replies: list[list[int]], finished: list[bool], strength: float, settings: Generation
     ) -> list[int]:
         contexts, judged = [prompt.last] * len(replies), [np.array(one, np.int32) for one in replies]
-        return best_candidates(self._probe, contexts, judged, np.array(finished), strength, settings).tolist()
+        return best_candidates(
+            Probe(self.generator.weights), contexts, judged, np.array(finished), strength, settings
+        ).tolist()
 
     def _whole(self, question: Question, seed: int, number: int) -> Reply:
         text, finished = answer(self.generator, question.prompt.turns, question.style, question.settings, seed, number)

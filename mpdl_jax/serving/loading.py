@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from data_pipeline.packing import TAGS
 from mpdl_jax.inference.engine.forward import FEW_SLOTS, MOST_SEQUENCES, USUAL_SLOTS, Forward, serving_shapes
 from mpdl_jax.inference.engine.scheduler import Scheduler
 from mpdl_jax.inference.prompted import generator_for
@@ -18,6 +17,7 @@ from mpdl_jax.runs.placement import usable_bytes
 from mpdl_jax.runtime.devices import device_bytes
 from mpdl_jax.serving.character import Character
 from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.styles import tag_count
 from mpdl_jax.terminal import silenced, warn
 
 CACHE_SHARE = 0.25  # Of the memory that the weights leave.
@@ -38,8 +38,11 @@ def load_characters(runs: Sequence[RunFolder], step: int | str | None, context: 
         scheduler = _scheduler(weights, context) if _can_batch(first.run.config) else None
         if not scheduler:
             warn(f"{first.run.path} gives whole replies, one at a time, with its own decoding.")
+        tags = [tag_count(own.run.config.data) for own in weights]
         for place, (number, own) in enumerate(zip(numbers, weights, strict=True)):
-            characters[number] = Character(names[number], generator_for(own), scheduler, (place, len(numbers)))
+            characters[number] = Character(
+                names[number], generator_for(own), scheduler, (sum(tags[:place]), sum(tags[place + 1 :]))
+            )
             with silenced():
                 characters[number].warm_up()
     return [characters[number] for number in range(len(runs))]
@@ -56,7 +59,8 @@ def _scheduler(weights: Sequence[Weights], context: int | None) -> Scheduler:
     if first.base:
         tower = Tower(first.base, None, concatenate_adapters([own.tower(FORWARD).adapters for own in weights]))
     shapes = serving_shapes(context or _room(first, tower))
-    return Scheduler(Forward(tower, TAGS * len(weights), first.devices, shapes)).start()
+    tags = sum(tag_count(own.run.config.data) for own in weights)
+    return Scheduler(Forward(tower, tags, first.devices, shapes)).start()
 
 
 def _room(weights: Weights, tower: Tower) -> int:

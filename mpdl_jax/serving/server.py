@@ -64,7 +64,7 @@ class Server:
             characters = load_characters(runs, step, context)
             server = cls.of(characters, listener, key, origins)
             on_failure.pop_all()
-        names = [f"{one.name}:{style}" for one in characters for style in one.run.config.data.styles]
+        names = [name for one in characters for name in one.models]
         err.print(printable(f"The page is at this address, and the API under /v1 has {', '.join(names)}."))
         out.print(printable(server.url))
         return server

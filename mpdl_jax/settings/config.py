@@ -1,5 +1,6 @@
 """Every setting of a run, typed and validated. docs/configuration.md explains each key."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,8 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from data_pipeline.errors import UserError
 from data_pipeline.spec import DataSpec, Settings
+from mpdl_jax.settings.styles import parse_style
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
@@ -159,6 +160,7 @@ class Machine(Settings):
     save_minutes: PositiveFloat = 30.0
     keep_checkpoints: PositiveInt = 2
     keep_best: bool = True
+    wandb: Annotated[str, Field(pattern=r"^\w[\w. -]{0,127}$")] | None = None  # A project at Weights & Biases.
     validate_every: NonNegativeInt = 500
 
 
@@ -173,6 +175,7 @@ class Config(Settings):
     generation: Generation = Generation()
     evaluation: Evaluation = Evaluation()
     machine: Machine = Machine()
+    own: dict[str, bool | int | float | str | None] = Field(default_factory=dict)  # For a researcher's algorithm to read.
 
     @model_validator(mode="after")
     def _check_combinations(self, info: ValidationInfo) -> Self:
@@ -195,6 +198,13 @@ class Config(Settings):
         s0, s1 = self.data.styles
         if s0 == s1 or s0 == "s1" or s1 == "s0":
             raise ValueError("data.styles needs two different names, the everyday style first")
+        taken = {s0.lower(), s1.lower()}
+        for style in self.data.more_styles:
+            if style.name.lower() in taken or re.fullmatch(r"s\d+", style.name):
+                raise ValueError(f"The name {style.name} is taken. Give that style another")
+            if not (style.style_text or style.transfer):
+                raise ValueError(f"The style {style.name} has no text. Give it style_text or transfer")
+            taken.add(style.name.lower())
         return self
 
     @property
@@ -219,10 +229,19 @@ class Config(Settings):
         """Then they are trained from the first step."""
         return self.has_teacher or bool(self.data.speaker or self.data.makes_pairs or self.data.styled_dialogue)
 
+    def of_style(self, number: int) -> "Config":
+        """As that target style sees the run. They are counted from 0."""
+        own = self.model_copy(update={"data": self.data.of_style(number)})
+        return (
+            own.model_copy(update={"method": own.method.model_copy(update={"transfer": "unpaired"})})
+            if own.lacks_pairs
+            else own
+        )
+
+    @property
+    def each_style(self) -> list["Config"]:
+        return list(map(self.of_style, range(len(self.data.target_names))))
+
     def style_index(self, name: str) -> int:
-        names = {"s0": 0, "s1": 1, self.data.styles[0]: 0, self.data.styles[1]: 1}
-        if name not in names and name == self.data.own_name:  # A chat's style is not named after its speaker.
-            return 1
-        if name not in names:
-            raise UserError(f"This run has no style {name!r}. Choose one of: {', '.join(names)}.")
-        return names[name]
+        """0 for the everyday style, and 1 for any other."""
+        return int(parse_style(name, self.data) is not None)

@@ -2,19 +2,19 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import HttpUrl, ValidationError
 
+from data_pipeline.buckets import folder_for
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
 from data_pipeline.in_memory import kept_in
-from data_pipeline.storage import local_path
 from mpdl_jax.settings.config import Config, is_address
 
 MAX_YAML_BYTES = 2**20
@@ -31,7 +31,7 @@ _FOLLOWING = ("model.dropout", "model.attention_dropout")  # Their defaults depe
 
 
 def out_path(out: str | None, name: str) -> Path:
-    return local_path(out or f"runs/{name}", "--out")
+    return folder_for(out or f"runs/{name}", "--out")
 
 
 def inherited_settings(config: Config) -> Flat:
@@ -49,9 +49,25 @@ def read_settings(path: Path) -> Flat:
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold `key: value` settings, as a run's config.yaml does.")
     flat = flatten(settings)
-    return flat | {
-        key: [kept_in(path.parent, name) for name in flat[key]] for key in SOURCES if type(flat.get(key)) is list
-    }
+    return flat | with_corpora(flat, partial(kept_in, path.parent))
+
+
+def with_corpora(settings: Flat, change: Callable[[str], Any]) -> Flat:
+    """Those of `settings` that name corpora, with `change` made to each name."""
+
+    def changed(section: Any, keys: Sequence[str]) -> Flat:
+        return {key: list(map(change, section[key])) for key in keys if isinstance(section.get(key), list | tuple)}
+
+    found, more = changed(settings, SOURCES), settings.get("data.more_styles")
+    if isinstance(more, list | tuple) and all(isinstance(style, dict) for style in more):
+        found["data.more_styles"] = [style | changed(style, ("style_text", "transfer")) for style in more]
+    return found
+
+
+def corpus_names(config: Config) -> list[str]:
+    names: list[str] = []
+    with_corpora(flatten(config.model_dump()), names.append)
+    return names
 
 
 def parse_assignments(assignments: Iterable[str]) -> Flat:
@@ -88,7 +104,7 @@ def from_flat(settings: Flat, where: str = "", draft: bool = False) -> Config:
     flat = flatten(Config().model_dump())
     _check_address(str(settings.get("teacher.name")), where)
     for key in settings:
-        if key not in flat:
+        if key not in flat and not re.fullmatch(r"own\.\w+", key):
             inside = [known for known in flat if known.startswith(f"{key}.")]
             hint = f" It is a section; set a key in it, such as {inside[0]}." if inside else suggest(key, flat)
             raise UserError(f"{where}There is no setting {key[:100]!r}.{hint}")
@@ -147,8 +163,9 @@ def flatten(nested: Mapping[Any, Any], prefix: str = "", whole: Sequence[str] = 
 
 def to_yaml(config: Config) -> str:
     """Without `machine.out`, so that a run folder can be moved."""
+    settings = config.model_dump(mode="json", exclude={"machine": {"out"}})
     return yaml.safe_dump(
-        config.model_dump(mode="json", exclude={"machine": {"out"}}), sort_keys=False, allow_unicode=True
+        {key: value for key, value in settings.items() if value != {}}, sort_keys=False, allow_unicode=True
     )
 
 

@@ -24,7 +24,14 @@ class Recipe:
 
     def name(self, typed: Flat, variants: Sequence[str] = ()) -> str:
         given = self.written | typed
-        own = from_flat(given, draft=True).data.own_name if self.preset == CHARACTER else self.preset
+        own = self.preset
+        if self.preset == CHARACTER:
+            data = from_flat(given, draft=True).data
+            own = (
+                "+".join([data.styles[1] if "data.styles" in given else data.own_name, *data.target_names[1:3]])
+                if data.more_styles
+                else data.own_name
+            )
         return "-".join([str(given.get("name") or own or Config().name), *variants])
 
 
@@ -47,7 +54,7 @@ def read_recipe(source: str | Path, extended_by: Sequence[Path] = ()) -> Recipe:
         raise UserError(f"{path}: there is no key `extend`. Write `extends`.")
     base = read_recipe(str(settings.pop("extends")), (*extended_by, path)) if "extends" in settings else Recipe()
     out = Path(str(settings.get("machine.out") or ""))
-    if out.is_absolute() or ".." in out.parts or str(out).startswith("~"):
+    if out.is_absolute() or ".." in out.parts or str(out).startswith("~") or ":" in str(out):
         raise UserError(f"{path}: a config file may not point machine.out outside the working folder. Use --out.")
     from_flat(settings, f"{path}: ", draft=True)  # So that a mistake in the file is reported with its name.
     return replace(base, written=base.written | settings)
@@ -65,6 +72,8 @@ def merge(
     files = recipe.written | inherited if "model.init_from" in typed else inherited | recipe.written
     # A file's steps scale the schedule of a preset that it extends, as typed steps do.
     length = {"training.steps": preset.get("training.steps", Config().training.steps)} if recipe.preset else {}
+    if recipe.preset == CHARACTER and not stored:  # Each style gets as many steps as it would alone.
+        preset = preset | {"training.steps": length["training.steps"] * len(asked.data.target_names)}
     untyped, plain = (from_flat(preset | files | more, draft=True) for more in (length, typed))
 
     # What follows from other settings. A run that has begun keeps its schedule when it is made longer.

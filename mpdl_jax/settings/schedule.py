@@ -27,8 +27,8 @@ def scaled_schedule(config: Config, steps: int) -> dict[str, Any]:
 
 
 def scaled_teacher(config: Config, steps: int) -> dict[str, Any]:
-    """It writes as much for each step as before."""
-    share, teacher = steps / config.training.steps, config.teacher
+    """It writes as much for each step of a style as before."""
+    share, teacher = steps / config.training.steps / len(config.data.target_names), config.teacher
     sizes = {"teacher.messages": teacher.messages, "teacher.lines": teacher.lines} if config.has_teacher else {}
     return {key: max(math.ceil(share * size), min(size, LEAST_TAUGHT)) for key, size in sizes.items()}
 

@@ -11,9 +11,10 @@ from data_pipeline.tokenizer import Tokens
 from mpdl_jax.method.mappings import Towers
 from mpdl_jax.method.pieces import Losses, Pairs
 from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.styles import Mix
 
 
-def as_examples(losses: Losses, terms: Sequence[str], config: Config, step: int) -> Towers[list[Examples]]:
+def as_examples(losses: Losses, terms: Sequence[str], config: Config, step: int, mix: Mix) -> Towers[list[Examples]]:
     """An example's group is the place of its term in `terms`."""
     examples: Towers[list[Examples]] = Towers([], [])
     for name, several in losses.items():
@@ -26,7 +27,9 @@ def as_examples(losses: Losses, terms: Sequence[str], config: Config, step: int)
             require_short([*sources, *targets], config, f"The term {name}")
             shares = np.divide(weights, max(sum(map(len, targets)) + len(targets), 1))
             noise = rng.integers(2**32, size=len(targets))
-            examples[mapping.tower].append(Examples(sources, targets, mapping.tag, shares, terms.index(name), noise))
+            examples[mapping.tower].append(
+                Examples(sources, targets, mix.tag(mapping.tag), shares, terms.index(name), noise)
+            )
     return examples
 
 

@@ -17,7 +17,7 @@ from mpdl_jax.runs.results import has_results, keep_results
 from mpdl_jax.runs.sameness import differences, experiment_settings
 from mpdl_jax.runtime.process import release_freed_memory
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import CONFIG, SOURCES, flatten, to_yaml
+from mpdl_jax.settings.loading import CONFIG, corpus_names, flatten, to_yaml
 from mpdl_jax.settings.schedule import describe_schedule, is_too_short_to_keep_base
 from mpdl_jax.terminal import err, printable, warn
 from mpdl_jax.training.initialization import Start
@@ -69,12 +69,12 @@ def _write_files(start: Start) -> None:
     if start.state is not None and (start.step == 0 or not manifest.files):
         files = {name: checksum([run.path / name]) for name in FIXED_FILES if (run.path / name).is_file()}
         write_text(run.path / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json(indent=1))
-    for path in (Path(name) for key in SOURCES for name in flatten(run.config.model_dump())[key]):
+    for path in map(Path, corpus_names(run.config)):
         if path.name.endswith(RECORDS) and not (run.path / path.name).exists():
             write_text(run.path / path.name, path.read_text(encoding="utf-8"))
     if not (run.path / CONFIG).is_file() or to_yaml(read_config(run.path / CONFIG)) != to_yaml(run.config):
         write_text(run.path / CONFIG, to_yaml(run.config))
-    for warning in start.data.warnings:
+    for warning in (warning for data in (start.data, *start.more_data) for warning in data.warnings):
         warn(warning)
     release_freed_memory()  # The host's copies of the base model are no longer needed.
 
@@ -86,7 +86,13 @@ def _announce(start: Start) -> None:
     hardware = f"{devices.count} × {platform.kind.upper()}, {platform.compute_type}"
     hardware += ", the base in 8 bits" * (config.model.weight_bits == 8) + ", the base sharded" * devices.shard_base
     err.print(printable(f"{start.run.path}: {config.model.base} on {hardware}"))
-    for corpus in start.data.statistics:
+    further = [
+        corpus._replace(role=f"{style.name}'s {corpus.role}")
+        for style, data in zip(config.data.more_styles, start.more_data, strict=False)
+        for corpus in data.statistics
+        if corpus.role != "dialogue"
+    ]
+    for corpus in (*start.data.statistics, *further):
         for line in [str(corpus)] if start.step else corpus.lines():
             err.print(printable(line))
     if config.model.adapter_rank and not start.step and is_too_short_to_keep_base(config):

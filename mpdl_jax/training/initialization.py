@@ -1,7 +1,7 @@
 """From a config to a state on the devices: a new run from a base model or another run, or an old one resumed."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from data_pipeline.buckets import absolute
 from data_pipeline.corpora import is_path
 from data_pipeline.errors import UserError
 from data_pipeline.prepare import find_sources
 from data_pipeline.prepared import PreparedData
 from data_pipeline.sizing import needed_tokens
 from data_pipeline.spec import MOST_TOKENS
-from data_pipeline.storage import local_path
 from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.method.paper import paper_algorithm
@@ -34,6 +34,8 @@ from mpdl_jax.runs.folder import (
     RunFolder,
     data_folder,
     prepare_in,
+    style_checksums,
+    style_folder,
 )
 from mpdl_jax.runs.migration import upgraded_optimizer
 from mpdl_jax.runs.placement import place
@@ -42,7 +44,7 @@ from mpdl_jax.runs.sharing import is_chat
 from mpdl_jax.runs.state import Frozen, put_base
 from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import SOURCES, flatten, given_keys, marking_given, with_overrides
+from mpdl_jax.settings.loading import flatten, given_keys, marking_given, with_corpora, with_overrides
 from mpdl_jax.settings.recipes import with_persona
 from mpdl_jax.terminal import err, printable, warn
 from mpdl_jax.training.cost import announce_cost
@@ -63,32 +65,39 @@ class Start(NamedTuple):
     state: TrainState | None  # None, like the next, if nothing is left to do.
     frozen: Frozen | None
     step: int  # The last one that is done.
+    more_data: Sequence[PreparedData] = ()  # Of the further target styles.
 
 
 def resolve(config: Config) -> Config:
     """Makes paths absolute, so that the stored config works from any folder."""
     flat = flatten(config.model_dump())
-    changes: dict[str, Any] = {
-        key: [str(local_path(name, "a corpus").absolute()) if is_path(name) else name for name in flat[key]]
-        for key in SOURCES
-    }
+    changes = with_corpora(flat, lambda name: absolute(name, "a corpus") if is_path(name) else name)
     keywords = {"teacher.name": ("base", "none")}
     for key in ("model.base", "teacher.name", "evaluation.gpt2"):
         if flat[key] not in keywords.get(key, ()) and os.path.isdir(folder := os.path.expanduser(flat[key])):  # noqa: PTH111, PTH112 (these never raise)
             changes[key] = str(Path(folder).absolute())
     if config.model.init_from:
-        changes["model.init_from"] = str(local_path(config.model.init_from, "--init-from").absolute())
+        changes["model.init_from"] = absolute(config.model.init_from, "--init-from")
     if config.machine.data_dir:
         changes["machine.data_dir"] = str(data_folder(config).absolute())
-    if config.lacks_pairs:
-        err.print("There are no transfer pairs, so this trains as `unpaired`: by denoising and back-translation.")
-        changes["method.transfer"] = "unpaired"
+    if lacking := [one.data.styles[1] for one in config.each_style if one.method.transfer != config.method.transfer]:
+        is_all = len(lacking) == len(config.data.target_names)
+        which = "" if is_all else f" for {' and '.join(lacking)}"
+        err.print(
+            f"There are no transfer pairs{which}, so this trains as `unpaired`: by denoising and back-translation."
+        )
+        changes |= {"method.transfer": "unpaired"} if is_all else {}
     return with_persona(with_overrides(config, changes))
 
 
 def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None, teach: Teach | None = None) -> Start:
     """`algorithm` is a researcher's own."""
-    find_sources(config.data, data_folder(config))
+    for view in config.each_style:
+        find_sources(view.data, data_folder(config))
+    if algorithm and len({view.method.transfer for view in config.each_style}) > 1:
+        raise UserError(
+            "Your algorithm serves every style, and only some have pairs. Add --set method.transfer=unpaired."
+        )
     if config.model.init_from:
         return _start_from(RunFolder.open(config.model.init_from), config, folder, algorithm, teach)
     tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
@@ -97,7 +106,7 @@ def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None, 
     config, devices = placed(config, architecture, tokenizer.template)
     announce_cost(config, devices)
     base = load_base_model(config.model.base, tokenizer=tokenizer)
-    data = _prepared(folder, config, tokenizer, teach)
+    data, *more = every = _prepared(folder, config, tokenizer, teach)
     manifest = Manifest(
         first_format=FORMAT,
         architecture=base.architecture.describe(),
@@ -105,15 +114,15 @@ def start_new(config: Config, folder: Path, algorithm: Algorithm | None = None, 
         base=(config.model.base, base.revision),
         algorithm=algorithm.describe() if algorithm else None,
         compute_type=devices.platform.compute_type,
-        chat=_has_a_chats_style(data),
-        checksums=data.checksums | {"base_model": base.checksum},
+        chat=any(map(_has_a_chats_style, every)),
+        checksums=_checksums(every, config) | {"base_model": base.checksum},
         versions=library_versions(),
     )
-    algorithm = algorithm or paper_algorithm(config)
+    algorithm = algorithm or paper_algorithm(config.of_style(0))
     backbone = blank_backbone(base.architecture) if config.model.adapter_rank else base.backbone()
     frozen = _put_frozen(base if config.model.adapter_rank else base.embeddings, config, devices)
     state = _put_initial_state(config, backbone, tokenizer.template, devices, algorithm)
-    return Start(RunFolder(folder, manifest, config), algorithm, tokenizer, data, devices, state, frozen, 0)
+    return Start(RunFolder(folder, manifest, config), algorithm, tokenizer, data, devices, state, frozen, 0, more)
 
 
 def _start_from(
@@ -126,7 +135,7 @@ def _start_from(
     if config.model.system_prompt != other.config.model.system_prompt:
         tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
     config, devices = placed(fitted(config, other.architecture, tokenizer), other.architecture, tokenizer.template)
-    data = _prepared(folder, config, tokenizer, teach)
+    data, *more = every = _prepared(folder, config, tokenizer, teach)
     same_text = all(data.checksums.get(role) == other.manifest.checksums.get(role) for role in TRAINED_ON)
     changes: dict[str, Any] = {
         "first_format": FORMAT,
@@ -134,15 +143,15 @@ def _start_from(
         "init_step": step,
         "changes": [],
         "compute_type": devices.platform.compute_type,
-        "chat": _has_a_chats_style(data),
+        "chat": any(map(_has_a_chats_style, every)),
         "inherits_a_chat": other.manifest.inherits_a_chat or (is_chat(other) and not same_text),
         "files": {},
         "algorithm": algorithm.describe() if algorithm else None,
-        "checksums": data.checksums | {"base_model": other.manifest.checksums.get("base_model", "")},
+        "checksums": _checksums(every, config) | {"base_model": other.manifest.checksums.get("base_model", "")},
         "versions": library_versions(),
     }
     run = RunFolder(folder, other.manifest.model_copy(update=changes), config)
-    algorithm = algorithm or paper_algorithm(config)
+    algorithm = algorithm or paper_algorithm(config.of_style(0))
     frozen = _stored_frozen(RunFolder(other.path, other.manifest, config), devices)
     blank = blank_backbone(run.architecture)
     items = checkpoint_items(_put_initial_state(config, blank, tokenizer.template, devices, algorithm))
@@ -152,16 +161,16 @@ def _start_from(
     note = "" if same_kind else " The discriminators are of another kind, so they start untrained."
     note += " Your own discriminators start untrained." if OWN_DISCRIMINATORS in items else ""
     err.print(printable(f"Starting from the weights of {other.path} at step {step}.{note}"))
-    return Start(run, algorithm, tokenizer, data, devices, from_items(items), frozen, 0)
+    return Start(run, algorithm, tokenizer, data, devices, from_items(items), frozen, 0, more)
 
 
 def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None) -> Start:
     run, tokenizer = as_resumed(stored, config), stored.tokenizer
     config = run.config
-    data = stored.prepare(config)
-    require_same(stored, config, data.checksums, algorithm.describe() if algorithm else None)
+    data, *more = every = [stored.prepare(view, number) for number, view in enumerate(config.each_style)]
+    require_same(stored, config, _checksums(every, config), algorithm.describe() if algorithm else None)
 
-    algorithm, checkpoints = algorithm or paper_algorithm(config), Checkpoints.of(stored.path)
+    algorithm, checkpoints = algorithm or paper_algorithm(config.of_style(0)), Checkpoints.of(stored.path)
     devices = Devices.of(jax.devices(), config.machine.compute_type)
     layout = checkpoint_items(
         state_layout(config, stored.architecture, tokenizer.template, devices, algorithm.discriminators)
@@ -179,7 +188,7 @@ def resume(config: Config, stored: RunFolder, algorithm: Algorithm | None = None
     items = {item: checkpoints.restore(step, item, tree) for item, tree in layout.items() if item != OPTIMIZER}
     restore, freeze = partial(checkpoints.restore, step, OPTIMIZER), config.method.freeze_steps
     items[OPTIMIZER] = upgraded_optimizer(restore, checkpoints.format(step), layout[OPTIMIZER], freeze)
-    return Start(run, algorithm, tokenizer, data, devices, from_items(items), _stored_frozen(run, devices), step)
+    return Start(run, algorithm, tokenizer, data, devices, from_items(items), _stored_frozen(run, devices), step, more)
 
 
 def _as_finished(stored: RunFolder, config: Config, data: PreparedData) -> RunFolder:
@@ -200,7 +209,9 @@ def fitted(config: Config, architecture: Architecture, tokenizer: Tokenizer) -> 
     most = min((require_fitting(config, architecture, tokenizer.template) - 1) // 2, MOST_TOKENS)
     if "data.max_tokens" in given_keys(config):
         return config
-    if (needed := needed_tokens(config.data, tokenizer, data_folder(config), most)) > config.data.max_tokens:
+    if (
+        needed := max(needed_tokens(one.data, tokenizer, data_folder(config), most) for one in config.each_style)
+    ) > config.data.max_tokens:
         err.print(f"To hold your text, data.max_tokens is {needed} and not {config.data.max_tokens}.")
     return with_overrides(config, {"data.max_tokens": needed})
 
@@ -225,13 +236,22 @@ def placed(
     return config, training_devices(devices, config, architecture, template)
 
 
-def _prepared(folder: Path, config: Config, tokenizer: Tokenizer, teach: Teach | None) -> PreparedData:
-    if teach and config.has_teacher:
-        teach(config, tokenizer, folder)
-    data = prepare_in(folder, config, tokenizer)
-    if config.method.transfer == "paired" and not len(data.train.transfer_s0):
-        raise UserError("There are no transfer pairs. Give some as --transfer, or add --set method.transfer=unpaired.")
-    return data
+def _prepared(folder: Path, config: Config, tokenizer: Tokenizer, teach: Teach | None) -> list[PreparedData]:
+    """For each target style."""
+    every = []
+    for number, view in enumerate(config.each_style):
+        if teach and config.has_teacher:
+            teach(view, tokenizer, style_folder(folder, config, number))
+        every.append(data := prepare_in(style_folder(folder, config, number), view, tokenizer))
+        if view.method.transfer == "paired" and not len(data.train.transfer_s0):
+            raise UserError(
+                "There are no transfer pairs. Give some as --transfer, or add --set method.transfer=unpaired."
+            )
+    return every
+
+
+def _checksums(every: Sequence[PreparedData], config: Config) -> dict[str, str]:
+    return {role: value for n, data in enumerate(every) for role, value in style_checksums(data, config, n).items()}
 
 
 def _has_a_chats_style(data: PreparedData) -> bool:

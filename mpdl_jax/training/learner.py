@@ -18,10 +18,11 @@ from mpdl_jax.method.batch import Batch
 from mpdl_jax.method.mappings import BACKWARD, FORWARD, Towers
 from mpdl_jax.method.pieces import Algorithm, Chain, Losses, Made, Sides
 from mpdl_jax.models.incremental import Decodable
-from mpdl_jax.runs.state import Frozen
+from mpdl_jax.runs.state import Frozen, style_discriminator
 from mpdl_jax.runtime.flat import flatten_modules, restore_modules
 from mpdl_jax.runtime.process import ScratchMemory
 from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.styles import Mix
 from mpdl_jax.training.chains import Asked, Queued, pass_settings, queue_passes
 from mpdl_jax.training.discrimination import as_labelled
 from mpdl_jax.training.examples import as_examples, require_short
@@ -52,6 +53,7 @@ class DeviceLearner:
         self.config, self.algorithm, self.programs, self.devices = config, algorithm, programs, programs.devices
         self.compiled, self.packer, self.decoder = fitted, fitted.packer, fitted.decoder
         self.state, self.frozen, self._base = state, frozen, flatten_modules(frozen.base)
+        self.mix = Mix.only(0, config.data)  # The target style whose turn it is.
         self._pending: Losses = {}
         self._scratch = ScratchMemory(self.devices.platform)
         layout = flatten_modules(Towers(*(programs.totals_layout(tower) for tower in state.towers)))
@@ -70,6 +72,10 @@ class DeviceLearner:
     def totals(self) -> Towers[Totals]:
         return restore_modules(self._totals)
 
+    def turn_to(self, style: int, config: Config, algorithm: Algorithm) -> None:
+        """From now on, the tag S1 and D_ỹ are that target style's."""
+        self.mix, self.config, self.algorithm = Mix.only(style, config.data), config, algorithm
+
     def make_room(self) -> None:
         """Before other work than gradients."""
         self._scratch.make_room(0, ())
@@ -78,6 +84,7 @@ class DeviceLearner:
         """They wait for the rest of the step's, since one packing has less padding than two."""
         self._pending |= losses
 
+    @partial(jax.profiler.annotate_function, name="mpdl: pseudo pairs")
     def decode_chains(self, chains: dict[str, Chain], batch: Batch) -> Made:
         if not chains:
             return {}
@@ -89,7 +96,9 @@ class DeviceLearner:
         texts = {name: self.decoder.put(sentences, len(sentences)) for name, sentences in sources.items()}
         passes = queue_passes(chains, texts, partial(self.decode, step=batch.step, stream=batch.stream))
         scores = {
-            name: self.programs.weigh(self._state.discriminators[by], self.frozen.embeddings, passes[name][-1])
+            name: self.programs.weigh(
+                self._state.discriminators[self._network(by)], self.frozen.embeddings, passes[name][-1]
+            )
             for name, chain in chains.items()
             if isinstance(by := chain.weight, str)
         }
@@ -98,6 +107,7 @@ class DeviceLearner:
             self.accumulate(packed, batch.step)
         return queued.read()
 
+    @partial(jax.profiler.annotate_function, name="mpdl: gradients and update")
     def apply_gradients(self, step: int) -> Outcome:
         self.accumulate(self.pack_pending(step), step)
         self.make_room()
@@ -107,6 +117,7 @@ class DeviceLearner:
         self._state = TrainState(towers, networks, of_towers._replace(discriminators=optimizer.discriminators))
         return outcome
 
+    @partial(jax.profiler.annotate_function, name="mpdl: discriminators")
     def train_discriminators(self, examples: dict[str, Sides]) -> list[Float[Array, ""]]:
         """Returns the losses of those that had examples of both kinds."""
         networks, moments, losses = self._state.discriminators, self._state.optimizer.discriminators, []
@@ -118,8 +129,9 @@ class DeviceLearner:
                 raise UserError(f"The discriminator {name} gave over {rows} examples. Raise its `batches`.")
             require_short([*sides[0], *sides[1]], self.config, f"The discriminator {name}")
             batch = as_labelled(sides, rows, self.decoder.max_tokens, self.decoder.template.end_id)
-            networks[name], moments[name], loss = self.programs.train_discriminator(
-                networks[name], moments[name], self.frozen.embeddings, self.devices.put(batch, self.devices.by_rows)
+            own = self._network(name)
+            networks[own], moments[own], loss = self.programs.train_discriminator(
+                networks[own], moments[own], self.frozen.embeddings, self.devices.put(batch, self.devices.by_rows)
             )
             losses.append(loss)
         return losses
@@ -131,7 +143,7 @@ class DeviceLearner:
             mapping, sources, name = asked
             keys = row_keys(self.config.seed, stream + name, step, len(sources.lengths))
             settings = pass_settings(self.config.method, mapping)
-            return Pass(self._state.towers[mapping.tower], mapping.tag, sources, keys, settings)
+            return Pass(self._state.towers[mapping.tower], self.mix.tag(mapping.tag), sources, keys, settings)
 
         self.make_room()
         return self.decoder(partial(Decodable, base=self._base), *map(complete, passes))
@@ -142,14 +154,19 @@ class DeviceLearner:
         self.make_room()
         parts = [
             self.compiled.measure()(tower, self._base, batch)
-            for tower, examples in zip(self._state.towers, as_examples(losses, terms, self.config, 0), strict=True)
+            for tower, examples in zip(
+                self._state.towers, as_examples(losses, terms, self.config, 0, self.mix), strict=True
+            )
             for _, batch in self._pack(examples, packer)
         ]
         return dict(zip(terms, sum(jax.device_get(parts), np.zeros(self.programs.terms)).tolist(), strict=False))
 
     def pack_pending(self, step: int) -> Towers[Iterable[Packed]]:
         """Each micro-batch is packed only when it is asked for, so the devices can start on the first."""
-        examples, self._pending = as_examples(self._pending, list(self.algorithm.terms), self.config, step), {}
+        examples, self._pending = (
+            as_examples(self._pending, list(self.algorithm.terms), self.config, step, self.mix),
+            {},
+        )
         return Towers(*(self._pack(own, self.packer) for own in examples))
 
     def accumulate(self, micro_batches: Towers[Iterable[Packed]], step: int) -> None:
@@ -164,6 +181,9 @@ class DeviceLearner:
             return totals
 
         self._totals = Towers(*self.devices.map_in_threads(add_up, (FORWARD, BACKWARD)))
+
+    def _network(self, discriminator: str) -> str:
+        return style_discriminator(self.mix.main) if discriminator == "style" else discriminator
 
     def _pack(self, examples: Sequence[Examples], packer: Packer) -> Iterator[Packed]:
         local = self.devices.local

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from data_pipeline.buckets import upload
 from data_pipeline.errors import UserError
 from mpdl_jax.method.algorithm import Step
 from mpdl_jax.method.pieces import Algorithm
@@ -24,19 +25,20 @@ from mpdl_jax.runs.lock import check_folder, claimed, results_lock
 from mpdl_jax.runs.logger import MetricsLogger
 from mpdl_jax.runs.results import keep_results
 from mpdl_jax.runs.saving import Saver
+from mpdl_jax.runs.uploading import Uploader
 from mpdl_jax.runtime.process import use_compilation_cache
 from mpdl_jax.settings.config import Config
 from mpdl_jax.terminal import err
 from mpdl_jax.training.folder_setup import open_folder, require_nothing_to_lose
 from mpdl_jax.training.initialization import Start, Teach, resolve, resume, start_new
 from mpdl_jax.training.memory import advice_when_out_of_memory
+from mpdl_jax.training.profiling import STEP, Profile, profiled_steps, tracing
 from mpdl_jax.training.state import checkpoint_items
 from mpdl_jax.training.train_step import Trainer
-from mpdl_jax.training.validation import sample_replies, validation_losses
+from mpdl_jax.training.validation import validate
 
 Callback = Callable[[dict[str, Any]], object]
 MAX_SKIPPED_IN_A_ROW = 16  # Enough for float16's loss scale to fall from its start to below 1.
-PROFILED_STEPS = 3
 
 
 class Request(IntEnum):
@@ -57,7 +59,7 @@ def train(
     algorithm: Algorithm | None = None,
     callbacks: Sequence[Callback] = (),
     *,
-    profile: bool = False,
+    profile: Profile = False,
     check: Callable[[Config, Architecture], None] | None = None,
     backup: Path | None = None,
     teach: Teach | None = None,
@@ -83,12 +85,16 @@ def train(
             if existed:
                 require_nothing_to_lose(folder, config)
             start = start_new(config, folder, algorithm, teach)
+        profiled = profiled_steps(profile, start.run.config, start.step + 1)
         if check:
             check(start.run.config, start.run.architecture)
         if writes:
             if not existed:
                 stack.enter_context(claimed(folder))
             open_folder(start, checkpoints)
+            upload(folder, take_over=start.state is not None)
+            for each in filter(None, (backup, folder)):
+                stack.callback(upload, each)  # Also when a signal or an error ends the run.
         saver = Saver(checkpoints.folder, start.run.config.machine.keep_checkpoints)
         stack.callback(saver.wait)
         if start.step < config.training.steps:
@@ -98,8 +104,9 @@ def train(
                 else None
             )
             loop = TrainingLoop(start, saver, metrics_logger, callbacks, backup)
+            stack.callback(loop.uploader.finish)
             del start  # Or its state would outlive the first step.
-            loop.run(profile)
+            loop.run(profiled)
             if writes:
                 with results_lock(folder):
                     keep_results(folder)  # Of an earlier step, scored while the run trained.
@@ -120,26 +127,25 @@ class TrainingLoop:
     ) -> None:
         self.config, self.folder, self.first_step = start.run.config, start.run.path, start.step + 1
         self.saver, self.metrics_logger, self.callbacks, self.backup = saver, metrics_logger, callbacks, backup
-        self.held_out, self.best, self.trainer = (
-            start.data.validation,
-            Best.of(start.run, start.step),
-            Trainer.of(start),
-        )
+        self.best, self.trainer = Best.of(start.run, start.step), Trainer.of(start)
+        self.uploader = Uploader(self.folder, backup)
         self.last_save, self.last_finish = time.monotonic(), 0.0
         self.signal_number, self.skipped = 0, False
         self.failure: Exception | None = None  # A callback's.
 
-    def run(self, profile: bool) -> None:
+    def run(self, profiled: range) -> None:
         """Another thread waits for each step and logs it, so the next one is queued without a pause."""
         machine, last_step = self.config.machine, self.config.training.steps
         pending: Future[Request] | None = None
         with ThreadPoolExecutor(1) as logger, self._catching_signals(), ExitStack() as trace:
             for number in range(self.first_step, last_step + 1):
-                if profile and number == min(self.first_step + 1, last_step):
-                    trace.enter_context(jax.profiler.trace(self.folder / "profile", create_perfetto_trace=True))
+                if number in profiled[:1]:
+                    jax.block_until_ready(self.trainer.learner.state)
+                    trace.enter_context(tracing(self.folder / "profile", profiled))
                 began = time.perf_counter()
                 agreed = self.trainer.learner.devices.highest(self._request())  # All hosts act on it at the same step.
-                step = self.trainer.step(number)
+                with jax.profiler.StepTraceAnnotation(STEP, step_num=number):
+                    step = self.trainer.step(number)
                 validates = machine.validate_every > 0 and (number % machine.validate_every == 0 or number == last_step)
                 request = pending.result() if pending else Request.NONE
                 pending = logger.submit(self._log, step, began, validates, agreed)
@@ -148,7 +154,7 @@ class TrainingLoop:
                     request = max(request, self._request())
 
                 saves = number % machine.save_every == 0 or number == last_step
-                ends_trace = profile and number == self.first_step + PROFILED_STEPS
+                ends_trace = number in profiled[-1:]
                 if not (request or validates or saves or ends_trace):
                     continue
                 request, pending = max(request, pending.result()), None
@@ -166,22 +172,16 @@ class TrainingLoop:
 
     def _log(self, step: Step, began: float, validates: bool, request: Any) -> Request:
         """While this validates, the loop waits."""
-        metrics, learner, lines = self.trainer.metrics(step), self.trainer.learner, []
+        metrics, replies = self.trainer.metrics(step), None
         began, self.last_finish = max(began, self.last_finish), time.perf_counter()
         row = {"step": step.number, "seconds": round(self.last_finish - began, 5)} | metrics
         self.skipped = "skipped" in row
         if validates:
-            losses = validation_losses(learner, self.trainer.tokenizer, self.held_out)
+            losses, replies = validate(self.trainer, step.number)
             row |= losses
             self.best.consider(row)
-            lines = [
-                f"Step {step.number}" + "".join(f", {key.replace('_', ' ')} {loss:.3f}" for key, loss in losses.items())
-            ]
-            lines += sample_replies(learner, self.trainer.tokenizer, self.held_out, step.number)
         if self.metrics_logger:
-            self.metrics_logger.write(step, row)
-            if lines:
-                err.print("\n".join(lines))
+            self.metrics_logger.write(step, row, replies)
             self._call_back(row)
         if self.skipped and int(step.outcome.skipped_in_a_row) >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(
@@ -204,14 +204,16 @@ class TrainingLoop:
             self.metrics_logger.sync()
         learner = self.trainer.learner
         learner.make_room()
+        self.uploader.finish()
         self.saver.save(
             number, checkpoint_items(learner.state), self.best.step if self.config.machine.keep_best else None
         )
         # A CPU has no idle core to write with, and the next step would have to copy the state.
-        if waits or self.backup or not learner.devices.platform.queue_ahead:
+        if waits or self.backup or self.uploader.is_needed or not learner.devices.platform.queue_ahead:
             self.saver.wait()
         if self.backup:
             back_up(self.folder, self.backup)
+        self.uploader.start()
         self.last_save = time.monotonic()
 
     def _request(self) -> Request:

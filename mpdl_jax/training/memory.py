@@ -21,6 +21,7 @@ from mpdl_jax.runs.state import Frozen
 from mpdl_jax.runtime.devices import Tree, device_bytes, layout
 from mpdl_jax.runtime.flat import flatten_modules
 from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.styles import tag_count
 from mpdl_jax.training.programs import Programs, Schedule
 from mpdl_jax.training.state import TrainState
 
@@ -63,7 +64,7 @@ class Planner:
     @property
     def packer(self) -> Packer:
         length = row_length(self.config.data.max_tokens, self.template)
-        return Packer(length, (), self.programs.devices.count, self.template)
+        return Packer(length, (), self.programs.devices.count, self.template, tag_count(self.config.data))
 
     def fit_rows(self, pair_tokens: float) -> Fit:
         """`pair_tokens` is an average example's length, without the template's prefix."""

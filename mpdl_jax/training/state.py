@@ -86,7 +86,7 @@ def frozen_layout(config: Config, architecture: Architecture, devices: Devices) 
 
 def checkpoint_items(state: TrainState) -> dict[str, Any]:
     """A researcher's discriminators are an item of their own, so that the run can be used without their code."""
-    ours = {name: state.discriminators[name] for name in PAPER_DISCRIMINATORS}
+    ours = {name: one for name, one in state.discriminators.items() if name.partition("-")[0] in PAPER_DISCRIMINATORS}
     own = {name: network for name, network in state.discriminators.items() if name not in ours}
     items = dict(zip((*WEIGHTS, OPTIMIZER), (*state.towers, ours, state.optimizer), strict=True))
     return items | ({OWN_DISCRIMINATORS: own} if own else {})

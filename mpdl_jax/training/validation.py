@@ -1,5 +1,7 @@
 """Loss on held-out pairs, and a few replies to read."""
 
+from collections import defaultdict
+
 import jax
 import numpy as np
 
@@ -9,11 +11,22 @@ from data_pipeline.tokenizer import Tokenizer, Tokens
 from mpdl_jax.decoding.text import Text, as_sentences
 from mpdl_jax.method.mappings import S_TO_Y, X_TO_S, X_TO_Y, Y_TO_S, Y_TO_X, Mapping
 from mpdl_jax.method.pieces import Pairs
+from mpdl_jax.runs.tracker import SampleReply
 from mpdl_jax.settings.config import Config
-from mpdl_jax.terminal import printable
 from mpdl_jax.training.learner import DeviceLearner
+from mpdl_jax.training.train_step import Trainer
 
 SHOWN_CONTEXTS = 3
+
+
+def validate(trainer: Trainer, step: int) -> tuple[dict[str, float], list[SampleReply]]:
+    """Each loss as its mean over the target styles that have it, and some replies."""
+    losses, replies = defaultdict(list), list[SampleReply]()
+    for style in trainer.each_style():
+        for name, loss in validation_losses(trainer.learner, trainer.tokenizer, style.data.validation).items():
+            losses[name].append(loss)
+        replies += sample_replies(trainer.learner, trainer.tokenizer, style.data.validation, step)
+    return {name: float(np.mean(each)) for name, each in losses.items()}, replies
 
 
 def validation_losses(learner: DeviceLearner, tokenizer: Tokenizer, held_out: Corpora) -> dict[str, float]:
@@ -46,7 +59,7 @@ def _styled(
     return [Pairs(X_TO_S, real[0], real[1])] if real else [Pairs(X_TO_S, [x[row % len(x)] for row in range(len(s))], s)]
 
 
-def sample_replies(learner: DeviceLearner, tokenizer: Tokenizer, held_out: Corpora, step: int) -> list[str]:
+def sample_replies(learner: DeviceLearner, tokenizer: Tokenizer, held_out: Corpora, step: int) -> list[SampleReply]:
     """Decoded with the chains' settings and shapes."""
     config = learner.config
     count = min(SHOWN_CONTEXTS, len(held_out.contexts), config.training.batch_size)
@@ -63,11 +76,8 @@ def sample_replies(learner: DeviceLearner, tokenizer: Tokenizer, held_out: Corpo
     replies = [
         tokenizer.decode(as_sentences(jax.device_get(learner.programs.gather(text)))) for text in (everyday, styled)
     ]
-    lines = []
-    for row, context in enumerate(tokenizer.decode(contexts)):
-        lines.append(f"  {printable(context)}")
-        lines += [
-            f"    {printable(name)}: {printable(texts[row])}"
-            for name, texts in zip(config.data.styles, replies, strict=True)
-        ]
-    return lines
+    return [
+        (context, name, texts[row])
+        for row, context in enumerate(tokenizer.decode(contexts))
+        for name, texts in zip(config.data.styles, replies, strict=True)
+    ]

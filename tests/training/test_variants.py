@@ -102,7 +102,7 @@ def test_only_the_transformer_discriminators_see_word_order(kind, layers):
 def test_unpaired_never_sees_an_aligned_pair(variant, name):
     trainer = variant(name)
     nothing = Sentences.of([])
-    vars(trainer.corpora).update(transfer_s0=nothing, transfer_s1=nothing)
+    vars(trainer.styles[0].data.train).update(transfer_s0=nothing, transfer_s1=nothing)
     _, pseudo, losses = dual_losses(trainer)
     denoise_s, denoise_y, back_s, back_y = losses["tra"]
     assert [term.mapping for term in (denoise_s, denoise_y, back_s, back_y)] == [Y_TO_S, S_TO_Y] * 2

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from data_pipeline.buckets import folder_for
 from data_pipeline.errors import UserError
 from data_pipeline.in_memory import are_files, listed
 from mpdl_jax.evaluation.comparison.systems import (
@@ -47,7 +48,8 @@ def read_systems(named: Mapping[str, Seeds], typed: Flat, style: str | None, run
     must_match = bool(typed.get("data.test") or (run and run.data.test))
     paths = [seed for seeds in named.values() for seed in seeds if isinstance(seed, Path)]
     if run is None and (result := next(filter(None, map(result_at, paths)), None)):
-        run = with_overrides(read_config(result.run / CONFIG), result.scoring_settings)
+        run = with_overrides(read_config(result.run / CONFIG), result.scoring_settings).of_style(result.style)
+        run = run.model_copy(update={"data": run.data.model_copy(update={"more_styles": ()})})
     config = with_overrides(run, typed) if run else with_overrides(Config(), {"data.styles": UNNAMED} | typed)
     data = config.data
     file = TestFile(data.test, data_folder(config), data.styles, data.reading.test) if data.test else None
@@ -63,7 +65,7 @@ def read_systems(named: Mapping[str, Seeds], typed: Flat, style: str | None, run
 def _seeds(name: str, given: Any) -> Seeds:
     items = listed(given)
     if isinstance(given, str) or (items and are_files(items)):
-        paths: Seeds = [Path(item).expanduser() for item in items]
+        paths: Seeds = [folder_for(item, "a system") for item in items]
         if len({Path(item).expanduser().resolve() for item in items}) < len(items):
             raise UserError(f"The system {name} names one seed twice. Name each once.")
         return paths

@@ -1,14 +1,15 @@
 """Predictions -> scores, with their intervals and baselines."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from data_pipeline.errors import UserError
 from data_pipeline.text import copied_share
 from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.evaluation.judges.restyling import shuffled
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from mpdl_jax.evaluation.judges.relevance import RelevanceJudge
 
 Scores = dict[str, Any]
+# By name: (contexts, replies, the references of each) -> a number for each reply. A score is their mean.
+OwnMetrics = Mapping[str, Callable[[list[str], list[str], list[list[str]]], Sequence[float]]]
 DRAWS = 1000
 COPY_SHARE = 0.8
 COLUMNS = {
@@ -60,6 +63,13 @@ class Scorer:
     style_lines: tuple[Sequence[str], Sequence[str]] = ((), ())  # For the baseline of a random line.
     relevance: "RelevanceJudge | None" = None
     left_out: str | None = None  # Why there is no relevance judge, if one was asked for.
+    own: OwnMetrics = field(default_factory=dict)
+
+    def with_own(self, own: OwnMetrics) -> "Scorer":
+        for name, metric in own.items():
+            if not (isinstance(name, str) and name.isidentifier() and callable(metric)) or name in COLUMNS:
+                raise UserError(f"{name!r} cannot name a metric, or is no function. Use a name such as my_metric.")
+        return replace(self, own=own)
 
     def scores(self, rows: Sequence[Row]) -> Scores:
         scores: Scores = {}
@@ -93,7 +103,7 @@ class Scorer:
 
         return {
             name: _estimate(partial(averaged, name), len(rows), draws, name == "distinct")
-            for name in COLUMNS
+            for name in (*COLUMNS, *self.own)
             if name in positions[0]
         }
 
@@ -107,6 +117,15 @@ class Scorer:
         found |= {name: metrics.mean(100 * verdict) for name, verdict in verdicts.items()}
         if self.relevance:
             found["relevance"] = metrics.mean(self.relevance([row.context for row in rows], replies))
+        for name, metric in self.own.items():
+            values = np.asarray(
+                metric([row.context for row in rows], replies, [row.references[style] for row in rows]), float
+            )
+            if values.shape != (len(rows),) or not np.isfinite(values).all():
+                raise UserError(
+                    f"The metric {name} must give one finite number for each reply, also without references."
+                )
+            found[name] = metrics.mean(values)
         if rows[0].references[style]:
             texts = [row.references[style] for row in rows]
             references = metrics.References([self._ids(group) for group in texts])

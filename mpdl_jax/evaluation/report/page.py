@@ -12,7 +12,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.prepared import CorpusStatistics, PreparedData
 from data_pipeline.storage import write_text
 from mpdl_jax.evaluation.evaluate import Evaluated, evaluate_run, write_results
-from mpdl_jax.evaluation.metrics.scorer import COLUMNS, Scores
+from mpdl_jax.evaluation.metrics.scorer import COLUMNS, OwnMetrics, Scores
 from mpdl_jax.evaluation.predictions import read_predictions
 from mpdl_jax.evaluation.report import figures, glossary
 from mpdl_jax.evaluation.report.examples import shown_replies
@@ -37,14 +37,12 @@ RECENT_PSEUDO, PSEUDO_PER_BAND = 200, 2
 BACK_TRANSLATIONS = ("into_s0", "into_s1")  # They all weigh the same.
 
 
-def evaluate_and_report(
-    run: RunFolder, step: int | str | None = None, show: Callable[[Evaluated], object] = lambda _: None
-) -> Evaluated:
+def evaluate_and_report(weights: Weights, show: Callable[[Evaluated], object], own: OwnMetrics) -> Evaluated:
     """The scores are written and shown even if the report then fails."""
-    generator, data = generator_for(Weights(run, step=step)), run.data()
-    evaluated = evaluate_run(generator, data)
+    run, generator, data = weights.run, generator_for(weights), weights.run.data()
+    evaluated = evaluate_run(generator, data, own)
     with results_lock(run.path):
-        evaluated = write_results(run.path, run.config, evaluated)
+        evaluated = write_results(run.path, run.config, evaluated, run.style_path)
         try:
             err.print(printable(f"Report: {write_report(run, data, evaluated, generator.weights)}"))
         finally:
@@ -54,7 +52,7 @@ def evaluate_and_report(
 
 def report_again(result: Result, data_dir: str | None) -> tuple[Path, Evaluated]:
     """With the settings and the checkpoint that made the scores, and with how they differ from the run as it now is."""
-    run = RunFolder.open(result.run, result.scoring_settings | ({"machine.data_dir": data_dir} if data_dir else {}))
+    run = result.opened(result.scoring_settings | ({"machine.data_dir": data_dir} if data_dir else {}))
     scores, step = result.scores | {"differences": result.differences(data_dir=data_dir)}, result.scores["step"]
     kept = Checkpoints.of(run.path).fingerprint(step)
     weights = Weights(run, step=step) if kept and scores.get("checkpoint", kept) == kept else None
@@ -81,6 +79,7 @@ def write_report(run: RunFolder, data: PreparedData, evaluated: Evaluated, weigh
         run=shown,
         scores=scores,
         cautions=list(map(plain, cautions(scores))),
+        further_styles=[] if run.whole else run.config.data.target_names[1:],
         findings=findings,
         headline=findings and headline(findings),
         next_step=next_step(findings),
@@ -95,8 +94,8 @@ def write_report(run: RunFolder, data: PreparedData, evaluated: Evaluated, weigh
         corpora=_corpus_table([corpus for corpus in data.statistics if same_test or corpus.role != "test"]),
         config=to_yaml(shown.config),
     )
-    write_text(run.path / REPORT, page)
-    return run.path / REPORT
+    write_text(run.style_path / REPORT, page)
+    return run.style_path / REPORT
 
 
 def _prompted_scores(run: RunFolder, scores: Scores) -> Scores | None:
@@ -104,7 +103,7 @@ def _prompted_scores(run: RunFolder, scores: Scores) -> Scores | None:
     same = ("split", "test_checksum", "contexts")
     baselines = [
         result.scores
-        for result in Result.every(run.path)
+        for result in Result.every(run.style_path)
         if result.scores["generation"].get("prompted") and all(result.scores.get(k) == scores.get(k) for k in same)
     ]
     return min(
@@ -115,7 +114,7 @@ def _prompted_scores(run: RunFolder, scores: Scores) -> Scores | None:
 def _draw(
     run: RunFolder, log: figures.Log, step: int, data: PreparedData, weights: Weights | None, styles: Sequence[str]
 ) -> Iterator[Path]:
-    folder = run.path / FIGURES
+    folder = run.style_path / FIGURES
     if folder.is_symlink():
         raise UserError(f"{folder} is a link, and a run writes only inside its folder. Remove it.")
     if held_out := held_out_losses(log):  # Of the whole run, like the verdict.
@@ -152,6 +151,7 @@ def _pseudo_tables(run: RunFolder, step: int) -> Iterator[Table]:
     if run.config.method.real_replies:
         titles["y"] = "Pseudo styled replies: the corpus's reply → styled reply"
     log = [row for row in run.log(PSEUDO) if row["step"] <= step]
+    log = [row for row in log if (row["step"] - 1) % len(run.styles.shares) == run.styles.main]
     for chain in dict.fromkeys(row.get("chain") for row in log if row.get("chain") not in BACK_TRANSLATIONS):
         title = titles.get(str(chain), f"The chain {chain}")
         rows = sorted(

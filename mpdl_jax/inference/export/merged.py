@@ -20,6 +20,7 @@ from mpdl_jax.runs.sharing import shareable
 from mpdl_jax.runs.state import initial_weights
 from mpdl_jax.runtime.devices import Devices, layout
 from mpdl_jax.settings.config import Config, Decoding
+from mpdl_jax.settings.loading import with_overrides
 
 # For a base without a template. Training saw one turn of context, so it keeps only the last message.
 LAST_MESSAGE = "{{ messages[-1]['content'] | trim }}{{ eos_token }}"
@@ -89,9 +90,12 @@ def merge(run: RunFolder, mapping: Mapping, step: int | str | None) -> Merged:
     if not all(np.isfinite(array).all() for array in jax.tree.leaves(tower)):
         raise not_finite(run, step, "float32")
     if tower.adapters:
-        sizes, changes = run.architecture, low_rank(tower.adapters, mapping.tag)
+        sizes, changes = run.architecture, low_rank(tower.adapters, run.styles.tag(mapping.tag))
         tensors = merged_tensors(sizes, run.base().stored, changes)
     else:
-        plain = tower.merged(mapping.tag)
+        plain = tower.merged(run.styles.tag(mapping.tag))
         sizes, changes, tensors = plain.sizes, {}, iter(to_tensors(plain).items())
-    return Merged(run, mapping, step, sizes, tensors, changes, shareable(run).config)
+    shown = shareable(run).config
+    if max(run.styles.shares) < 1:
+        shown = with_overrides(shown, {"data.styles": [shown.data.styles[0], run.style_name]})
+    return Merged(run, mapping, step, sizes, tensors, changes, shown)
