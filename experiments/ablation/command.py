@@ -1,35 +1,37 @@
 """The options of ablate.py, and the sweep from plan to table."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from functools import cache
 from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from data_pipeline.buckets import absolute, address_of
 from data_pipeline.errors import UserError
 from data_pipeline.prepare import find_sources, prepare
-from data_pipeline.prepared import PreparedData
 from data_pipeline.storage import local_path
-from experiments.ablation import results, studies
+from experiments.ablation import studies
 from experiments.ablation.cost import cost_table
 from experiments.ablation.full_model import CHAT, PAPER, full_model
+from experiments.ablation.grid import parse_grid, settings_at
 from experiments.ablation.prompts import missing_prompts
-from experiments.ablation.runs import Run, execute, plan, rescorings
-from experiments.ablation.studies import Study, System
+from experiments.ablation.rival import rival_replies
+from experiments.ablation.runs import Run, plan, rescorings
+from experiments.ablation.studies import LORA, NO_EXTENSION, Point, Study, System
+from experiments.ablation.sweep import Sweep
 from mpdl_jax.api.configs import choose_source
-from mpdl_jax.cli.options import TrainOptions, with_option_groups
+from mpdl_jax.api.extension import load_extension
+from mpdl_jax.cli.options import Extend, TrainOptions, with_option_groups
 from mpdl_jax.entry_point import run_script
-from mpdl_jax.evaluation.comparison.build import compare, system_notices
-from mpdl_jax.evaluation.comparison.systems import Replies, read_replies, warnings_about
-from mpdl_jax.evaluation.metrics.build import scorer_for_run
-from mpdl_jax.evaluation.metrics.published import published_scores
+from mpdl_jax.evaluation.metrics.scorer import COLUMNS
 from mpdl_jax.evaluation.summary import print_table
 from mpdl_jax.inference.prompted import require_chat_base
 from mpdl_jax.models.pretrained import load_architecture, load_tokenizer
-from mpdl_jax.runs.folder import RunFolder, data_folder
+from mpdl_jax.runs.folder import data_folder
+from mpdl_jax.runs.sharing import shown_chat_model
 from mpdl_jax.settings.config import Config
+from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.settings.recipes import CHARACTER
-from mpdl_jax.terminal import err, printable, warn
+from mpdl_jax.terminal import err, printable, silenced, warn
 from mpdl_jax.training.initialization import fitted
 
 SWITCHES, BASELINES = "Switches, which combine into one variant", "Baselines, a row each"
@@ -55,6 +57,21 @@ def ablate(
     srjt: Annotated[bool, _flag("srjt", BASELINES, "Zheng et al. 2021.")] = False,
     sfusion: Annotated[bool, _flag("sfusion", BASELINES, "Gao et al. 2019.")] = False,
     prompted: Annotated[bool, _flag("prompted", BASELINES, "The untrained chat base, given examples.")] = False,
+    lora: Annotated[bool, _flag("lora", BASELINES, "Plain LoRA on the same data.")] = False,
+    rival: Annotated[
+        str | None, _flag("rival", BASELINES, "Another chat model, prompted: a name, folder or address.")
+    ] = None,
+    rival_model: Annotated[str | None, _flag("rival-model", BASELINES, "The model at the rival's address.")] = None,
+    no_extension: Annotated[bool, _flag("no-extension", BASELINES, "The full model without --extend.")] = False,
+    grids: Annotated[
+        list[str] | None,
+        Option("--grid", metavar="KEY=A,B,C", help="Try each value, crossed with all else. Repeatable."),
+    ] = None,
+    choose_by: Annotated[
+        str | None, Option(metavar="SCORE", help="The validation score that picks a grid's best.")
+    ] = None,
+    extend: Extend = None,
+    backup: Annotated[str | None, Option(metavar="DIR|ADDRESS", help="Keep a copy of each run in here.")] = None,
     table: Annotated[list[int] | None, Option(metavar="6|8|9|10", help="Rebuild this table of the paper.")] = None,
     figure: Annotated[int | None, Option(metavar="6", help="Rebuild this figure of the paper.")] = None,
     additions: Annotated[
@@ -94,10 +111,25 @@ def ablate(
         "routed": routed,
     }
     variant = System(tuple(name for name, given in switches.items() if given), tra_size, dia_size)
-    baselines = {"pipeline": pipeline, "s2s-bt": s2s_bt, "srjt": srjt, "sfusion": sfusion}
+    baselines = {"pipeline": pipeline, "s2s-bt": s2s_bt, "srjt": srjt, "sfusion": sfusion, LORA: lora}
+    others_asked = prompted or additions or table or figure or seeds > 1 or grids or rival
+    baselines[NO_EXTENSION] = no_extension or bool(
+        extend and variant == System() and not (others_asked or any(baselines.values()))
+    )
     asked = list(dict.fromkeys([System(), variant, *(System((name,)) for name, given in baselines.items() if given)]))
-    if len(asked) == 1 and not (prompted or additions or table or figure or seeds > 1):
+    if len(asked) == 1 and not others_asked:
         raise UserError("Name a variant such as --no-dx, a baseline such as --srjt, or --table 8. See --help.")
+    if (no_extension and not extend) or (rival_model and not rival) or (choose_by and not grids):
+        raise UserError("--no-extension goes with --extend, --rival-model with --rival, and --choose-by with --grid.")
+    if grids and (table or figure or additions or sfusion):
+        raise UserError(
+            "--grid crosses with switches and baselines, but not with --sfusion or a whole study. Run those apart."
+        )
+    metrics, points = load_extension(extend).metrics, parse_grid(grids or (), options.overrides)
+    if choose_by and choose_by not in (known := [*COLUMNS, *metrics]):
+        raise UserError(f"There is no score {choose_by!r}. Give --choose-by one of: {', '.join(known)}.")
+    if address_of(options.out or ""):
+        raise UserError("A sweep works in a folder on this machine. Give the bucket as --backup.")
 
     any_routed = routed or srjt or bool({9, 10} & set(table or ()))  # Those tables have an `srjt` row.
     typed, scored = options.overrides, not options.no_eval
@@ -128,27 +160,57 @@ def ablate(
     if len(asked) > 1 or not chosen:
         chosen.append(
             Study(
-                "+".join(system.name for system in asked[1:] if studies.NO_RERANK not in system.variants) or "seeds",
+                "+".join(
+                    [system.name for system in asked[1:] if studies.NO_RERANK not in system.variants]
+                    + ([extend.stem] if extend else [])
+                    + ["rival"] * bool(rival)
+                    + ["grid"] * bool(grids)
+                )
+                or "seeds",
                 "Against the full model",
-                asked,
+                [system._replace(settings=point) for system in asked for point in points],
                 styles=("s1", "s0"),
             )
         )
 
-    systems = list(dict.fromkeys(system for study in chosen for system in study.systems))
-    runs = plan(config, typed, systems, seeds, root)
+    split, systems = config.evaluation.split, list(dict.fromkeys(one for study in chosen for one in study.systems))
+
+    @cache
+    def full_at(point: Point) -> Config:
+        """Under a grid, runs are scored on validation data first."""
+        with silenced():
+            own = full_model(source, typed | settings_at(point), root, any_routed) if point else config
+        own = (
+            fitted(own, load_architecture(own.model.base), load_tokenizer(own.model.base, own.model.system_prompt))
+            if point
+            else own
+        )
+        return with_overrides(own, {"name": config.name, "evaluation.split": "validation"}) if grids else own
+
+    runs = plan(
+        full_at, typed, systems, seeds, root, extend and extend.absolute(), backup and absolute(backup, "--backup")
+    )
     if dry_run:
         return print_table(cost_table(runs, data, scored))
-    failed = [run for run in _share(runs, task) if not _complete(run, runs, scored)]
+    sweep = Sweep(config, data, runs, root, metrics)
+    sweep.train(_share(runs, task), scored)
     if scored and task is None:
-        again = rescorings(runs, systems, missing_prompts(config, data) if prompted else {})
-        failed += [run for run in again if run.folder in (each.folder for each in failed) or not _rescore(run)]
+        sweep.rescore(again := rescorings(runs, systems, missing_prompts(config, data) if prompted else {}))
         for result in filter(None, (run.current_result() for run in runs)):
             result.make_latest()
-        runs += again
+        sweep.runs = runs + again
+        others = (
+            {
+                f"prompted {shown_chat_model(rival, rival_model)}": rival_replies(
+                    rival, rival_model, config, data, seeds, root
+                )
+            }
+            if rival
+            else {}
+        )
         for study in chosen:
-            _show(study, config, data, [run for run in runs if run.system in study.systems], failed, root, sizes)
-    if failed:
+            sweep.show(*(sweep.tuned(study, choose_by, split) if grids else (study, sweep.runs)), others, sizes)
+    if failed := sweep.failed:
         err.print(
             printable(f"These runs failed: {', '.join(map(str, failed))}. The same command tries them again."),
             style="red",
@@ -162,59 +224,6 @@ def _share(runs: list[Run], task: str | None) -> list[Run]:
     if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
         raise UserError(f"--task needs I/N with I from 0 to N - 1, such as 0/4, not {task!r}.")
     return runs[int(index) :: int(count)]
-
-
-def _complete(run: Run, runs: Sequence[Run], scored: bool) -> bool:
-    finished = run.is_finished(scored)
-    if finished and not run.is_sfusion:
-        stored = RunFolder.open(run.folder)
-        RunFolder(run.folder, stored.manifest, run.config).data()  # Refuses corpora that have changed since.
-    err.print(printable(f"{run.folder}: {'already finished' if finished else run.system.name}"), style="bold")
-    if scored and (result := run.current_result()):
-        result.make_latest()
-    return finished or execute(run, runs, scored)
-
-
-def _rescore(run: Run) -> bool:
-    err.print(printable(f"{run.folder}: {run.system.name}"), style="bold")
-    return run.is_finished(True) or execute(run, [], True)
-
-
-def _show(
-    study: Study,
-    config: Config,
-    data: PreparedData,
-    runs: list[Run],
-    failed: list[Run],
-    root: Path,
-    sizes: dict[str, int],
-) -> None:
-    missing = {run.system for run in failed}
-    if System() in missing:
-        return warn(f"{study.title}: the full model failed, so there is nothing to compare with.")
-    systems = {
-        system.name: [_replies(run) for run in runs if run.system == system]
-        for system in study.systems
-        if system not in missing
-    }
-    warnings = warnings_about(systems, config.machine.data_dir)
-    warnings += [f"{system.name} failed and is left out." for system in study.systems if system in missing]
-    for warning in warnings:
-        warn(warning)
-    notes = [f"The recipe is {config.name}, {config.training.steps} steps of {config.training.batch_size}.", *warnings]
-    said = system_notices(systems)  # Scores from before format 3 have no word of an overlap.
-    overlaps = map(str, data.overlaps if config.evaluation.split == "test" else ())
-    notes += [overlap for overlap in overlaps if not any(overlap in notice for notice in said)]
-    scorer = scorer_for_run(RunFolder.open(runs[0].folder), data, config.evaluation)
-    comparison = compare(scorer, systems, config.data.styles, notes)
-    comparison = results.for_study(study, comparison, bool(published_scores(config, data)))
-    comparison.print()
-    return results.write_results(root / "tables" / f"{config.name}-{study.name}", study, comparison, sizes)
-
-
-def _replies(run: Run) -> Replies:
-    result = run.current_result() if run.only_scores else None
-    return read_replies(result.folder)._replace(wanted=run.config) if result else read_replies(run.folder)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """A study's results: the paper's columns of a comparison, with published values and plots."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +12,12 @@ from mpdl_jax.evaluation.metrics.scorer import COLUMNS, Scores
 from mpdl_jax.evaluation.report.figures import plot
 
 
-def for_study(study: Study, comparison: Comparison, published: bool) -> Comparison:
+def for_study(study: Study, comparison: Comparison, published: bool, own: Iterable[str]) -> Comparison:
     return replace(
         comparison,
         title=f"{study.title}: replies",
         shown=study.styles,
-        columns={column: COLUMNS[column] for column in study.columns},
+        columns={column: COLUMNS[column] for column in study.columns} | {name: name for name in own},
         published=PUBLISHED if published else {},
     )
 

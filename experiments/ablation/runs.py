@@ -3,25 +3,28 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
+from data_pipeline.buckets import folder_for
 from data_pipeline.errors import UserError
 from data_pipeline.storage import new_folder, write_text
-from experiments.ablation.studies import NO_RERANK, PROMPTED, System
+from experiments.ablation.grid import settings_at
+from experiments.ablation.studies import LORA, NO_EXTENSION, NO_RERANK, PROMPTED, Point, System
 from experiments.environment import child_environment
 from mpdl_jax.runs.best import keep_newest_and_best
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import TEACHER_ANSWERS, RunFolder, read_config
+from mpdl_jax.runs.folder import TEACHER_ANSWERS, RunFolder, has_checkpoint, read_config
 from mpdl_jax.runs.lock import in_turn, without_locks
 from mpdl_jax.runs.results import Result
 from mpdl_jax.settings.config import Config
@@ -35,6 +38,7 @@ ONLY_AFTER_THE_FREEZE = (
     *(f"method.{start}" for start in ("use_d", "dual", "pseudo_", "re", "discriminator_pretrain")),
 )
 SFUSION = "sfusion"
+PLAIN_LORA, LORA_RANK = Path(__file__).with_name("plain_lora.py"), 16
 NO_TEACHER = WITHOUT_ADDITIONS["no-teacher"]  # A typed teacher is for the other rows.
 
 
@@ -43,6 +47,8 @@ class Run:
     system: System
     config: Config
     folder: Path
+    extension: Path | None = None
+    backups: str | None = None  # The folder or address that has a copy of each run.
 
     def __str__(self) -> str:
         return f"{self.folder} as {self.system.name}" if self.only_scores else str(self.folder)
@@ -55,6 +61,14 @@ class Run:
     def only_scores(self) -> bool:
         """Then its folder is another run's."""
         return self.system != self.system.trained
+
+    @property
+    def backup(self) -> str | None:
+        return f"{self.backups}/{self.folder.name}" if self.backups and not self.is_sfusion else None
+
+    @property
+    def has_begun(self) -> bool:
+        return self.folder.exists() or bool(self.backup and has_checkpoint(folder_for(self.backup, "--backup")))
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -74,19 +88,37 @@ class Run:
         return next((result for result in Result.every(self.folder) if not result.differences(self.config)), None)
 
 
-def plan(full: Config, typed: Flat, systems: Sequence[System], seeds: int, root: Path) -> list[Run]:
-    """`full` is the full model's config. What was `typed` beats a variant."""
+def plan(
+    full_at: Callable[[Point], Config],
+    typed: Flat,
+    systems: Sequence[System],
+    seeds: int,
+    root: Path,
+    extension: Path | None = None,
+    backups: str | None = None,
+) -> list[Run]:
+    """`full_at` gives the full model's config at a point of the grid. What was `typed` beats a variant."""
     runs = []
-    for seed, system in product(range(full.seed, full.seed + seeds), dict.fromkeys(one.trained for one in systems)):
-        name = "-".join(filter(None, [full.name, system != System() and system.name, seed and f"seed{seed}"]))  # type: ignore[list-item]
+    for turn, system in product(range(seeds), dict.fromkeys(one.trained for one in systems)):
+        full, given = full_at(system.settings), typed | settings_at(system.settings)
+        seed, own_file = full.seed + turn, None if {LORA, NO_EXTENSION, SFUSION} & {*system.variants} else extension
+        parts = [full.name, own_file and re.sub(r"\W", "_", own_file.stem), system.suffix, seed and f"seed{seed}"]
+        name = "-".join(map(str, filter(None, parts)))
         sizes = {"data.transfer_size": system.transfer_size, "data.dialogue_size": system.dialogue_size}
         own = {"name": name, "seed": seed} | {key: size for key, size in sizes.items() if size}
-        wanted = {k: v for one in system.variants if one != SFUSION for k, v in variant_settings(one, full).items()}
-        if beaten := [key for key, value in wanted.items() if typed.get(key, value) != value and key not in NO_TEACHER]:
+        wanted = {key: value for one in system.variants for key, value in _settings_of(one, full).items()}
+        if beaten := [key for key, value in wanted.items() if given.get(key, value) != value and key not in NO_TEACHER]:
             warn(f"{name} has the typed {', '.join(beaten)}, not the variant's.")
         config = with_overrides(full, {key: value for key, value in wanted.items() if key not in beaten} | own)
-        runs.append(Run(system, config, _folder_for(config, root)))
+        own_file = PLAIN_LORA if LORA in system.variants else own_file
+        runs.append(Run(system, config, _folder_for(config, root), own_file, backups))
     return runs
+
+
+def _settings_of(variant: str, full: Config) -> Flat:
+    if variant == LORA:  # Its backward tower learns no dialogue, so the reranker cannot ask it.
+        return {"model.adapter_rank": full.model.adapter_rank or LORA_RANK, "generation.rerank_backward": False}
+    return {} if variant in (SFUSION, NO_EXTENSION) else variant_settings(variant, full)
 
 
 def rescorings(runs: Sequence[Run], systems: Sequence[System], prompts: Flat) -> list[Run]:
@@ -94,10 +126,11 @@ def rescorings(runs: Sequence[Run], systems: Sequence[System], prompts: Flat) ->
     changes = {PROMPTED: prompts | {"generation.prompted": True}, NO_RERANK: {"generation.rerank": 1}}
 
     def config(run: Run, system: System) -> Config:
-        return with_overrides(run.config, {k: v for name in system.variants for k, v in changes.get(name, {}).items()})
+        own = {key: value for name in system.variants for key, value in changes.get(name, {}).items()}
+        return with_overrides(run.config, own | settings_at(tuple({*system.settings} - {*run.system.settings})))
 
     return [
-        Run(system, config(run, system), run.folder)
+        replace(run, system=system, config=config(run, system))
         for run in runs
         for system in systems
         if system != system.trained == run.system
@@ -109,7 +142,7 @@ def sharing_the_freeze(runs: Sequence[Run]) -> list[list[Run]]:
     groups = defaultdict(list)
     for run in runs:
         if (
-            not (run.folder.exists() or run.is_sfusion)
+            not (run.has_begun or run.is_sfusion or run.extension)  # An own algorithm may read any setting.
             and 0 < run.config.method.freeze_steps < run.config.training.steps
         ):
             groups[_identity(run.config, ONLY_AFTER_THE_FREEZE), run.config.method.dual == "inverse"].append(run)
@@ -120,11 +153,13 @@ def execute(run: Run, everything: Sequence[Run], scored: bool) -> bool:
     """In a process of its own, so that a failure loses no other run. Returns whether it succeeded."""
     if not _share_freeze(run, everything):
         return False
-    _share_answers(run.config, run.folder, everything)
+    if not run.has_begun:
+        _share_answers(run.config, run.folder, everything)
     trains = run.done_steps < run.config.training.steps
     module = (
         ["experiments.sfusion"] if run.is_sfusion else ["mpdl_jax", "train", *(["--no-eval"] if not scored else [])]
     )
+    module += [f"--{name}={value}" for name, value in (("extend", run.extension), ("backup", run.backup)) if value]
     succeeded = _call(module, run.config, run.folder)
     if succeeded and trains and not run.is_sfusion:  # A run that someone else finished stays as it is.
         keep_newest_and_best(RunFolder.open(run.folder))
@@ -155,7 +190,7 @@ def _share_freeze(run: Run, everything: Sequence[Run]) -> bool:
         err.print(
             printable(f"Training the freeze stage once, for {', '.join(member.folder.name for member in group)}.")
         )
-        config = with_overrides(run.config, {"training.steps": run.config.method.freeze_steps})
+        config = with_overrides(run.config, {"training.steps": run.config.method.freeze_steps, "machine.wandb": None})
         if (trunk / CONFIG).is_file():  # Another member may have begun it.
             config = with_overrides(config, read_settings(trunk / CONFIG))
         _share_answers(config, trunk, everything)

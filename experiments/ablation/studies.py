@@ -1,8 +1,10 @@
 """Which systems each table and figure of the paper needs."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mpdl_jax.runs.sameness import SCORING
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.settings.variants import WITHOUT_ADDITIONS
@@ -13,20 +15,37 @@ DIALOGUE_SHARES = (0.8, 0.6, 0.4, 0.2)
 PUBLISHED_COLUMNS = ("bleu1", "bleu2", "distinct", "bert", "svm")
 PROMPTED, NO_RERANK = "prompted", "no-rerank"  # Variants that score the full model's run again, and train nothing.
 
+LORA, NO_EXTENSION = "lora", "no-extension"  # Variants that are another algorithm.
+Point = tuple[tuple[str, str], ...]  # Of a grid: each key with its value as typed.
+
 
 class System(NamedTuple):
     variants: tuple[str, ...] = ()
     transfer_size: int | None = None
     dialogue_size: int | None = None
+    settings: Point = ()
 
     @property
     def trained(self) -> "System":
-        return self._replace(variants=tuple(name for name in self.variants if name not in (PROMPTED, NO_RERANK)))
+        return self._replace(
+            variants=tuple(name for name in self.variants if name not in (PROMPTED, NO_RERANK)),
+            settings=tuple(setting for setting in self.settings if not setting[0].startswith(SCORING)),
+        )
 
     @property
     def name(self) -> str:
         sizes = [f"{label}{size}" for label, size in (("tra", self.transfer_size), ("dia", self.dialogue_size)) if size]
-        return "-".join([*self.variants, *sizes]) or "mpdl"
+        return " ".join(["-".join([*self.variants, *sizes]) or "mpdl", *map("=".join, self.settings)])
+
+    @property
+    def suffix(self) -> str:
+        """Of its runs' names."""
+        own, *settings = self.name.split(" ")
+        parts = [
+            own * (own != "mpdl"),
+            *(setting.split("=")[0].split(".")[-1] + setting.partition("=")[2] for setting in settings),
+        ]
+        return re.sub(r"[^\w.+-]", "_", "-".join(filter(None, parts)))[:120]
 
 
 class Study(NamedTuple):

@@ -40,6 +40,9 @@ StyleNames = Annotated[tuple[str, str] | None, Option(metavar="S0 S1", help="You
 Step = Annotated[str | None, Option(metavar="N|best", help="A kept checkpoint; by default the newest.")]
 Seed = Annotated[int, Option(min=0, help="Of sampling.")]
 Prefix = Annotated[Path | None, Option("--out", metavar="PREFIX", help="Write PREFIX.md, .tex, .csv and .json.")]
+Extend = Annotated[
+    Path | None, Option(metavar="FILE.py", help="Run this file for its algorithm, callback and metrics.")
+]
 Variants = Annotated[list[str] | None, Option(metavar="NAME", help="A variant of the paper, such as no-dx or srjt.")]
 
 

@@ -10,7 +10,20 @@ import mpdl_jax
 from data_pipeline.buckets import upload
 from data_pipeline.errors import UserError
 from mpdl_jax.api.configs import settings_of
-from mpdl_jax.cli.options import Assignments, DataDir, Json, Prefix, Run, Step, StyleNames, Test, Transfer, assigned
+from mpdl_jax.api.extension import load_extension
+from mpdl_jax.cli.options import (
+    Assignments,
+    DataDir,
+    Extend,
+    Json,
+    Prefix,
+    Run,
+    Step,
+    StyleNames,
+    Test,
+    Transfer,
+    assigned,
+)
 from mpdl_jax.entry_point import split_files, start_devices
 from mpdl_jax.runs.folder import STYLES, RunFolder
 from mpdl_jax.terminal import out, printable, warn
@@ -40,10 +53,13 @@ def evaluate(
     as_json: Json = False,
     step: Step = None,
     backup: Annotated[Path | None, Option(metavar="DIR", help="Then copy the run and its results here.")] = None,
+    extend: Extend = None,
 ) -> None:
     """Score a run on its test set, or score anyone's predictions. With both, the run lends its judges and test file."""
     start_devices()
-    judging = _judging(test, style, styles, transfer, base_model, data_dir)
+    judging = _judging(test, style, styles, transfer, base_model, data_dir) | {
+        "metrics": load_extension(extend).metrics
+    }
     scores = mpdl_jax.evaluate(
         run, assigned(assignments), step=step, backup=backup, predictions=predictions, summary=not as_json, **judging
     )
@@ -83,6 +99,10 @@ def compare(
     data_dir: DataDir = None,
     assignments: Assignments = None,
     as_json: Json = False,
+    extend: Extend = None,
+    judge: Annotated[str | None, Option(metavar="NAME|FOLDER|URL", help="A chat model, for blind win rates.")] = None,
+    judge_model: Annotated[str | None, Option(metavar="NAME", help="The model at the judge's address.")] = None,
+    judge_contexts: Annotated[int, Option(min=2, help="The most that the judge reads.")] = 100,
 ) -> None:
     """Put systems side by side under the same judges, each tested against the first."""
     from mpdl_jax.evaluation.comparison.contenders import named_systems
@@ -95,7 +115,11 @@ def compare(
         if name in named:
             raise UserError(f"Two systems are called {name}. List all seeds of one system in one --system.")
         named[name] = [Path(seed.strip()) for seed in seeds.split(",")]
-    judging = _judging(test, style, styles, transfer, base_model, data_dir)
+    judging = _judging(test, style, styles, transfer, base_model, data_dir) | {
+        "metrics": load_extension(extend).metrics
+    }
+    judging |= {"judge": judge, "judge_model": judge_model, "judge_contexts": judge_contexts}
+    start_devices()
     comparison = mpdl_jax.compare(named, assigned(assignments), out=prefix, **judging)
     if as_json:
         out.print(json.dumps(dict(sorted(comparison.figures.items())), indent=1))

@@ -12,16 +12,17 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option
 
 import mpdl_jax
-from data_pipeline.buckets import folder_for
+from data_pipeline.buckets import folder_for, try_place
 from data_pipeline.errors import UserError
 from data_pipeline.in_memory import Names, kept_in
 from data_pipeline.readers import describe_speakers
 from data_pipeline.records import FIELDS, Corpus
 from mpdl_jax.api.configs import choose_source, configure
+from mpdl_jax.api.extension import load_extension
 from mpdl_jax.api.facts import Machine, on_a_cpu
-from mpdl_jax.cli.extension import load_extension
 from mpdl_jax.cli.options import (
     ClusterOptions,
+    Extend,
     Json,
     ReadingOptions,
     Source,
@@ -44,9 +45,7 @@ def train(
     peers: ClusterOptions,
     source: Source = None,
     variant: Variants = None,
-    extend: Annotated[
-        Path | None, Option(metavar="FILE.py", help="Run this file for its algorithm(config) and callback(metrics).")
-    ] = None,
+    extend: Extend = None,
     backup: Annotated[
         Path | None, Option(metavar="DIR", help="Copy checkpoints and results here, and resume from here if need be.")
     ] = None,
@@ -75,7 +74,8 @@ def train(
     from mpdl_jax.training.loop import Stopped
 
     config = as_begun(config, out_folder(config), backup)
-    algorithm, callbacks = load_extension(extend, config) if extend else (None, [])
+    own = load_extension(extend)
+    algorithm, callbacks = own.algorithm(config), own.callbacks
     # Stopping unscored exactly at the freeze is how that stage is trained by itself.
     if config.method.dual != "none" and 0 < config.training.steps < config.method.freeze_steps + scored:
         freeze = config.method.freeze_steps
@@ -95,11 +95,15 @@ def train(
         return
     changes = _scoring_changes(folder, config)
     if jax.process_count() > 1:
-        leave_and_score(folder, [f"--set={key}={json.dumps(value)}" for key, value in changes.items()])
+        leave_and_score(
+            folder,
+            [f"--set={key}={json.dumps(value)}" for key, value in changes.items()]
+            + [f"--extend={extend}"] * bool(extend),
+        )
     gc.collect()
     release_freed_memory()
     try:
-        mpdl_jax.evaluate(folder, changes, backup=backup, summary=True)
+        mpdl_jax.evaluate(folder, changes, backup=backup, metrics=own.metrics, summary=True)
     except Exception:
         err.print(printable(f"The training is saved. To score it again: mpdl evaluate {folder}"))
         raise
@@ -137,12 +141,19 @@ def data(
 
 
 @with_option_groups
-def check(peers: ClusterOptions, as_json: Json = False) -> None:
+def check(
+    peers: ClusterOptions,
+    place: Annotated[str | None, Option("--out", metavar="DIR|ADDRESS", help="Try saving runs there, first.")] = None,
+    as_json: Json = False,
+) -> None:
     """Find out whether this machine can train, with a small random model. It downloads nothing."""
     import jax
 
     from mpdl_jax.checking.report import ADVICE, as_lines, check_machine
 
+    if place:
+        try_place(place)
+        err.print(printable(f"A file was written, read and deleted at {place}."))
     try:
         _start(peers)
     except (RuntimeError, AssertionError) as error:  # JAX asserts when JAX_PLATFORMS=cuda finds no card.

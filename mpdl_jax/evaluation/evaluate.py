@@ -114,7 +114,7 @@ def cases(data: PreparedData, config: Config) -> list[Row]:
         raise UserError(
             "There is no test file, and too little dialogue to hold any out. Use `mpdl evaluate RUN --test FILE`."
         )
-    return _spread(rows, config.evaluation.max_contexts)
+    return evenly_spaced(rows, config.evaluation.max_contexts)
 
 
 def answer(rows: list[Row], reply: Reply) -> list[Row]:
@@ -145,7 +145,7 @@ def rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData, sty
         pairs = tested or [
             RewriteCase(source, (target,)) for source, target in zip(held_out[1 - style], held_out[style], strict=True)
         ]
-        if not (pairs := _spread(pairs, run.config.evaluation.max_rewrites)):
+        if not (pairs := evenly_spaced(pairs, run.config.evaluation.max_rewrites)):
             continue
         err.print(f"Rewriting {len(pairs):,} texts into S{style}.")
         sources, references = zip(*pairs, strict=True)
@@ -161,8 +161,8 @@ def rewrite_scores(generator: Generator, scorer: Scorer, data: PreparedData, sty
     return scores
 
 
-def _spread(items: list[T], most: int | None) -> list[T]:
-    """Evenly spaced, since test files are often sorted."""
+def evenly_spaced(items: list[T], most: int | None) -> list[T]:
+    """Not the first, since test files are often sorted."""
     return (
         items if most is None or most >= len(items) else [items[number * len(items) // most] for number in range(most)]
     )

@@ -116,7 +116,7 @@ def print_summary(scores: Scores, rows: Sequence[Row] = ()) -> None:
 
 def _reply_table(scores: Scores, style: int) -> Table:
     key = f"s{style}"
-    names = [name for name in COLUMNS if name in scores[key]]
+    names = [name for name in COLUMNS | scores[key] if name in scores[key]]
 
     def row(label: str, values: Mapping[str, float]) -> list[str]:
         return [label, *(number(values.get(name)) for name in names)]
@@ -131,6 +131,6 @@ def _reply_table(scores: Scores, style: int) -> Table:
     split = f"{scores['split']} " if "split" in scores else ""
     return Table(
         f"Replies in {style_name(scores, style)}, {scores['contexts'][key]:,} {split}contexts",
-        ["", *(COLUMNS[name] for name in names)],
+        ["", *(COLUMNS.get(name, name) for name in names)],
         rows,
     )

@@ -44,13 +44,16 @@ def shareable(run: RunFolder) -> RunFolder:
 
 
 def shown_teacher(config: Config) -> str:
+    return shown_chat_model(config.teacher_name, config.teacher.model)
+
+
+def shown_chat_model(name: str, model: str | None) -> str:
     """An address may be a private host's, and a server may name its model by a path."""
-    teacher = config.teacher
-    if is_address(teacher.name):
-        model = teacher.model or "a model"
-        is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.:-]+", model) and not model.endswith(".gguf")
-        return f"{model if is_hub_name else PureWindowsPath(model).name} at an address"
-    return shown_model(config.teacher_name)
+    if not is_address(name):
+        return shown_model(name)
+    model = model or "a model"
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.:-]+", model) and not model.endswith(".gguf")
+    return f"{model if is_hub_name else PureWindowsPath(model).name} at an address"
 
 
 def shown_model(name: str) -> str:

@@ -175,7 +175,9 @@ class Config(Settings):
     generation: Generation = Generation()
     evaluation: Evaluation = Evaluation()
     machine: Machine = Machine()
-    own: dict[str, bool | int | float | str | None] = Field(default_factory=dict)  # For a researcher's algorithm to read.
+    own: dict[str, bool | int | float | str | None] = Field(
+        default_factory=dict
+    )  # For a researcher's algorithm to read.
 
     @model_validator(mode="after")
     def _check_combinations(self, info: ValidationInfo) -> Self:

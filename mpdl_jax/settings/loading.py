@@ -102,7 +102,7 @@ def with_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
 def from_flat(settings: Flat, where: str = "", draft: bool = False) -> Config:
     """The settings over the defaults. Of a `draft`, each value is checked, but not yet how they go together."""
     flat = flatten(Config().model_dump())
-    _check_address(str(settings.get("teacher.name")), where)
+    check_address(str(settings.get("teacher.name")), where)
     for key in settings:
         if key not in flat and not re.fullmatch(r"own\.\w+", key):
             inside = [known for known in flat if known.startswith(f"{key}.")]
@@ -129,15 +129,15 @@ def from_flat(settings: Flat, where: str = "", draft: bool = False) -> Config:
     return marking_given(checked, list(settings))
 
 
-def _check_address(teacher: str, where: str) -> None:
+def check_address(name: str, where: str = "", role: str = "teacher") -> None:
     """Apart from the other settings, whose errors show the value."""
-    if re.match(r"\w+:[^/]*@", teacher) or (is_address(teacher) and {*"@?#"} & {*teacher}):
-        raise UserError(f"{where}An address is stored, so it may hold no login or query. Use MPDL_TEACHER_KEY.")
+    if re.match(r"\w+:[^/]*@", name) or (is_address(name) and {*"@?#"} & {*name}):
+        raise UserError(f"{where}An address is stored, so it may hold no login or query. Use MPDL_{role.upper()}_KEY.")
     try:
-        if is_address(teacher):
-            HttpUrl(teacher)
+        if is_address(name):
+            HttpUrl(name)
     except ValidationError:
-        raise UserError(f"{where}{teacher[:100]!r} is no address. Write one as http://localhost:11434/v1.") from None
+        raise UserError(f"{where}{name[:100]!r} is no address. Write one as http://localhost:11434/v1.") from None
 
 
 def given_keys(config: Config) -> list[str]:

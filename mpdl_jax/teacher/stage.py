@@ -6,23 +6,18 @@ import json
 from contextlib import closing
 from pathlib import Path
 
-import jax
-
 from data_pipeline.errors import UserError
 from data_pipeline.prepare import prepare
 from data_pipeline.storage import set_aside, write_text
 from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.inference.prompting.journal import Journal
-from mpdl_jax.inference.prompting.local import LocalModel
+from mpdl_jax.inference.prompting.opening import open_chat_model
 from mpdl_jax.inference.prompting.requests import ChatModel
-from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_tokenizer, locate_model
+from mpdl_jax.models.pretrained import load_base_model
 from mpdl_jax.runs.folder import TEACHER, TEACHER_ANSWERS, data_folder
 from mpdl_jax.runs.lock import LOCK, check_folder, in_turn, writing_in
-from mpdl_jax.runs.placement import DoesNotFit, place
-from mpdl_jax.runtime.devices import Devices
 from mpdl_jax.runtime.process import release_freed_memory, use_compilation_cache
 from mpdl_jax.settings.config import Config, is_address
-from mpdl_jax.settings.loading import from_flat
 from mpdl_jax.teacher.lesson import Lesson, Text, Unusable, reasons_of
 from mpdl_jax.terminal import err, printable
 
@@ -59,23 +54,8 @@ def teach(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def find_teacher(config: Config) -> ChatModel:
-    """A model that cannot be had, or that does not fit, is refused before its weights are downloaded."""
-    if is_address(name := config.teacher_name):
-        from mpdl_jax.inference.prompting.remote import RemoteModel
-
-        return RemoteModel(name, config.teacher.model)
-    locate_model(name, weights=False, option="--teacher")
-    if (sizes := load_architecture(name)).model_type == "gpt2" or not load_tokenizer(name).template.between_turns:
-        raise UserError(f"{name} is no chat model, so it cannot teach. Give a chat model as --teacher, or `none`.")
-    bits = config.model.weight_bits if name == config.model.base else 16
-    frozen = from_flat({"model.base": name, "model.adapter_rank": 1, "model.weight_bits": bits})
-    found = Devices.of(jax.local_devices(), config.machine.compute_type).with_plain_attention()
-    try:
-        placement = place(frozen.model_copy(update={"machine": config.machine}), sizes, found, None, training=False)
-    except DoesNotFit as error:
-        raise DoesNotFit(f"{str(error).partition(' Use ')[0]} Give a smaller --teacher, or an address.") from error
-    locate_model(name, option="--teacher")
-    return LocalModel(name, placement)
+    bits = config.model.weight_bits if config.teacher_name == config.model.base else 16
+    return open_chat_model("teacher", config.teacher_name, config.teacher.model, config.machine, bits)
 
 
 def _announce(config: Config) -> None:

@@ -25,7 +25,7 @@ from tests.toy import ROOT, SHORT, config_file, finish, losses, read_log, start,
 
 
 def planned(source, typed, systems, root):
-    return runs.plan(full_model(source, typed, root), typed, systems, 1, root)
+    return runs.plan(lambda _: full_model(source, typed, root), typed, systems, 1, root)
 
 
 def test_the_script_shares_the_freeze_survives_a_stop_and_reuses_its_runs(toy, tmp_path, ablate):

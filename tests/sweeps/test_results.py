@@ -96,9 +96,13 @@ def test_a_sweep_with_another_test_file_scores_its_runs_again_and_trains_none(to
     shutil.copy(toy.data.test[0], tmp_path / "same.tsv")
     (tmp_path / "other.tsv").write_text("".join((tmp_path / "same.tsv").read_text().splitlines(True)[:8]))
     same, other = (
-        runs.plan(with_overrides(toy, {"name": "run", "data.test": str(tmp_path / name)}), {}, [System()], 1, tmp_path)[
-            0
-        ]
+        runs.plan(
+            lambda _, name=name: with_overrides(toy, {"name": "run", "data.test": str(tmp_path / name)}),
+            {},
+            [System()],
+            1,
+            tmp_path,
+        )[0]
         for name in ("same.tsv", "other.tsv")
     )
     assert same.folder == other.folder == run_copy

@@ -49,6 +49,15 @@ def test_it_takes_the_cuda_build_where_it_finds_a_gpu_or_is_told_to(launch, gpu,
     assert ("jax[cuda12]" in launch("my checkout/run.sh", "setup", gpu=gpu, MPDL_ACCELERATOR=named)[1]) == cuda
 
 
+@pytest.mark.parametrize(("device", "tpu"), [("0x0063", True), ("0x0042", False)])  # The second is a network card.
+def test_a_tpu_vm_gets_the_tpu_build_and_a_bucket_its_package(launch, tmp_path, device, tpu):
+    (chip := tmp_path / "pci/0000:00:04.0").mkdir(parents=True)
+    (chip / "vendor").write_text("0x1ae0\n")
+    (chip / "device").write_text(f"{device}\n")
+    _, calls = launch("my checkout/run.sh", "sample", "--out", "gs://b/run", MPDL_PCI=str(chip.parent))
+    assert ("jax[tpu]" in calls) == tpu and "[gs]" in calls
+
+
 def test_an_existing_environment_is_used_as_it_is(launch):
     result, calls = launch(str(ROOT / "run.sh"), "mpdl", "--help", MPDL_PYTHON=sys.executable)
     assert "generate" in result.stdout and not calls

@@ -4,18 +4,18 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from mpdl_jax.evaluation.comparison.significance import describe_test, summarise
+from mpdl_jax.evaluation.comparison.significance import correct, describe_test, summarise
 from mpdl_jax.evaluation.comparison.systems import Systems
 from mpdl_jax.evaluation.comparison.table import Comparison
-from mpdl_jax.evaluation.metrics.scorer import TRIVIAL_BASELINES, Scorer
+from mpdl_jax.evaluation.metrics.scorer import COLUMNS, TRIVIAL_BASELINES, Scorer
 from mpdl_jax.evaluation.predictions import STYLES, Row, aligned, cleaned
 from mpdl_jax.evaluation.summary import remarks
 
 
 def compare(scorer: Scorer, systems: Systems, styles: Sequence[str], notes: Sequence[str] = ()) -> Comparison:
-    comparison = Comparison("Replies", styles)
+    comparison = Comparison("Replies", styles, columns=COLUMNS | {name: name for name in scorer.own})
     for style in reversed(STYLES):
-        if not (answers := _answers(systems, style)):
+        if not (answers := answers_in(systems, style)):
             continue
         estimates = {name: [scorer.estimates(rows, style) for rows in seeds] for name, seeds in answers.items()}
         first, key = next(iter(answers)), f"s{style}"
@@ -28,6 +28,7 @@ def compare(scorer: Scorer, systems: Systems, styles: Sequence[str], notes: Sequ
             }
             for name, seeds in estimates.items()
         }
+        correct(comparison.figures[key])
         test = cleaned(answers[first][0])
         comparison.beside[key] = {
             TRIVIAL_BASELINES[name]: baseline for name, baseline in scorer.trivial_baselines(test, style).items()
@@ -57,7 +58,7 @@ def system_notices(systems: Systems) -> list[str]:
     return notices
 
 
-def _answers(systems: Systems, style: int) -> dict[str, list[list[Row]]]:
+def answers_in(systems: Systems, style: int) -> dict[str, list[list[Row]]]:
     """Of the systems that reply in the style, on one test: a run's, or else the first that has references."""
     present = {
         name: seeds

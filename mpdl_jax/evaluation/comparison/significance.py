@@ -9,7 +9,10 @@ from mpdl_jax.evaluation.metrics.scorer import Estimate, Scores
 
 FEW_CONTEXTS = 30  # Below this, the bootstrap's percentiles are too narrow.
 MARKS = {0.001: "***", 0.01: "**", 0.05: "*"}
-MARKS_NOTE = "Marks: * p < 0.05, ** p < 0.01, *** p < 0.001, each two-sided and not corrected for the number of tests."
+MARKS_NOTE = (
+    "Marks: * p < 0.05, ** p < 0.01, *** p < 0.001. Each p is two-sided, and corrected by Holm's method for the number "
+    "of systems in its column. The intervals are not corrected."
+)
 
 
 def summarise(seeds: Sequence[Estimate], baseline: Sequence[Estimate] | None = None) -> Scores:
@@ -25,6 +28,15 @@ def summarise(seeds: Sequence[Estimate], baseline: Sequence[Estimate] | None = N
         interval, p = _test(difference, [seeds, baseline])
         figures |= {"difference": round(difference.value, 3), "interval": interval, "p": round(p, 4)}
     return figures
+
+
+def correct(figures: Scores) -> None:
+    """Holm's method, over the systems of each score. `figures` are by system and score, and keep `uncorrected_p`."""
+    for score in {score for own in figures.values() for score in own}:
+        tested, least = [own[score] for own in figures.values() if "p" in own.get(score, ())], 0.0
+        tested.sort(key=lambda cell: cell.setdefault("uncorrected_p", cell["p"]))
+        for rank, cell in enumerate(tested):
+            cell["p"] = least = round(min(max(least, (len(tested) - rank) * cell["uncorrected_p"]), 1.0), 4)
 
 
 def mark(figures: Scores) -> str:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import read_json
-from mpdl_jax.evaluation.comparison.significance import summarise
+from mpdl_jax.evaluation.comparison.significance import correct, summarise
 from mpdl_jax.evaluation.comparison.table import Comparison
 from mpdl_jax.evaluation.human.rating_sheet import CRITERIA, REFERENCE, About, Scale
 from mpdl_jax.evaluation.human.spreadsheets import read_sheet
@@ -98,6 +98,7 @@ def _compare(ratings: Ratings, owners: np.ndarray, clusters: np.ndarray, about: 
         }
         for name in names
     }
+    correct(figures)
     note = (
         f"Differences are against {first}. Intervals, in brackets, and p cover the choice of contexts, "
         "not of the raters or the seed."

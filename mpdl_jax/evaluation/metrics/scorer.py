@@ -76,7 +76,7 @@ class Scorer:
         for style in STYLES:
             if answered := [row for row in cleaned(rows) if row.predictions[style]]:
                 estimates = self.estimates(answered, style)
-                scores[f"s{style}"] = {name: round(estimate.value, 3) for name, estimate in estimates.items()}
+                scores[f"s{style}"] = {name: round(one.value, 3) for name, one in estimates.items()}
                 scores.setdefault("intervals", {})[f"s{style}"] = {name: e.interval for name, e in estimates.items()}
                 scores.setdefault("floors", {})[f"s{style}"] = self.trivial_baselines(answered, style)
                 scores.setdefault("contexts", {})[f"s{style}"] = len(answered)
@@ -102,7 +102,7 @@ class Scorer:
             return np.mean([position[name](counts) for position in positions], 0)
 
         return {
-            name: _estimate(partial(averaged, name), len(rows), draws, name == "distinct")
+            name: estimate(partial(averaged, name), len(rows), draws, name == "distinct")
             for name in (*COLUMNS, *self.own)
             if name in positions[0]
         }
@@ -145,7 +145,7 @@ class Scorer:
                 Row(row.context, (group, group), ([reply], [reply]))
                 for row, reply, group in zip(rows, replies, references, strict=True)
             ]
-            return {name: round(estimate.value, 3) for name, estimate in self.estimates(made, style, draws=0).items()}
+            return {name: round(one.value, 3) for name, one in self.estimates(made, style, draws=0).items()}
 
         references = [row.references[style] for row in rows]
         baselines = {"echo": score([row.context for row in rows], references)}
@@ -168,7 +168,7 @@ class Scorer:
         return [tokens.tolist() for tokens in self.tokenizer.encode(texts)]
 
 
-def _estimate(metric: Metric, contexts: int, draws: int, counts_types: bool) -> Estimate:
+def estimate(metric: Metric, contexts: int, draws: int, counts_types: bool = False) -> Estimate:
     value, rng = float(metric(np.ones((1, contexts)))[0]), np.random.default_rng(0)
     if not draws or contexts < 2:
         return Estimate(value, np.full(max(draws, 1), value), contexts)

@@ -11,7 +11,6 @@ import openai
 from data_pipeline.errors import UserError
 from mpdl_jax.inference.prompting.requests import Answer, Answered, Request
 
-KEY = "MPDL_TEACHER_KEY"
 AT_ONCE = 4
 RETRIES = 8  # Of a rate limit, a server's error or a lost connection. The library waits longer each time.
 SECONDS = 600  # A server on a CPU may queue a request for minutes.
@@ -21,10 +20,11 @@ _DECLINED = ("content_filter", "content_policy_violation")
 
 
 class RemoteModel:
-    def __init__(self, address: str, model: str | None) -> None:
-        self.address, self._model, self._key = address, model, os.environ.get(KEY, "").strip()
+    def __init__(self, address: str, model: str | None, role: str = "teacher") -> None:
+        self._role, self._variable = role, f"MPDL_{role.upper()}_KEY"
+        self.address, self._model, self._key = address, model, os.environ.get(self._variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"{KEY} holds a character that no key has. Set it again.")
+            raise UserError(f"{self._variable} holds a character that no key has. Set it again.")
         # Only this address gets the text, and it gets no key or account that was meant for another.
         self._client = openai.OpenAI(
             base_url=address.rstrip("/").removesuffix("/chat/completions"),
@@ -80,10 +80,10 @@ class RemoteModel:
         if not isinstance(error, openai.APIStatusError):
             return self._error("cannot be reached", "Start its server, or check the address")
         advice = {
-            401: f"Put its key into {KEY}",
-            403: f"Put its key into {KEY}",
+            401: f"Put its key into {self._variable}",
+            403: f"Put its key into {self._variable}",
             429: "Wait for its rate limit, or check your quota",
-        }.get(error.status_code, "Check --teacher-model, and the address, which usually ends in /v1")
+        }.get(error.status_code, f"Check --{self._role}-model, and the address, which usually ends in /v1")
         said = " ".join(error.response.text.split())
         said = said.replace(self._key, "[the key]") if self._key else said
         return self._error(
