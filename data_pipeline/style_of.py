@@ -7,6 +7,7 @@ from typing import Any
 from data_pipeline.corpora import locate
 from data_pipeline.errors import UserError
 from data_pipeline.in_memory import Given, Names, as_names
+from data_pipeline.records import Kind
 
 StylesOf = Mapping[str, Given] | Sequence[str]  # By name, or as NAME=FILE.
 
@@ -19,9 +20,9 @@ def style_settings(given: StylesOf, first_is_taken: bool, data_dir: Path) -> dic
         styles.setdefault(name, {}).setdefault(_role(names, data_dir), Names()).extend(names)
     more, settings = [{"name": name, **files} for name, files in styles.items()], dict[str, Any]()
     if not first_is_taken:
-        first = more.pop(0)
+        first = {"style_text": Names(), "transfer": Names()} | more.pop(0)  # A preset's own must not join it.
         settings = {"data.styles": ["everyday", first.pop("name")]} | {f"data.{role}": v for role, v in first.items()}
-    return settings | ({"data.more_styles": more} if more else {})
+    return settings | {"data.more_styles": more}
 
 
 def _parsed(option: str) -> tuple[str, str]:
@@ -32,11 +33,20 @@ def _parsed(option: str) -> tuple[str, str]:
 
 
 def _role(names: Names, data_dir: Path) -> str:
-    """What cannot be read as pairs is read as text, which then says what is wrong with it."""
+    """Text goes first, since lines with one comma each can also be read as pairs. One column of pairs is no text."""
+
+    def layout(kind: Kind) -> str | UserError:
+        try:
+            return locate(names, kind, data_dir).read().layout
+        except UserError as error:
+            return error
+
     if not names:
         raise UserError("A style has no text. Give it a file or some records.")
-    try:
-        locate(names, "transfer", data_dir).read()
-    except UserError:
+    if isinstance(as_text := layout("text"), str) and "text from" not in as_text:
         return "style_text"
-    return "transfer"
+    if isinstance(as_pairs := layout("transfer"), str):
+        return "transfer"
+    if isinstance(as_text, str):
+        return "style_text"
+    raise UserError(str(as_text) if str(as_text) == str(as_pairs) else f"As text: {as_text}\nAs pairs: {as_pairs}")

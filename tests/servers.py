@@ -63,7 +63,7 @@ def serving(program, arguments, ready, env=lambda port: {}):
                     time.sleep(0.05)
             yield client
         finally:
-            process.terminate()
+            process.kill() if program == "weed" else process.terminate()  # It would take half a minute to end.
 
 
 def llama_cpp(path, slots=128):

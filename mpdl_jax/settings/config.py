@@ -200,8 +200,9 @@ class Config(Settings):
         s0, s1 = self.data.styles
         if s0 == s1 or s0 == "s1" or s1 == "s0":
             raise ValueError("data.styles needs two different names, the everyday style first")
+        first = (s1, self.data.style_text, self.data.transfer)  # In a further style's view, it is that style.
         taken = {s0.lower(), s1.lower()}
-        for style in self.data.more_styles:
+        for style in (one for one in self.data.more_styles if (one.name, one.style_text, one.transfer) != first):
             if style.name.lower() in taken or re.fullmatch(r"s\d+", style.name):
                 raise ValueError(f"The name {style.name} is taken. Give that style another")
             if not (style.style_text or style.transfer):

@@ -77,7 +77,7 @@ def test_a_grid_with_an_own_term_is_broken_off_and_gives_its_tables_with_each_ru
         "evaluation.max_contexts=6",
     ]
     _, first = ablate(*command, "--task", "0/2", code=1)
-    result, second = ablate(*command)
+    _, second = ablate(*command)
     assert len(first) == 4 and len(second) == 5 + 2 and not (tmp_path / "fuse").exists()
     assert losses(tmp_path / "runs/toy-mine-echo0-learning_rate0.2") != losses(
         tmp_path / "runs/toy-mine-echo1-learning_rate0.2"
@@ -91,7 +91,8 @@ def test_a_grid_with_an_own_term_is_broken_off_and_gives_its_tables_with_each_ru
     } == {"validation"}
     assert list(test["s1"]) == [max(validation["s1"], key=lambda name: validation["s1"][name]["words"]["value"])]
     assert sum('"split": "test"' in path.read_text() for path in tmp_path.glob("runs/*/scores.json")) == 2
-    assert "own.echo=1" in result.out and (tmp_path / "runs/tables/toy-mine+grid-own-echo.png").is_file()
+    assert "own.echo=1" in (tmp_path / "runs/tables/toy-mine+grid-effects.md").read_text()
+    assert (tmp_path / "runs/tables/toy-mine+grid-own-echo.png").is_file()
 
     entries = tracked()
     assert len(entries) == 8 == len({record.run.display_name for own in entries.values() for record in own} - {""})

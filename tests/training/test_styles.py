@@ -6,6 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from scipy.special import logit
 
 import mpdl_jax
 from mpdl_jax.runs.folder import RunFolder
@@ -50,8 +51,8 @@ def lines_of(style, folder):
 def three(toy, made_once):
     def make(folder):
         files, alone = {style: pairs_of(style, folder) for style in WORDS}, with_overrides(toy, {"data.transfer": None})
-        settings = {"training.steps": 1200, "method.freeze_steps": 900, "machine.out": str(folder / "run")}
-        mpdl_jax.evaluate(mpdl_jax.train(alone, settings | {"machine.save_every": 1200}, style_of=files))
+        settings = {"training.steps": 900, "method.freeze_steps": 660, "machine.out": str(folder / "run")}
+        mpdl_jax.evaluate(mpdl_jax.train(alone, settings | {"machine.save_every": 900}, style_of=files))
 
     return made_once("three styles", make) / "run"
 
@@ -72,7 +73,9 @@ def test_a_mix_lies_between_its_styles(three, mpdl):
         return mpdl_jax.load(three).reply(ASKED, style, decoding=GREEDY, **more)
 
     assert reply("fancy=99+royal=1") == reply("s1") != reply("fancy=1+royal=99") == reply("s2")
-    assert reply("fancy+royal") not in (reply("fancy"), reply("royal"))
+    model = mpdl_jax.load(three)
+    ends = [model.weigh(ASKED, style=style) for style in ("fancy", "royal")]
+    np.testing.assert_allclose(logit(model.weigh(ASKED, style="fancy+royal")), logit(ends).mean(0), atol=1e-3)
     assert reply("blunt", strength=0) == reply("everyday")
     assert "Or mix two" in mpdl("generate", three, "--style", "fancy+everyday", code=2).err
     assert "above 0" in mpdl("generate", three, "--style", "fancy=-1+royal", code=2).err
@@ -116,8 +119,9 @@ def test_one_style_of_is_the_plain_run_to_the_bit(toy, tmp_path):
 
 
 def test_text_beside_pairs_resumes_exactly_and_a_further_style_compiles_nothing(toy, mpdl, tmp_path, caplog):
-    given = config_file(tmp_path, toy, SHORT | {"training.steps": 7, "method.freeze_steps": 3})
     more = ["--style-of", f"royal={lines_of('royal', tmp_path)}", "--style-of", f"blunt={pairs_of('blunt', tmp_path)}"]
+    given = config_file(tmp_path, toy, SHORT | {"training.steps": 7, "method.freeze_steps": 3})
+    more = ["--style-of", f"fancy={toy.data.transfer[0]}", *more]
     assert "no transfer pairs for royal" in mpdl("train", given, *more, "--out", "whole", "--no-eval").err
     schedule = ("--set", "training.warmup_steps=50", "--freeze-steps", 3)
     mpdl("train", given, *more, "--out", "parts", "--no-eval", "--steps", 5, *schedule)
@@ -125,7 +129,7 @@ def test_text_beside_pairs_resumes_exactly_and_a_further_style_compiles_nothing(
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     log = read_log(tmp_path / "whole")
     assert [row["style"] for row in log] == [1, 2, 3, 1, 2, 3, 1]
-    assert "another experiment" in mpdl("train", given, *more[2:], *more[:2], "--out", "whole", code=2).err
+    assert "another experiment" in mpdl("train", given, *more[:2], *more[4:], *more[2:4], "--out", "whole", code=2).err
 
     def compiled_after(row):
         jax.config.update("jax_log_compiles", 4 < row["step"] < 7)

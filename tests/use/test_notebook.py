@@ -1,13 +1,18 @@
 import json
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
-from tests.toy import HANG_SECONDS, ROOT, STEPS, losses, transfer_rows, write_rows
+from tests.servers import CONTEXT
+from tests.toy import HANG_SECONDS, ROOT, SHORT, STEPS, config_file, losses, transfer_rows, write_rows
 
 
 def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
@@ -54,6 +59,38 @@ def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
     assert (tmp_path / "drive/fancy/checkpoints/3").is_dir()
     archived = zipfile.ZipFile(tmp_path / "drive/fancy-model.zip").namelist()
     assert {"character/model.safetensors", "character.gguf", "Modelfile"} <= set(archived)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_it_trains_serves_its_page_and_exports(toy, tmp_path, source):
+    def run(*command, **more):
+        return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, **more).stdout
+
+    copy, site, pip = tmp_path / "copy", tmp_path / "site", (sys.executable, "-m", "pip")
+    for name in ("mpdl_jax", "data_pipeline", "pyproject.toml", "requirements.txt", "README.md"):
+        (shutil.copytree if "." not in name else shutil.copy)(ROOT / name, copy / name)
+    if source == "git":
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m all"):
+            run("git", *command.split(), cwd=copy)
+        package = f"git+{copy.as_uri()}"
+    else:
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", copy, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    run(*pip, "install", "--no-deps", "--no-build-isolation", "--no-compile", "--target", site, package)
+    script = f"""if True:
+        import httpx, mpdl_jax, data_pipeline
+        assert all({str(site)!r} in one.__file__ for one in (mpdl_jax, data_pipeline))
+        run = mpdl_jax.train({str(config_file(tmp_path, toy, SHORT))!r})
+        mpdl_jax.export(run, "model.gguf")
+        server = mpdl_jax.serve(run, port=0, context={CONTEXT}, wait=False)
+        print(*(httpx.get(server.url + path, trust_env=False).status_code for path in ("/", "/main.js", "/style.css")))
+    """
+    assert run(sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}).endswith(
+        "200 200 200\n"
+    )
+    shipped = {path.relative_to(site) for path in site.rglob("*")}
+    sources = (path for name in ("mpdl_jax", "data_pipeline") for path in (ROOT / name).rglob("*.*"))
+    assert {path.relative_to(ROOT) for path in sources if path.suffix != ".pyc"} <= shipped
 
 
 def test_a_run_comes_back_from_its_backup_after_a_disconnect(run_copy, toy_run, tmp_path, mpdl):

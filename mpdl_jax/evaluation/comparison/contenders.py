@@ -49,7 +49,6 @@ def read_systems(named: Mapping[str, Seeds], typed: Flat, style: str | None, run
     paths = [seed for seeds in named.values() for seed in seeds if isinstance(seed, Path)]
     if run is None and (result := next(filter(None, map(result_at, paths)), None)):
         run = with_overrides(read_config(result.run / CONFIG), result.scoring_settings).of_style(result.style)
-        run = run.model_copy(update={"data": run.data.model_copy(update={"more_styles": ()})})
     config = with_overrides(run, typed) if run else with_overrides(Config(), {"data.styles": UNNAMED} | typed)
     data = config.data
     file = TestFile(data.test, data_folder(config), data.styles, data.reading.test) if data.test else None
