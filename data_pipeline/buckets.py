@@ -7,6 +7,7 @@ It has no lock either, so the last job to start training leaves its mark, and an
 import hashlib
 import json
 import re
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -25,12 +26,15 @@ from data_pipeline.storage import cache_folder, local_path, read_json, replacing
 EXTRAS = {"gs": "gcsfs", "s3": "s3fs"}
 PATIENCE_SECONDS, RETRY_SECONDS, AT_ONCE = 300.0, 3, 8
 INDEX, WRITER = ".index.json", ".writer"
+RUN_FILES = {"run.json", "config.yaml", "teacher-answers.jsonl", ""}  # The last is an address that is one file.
 _ADDRESS = re.compile(r"(gs|s3):/+([^/].*?)/*")  # A `Path` has lost the second slash.
 _CHECKPOINT = re.compile(r"checkpoints/[^/]+/")
 _COMMIT = re.compile(r"checkpoints/\d+/checksums\.json")
 Index = dict[
     str, Any
-]  # The address, our mark if we left one, and each file's [version there, size, time] when last in step.
+]  # The address, the mark last seen there, and each file's [version there, size, time] when last in step.
+
+_marks: dict[Path, str] = {}  # That this process has left, by its copy.
 
 
 class OutOfReach(UserError):
@@ -49,11 +53,18 @@ def folder_for(given: str | Path, option: str) -> Path:
     """A path on this machine. For an address, it is an up-to-date copy of that folder or file."""
     if not (address := address_of(given)):
         return local_path(given, option)
-    home = cache_folder("buckets") / hashlib.sha256(address.encode()).hexdigest()[:16]
+    home = cache_folder("buckets").resolve() / hashlib.sha256(address.encode()).hexdigest()[:16]
     home.mkdir(0o700, exist_ok=True)
     mirror = Mirror(address, home / (address.rpartition("/")[2].lstrip(".") or "run"))
-    mirror.download()
+    mirror.download(only_a_run=option != "a corpus")
     return mirror.folder
+
+
+def exists(given: str) -> bool:
+    """It downloads nothing."""
+    if not (address := address_of(given)):
+        return local_path(given, "--backup").exists()
+    return _patiently(address, lambda: _file_system(address).exists(address), None)
 
 
 def upload(folder: Path, take_over: bool = False, give_up: Event | None = None) -> None:
@@ -92,22 +103,28 @@ class Mirror:
         is_ours = (folder.parent / INDEX).is_file() and folder.parent.parent == cache_folder("buckets").resolve()
         return cls(read_json(folder.parent / INDEX)["address"], folder) if is_ours else None
 
-    def download(self) -> None:
-        _patiently(self.address, self._download, None)
+    def download(self, only_a_run: bool = True) -> None:
+        _patiently(self.address, lambda: self._download(only_a_run), None)
 
     def upload(self, take_over: bool, give_up: Event | None) -> None:
         _patiently(self.address, lambda: self._upload(take_over), give_up)
 
-    def _download(self) -> None:
+    def _download(self, only_a_run: bool) -> None:
         """What was changed here and not yet sent stays, unless another job has taken over since."""
         with self._index() as (files, index):
             there, known, here = _whole(self._versions(files)), index["files"], self._stamps()
             unsent = {name for name, stamp in here.items() if stamp != known.get(name, [None])[1:]}
-            if self._writer(files) != index["writer"]:
+            if only_a_run and there and RUN_FILES.isdisjoint(there):
+                raise UserError(f"{self.address} holds files, and is not a run. Name a run, or a new place inside it.")
+            if (writer := self._writer(files)) != index["writer"]:
                 if unsent:
-                    self.folder.rename(self.folder.with_name(f"unsent-{uuid.uuid4().hex[:8]}"))
+                    kept = self.folder.rename(self.folder.with_name(f"unsent-{uuid.uuid4().hex[:8]}"))
+                    print(
+                        f"Another job has taken over {self.address}. What was not sent is in {kept}.", file=sys.stderr
+                    )
                     here, unsent = {}, set()
-                index["writer"] = None
+                index["writer"] = writer
+                _marks.pop(self.folder, None)
                 for name in known.keys() - here.keys():
                     del known[name]
             for name in sorted(known.keys() - there.keys() - unsent, key=_is_no_commit):
@@ -128,10 +145,10 @@ class Mirror:
     def _upload(self, take_over: bool) -> None:
         with self._index() as (files, index):
             known, here, writer = index["files"], self._stamps(), self._writer(files)
-            if take_over and not (writer and writer == index["writer"]):
+            if take_over:
                 files.pipe_file(self._at(WRITER), (mark := uuid.uuid4().hex).encode())
-                index["writer"] = mark
-            elif index["writer"] not in (None, writer):
+                index["writer"] = _marks[self.folder] = mark
+            elif _marks.get(self.folder, index["writer"]) != writer:
                 raise UserError(
                     f"Another job has taken over {self.address}, so this one stops. Its files are in {self.folder}."
                 )
@@ -143,9 +160,10 @@ class Mirror:
                     files.pipe_file(self._at(name), (self.folder / name).read_bytes())
                 known[name] = [_version(files.info(self._at(name))), *here[name]]
 
-            _commits_last(send, [name for name, stamp in here.items() if stamp != known.get(name, [None])[1:]])
+            changed = [name for name, stamp in here.items() if stamp != known.get(name, [None])[1:]]
+            _commits_last(send, sorted(changed, key=lambda name: name not in RUN_FILES))
             there = self._versions(files)
-            cut_off = there.keys() - _whole(there).keys() if index["writer"] else set()
+            cut_off = there.keys() - _whole(there).keys() if self.folder in _marks else set()
             for name in sorted((known.keys() | cut_off) - here.keys(), key=_is_no_commit):
                 if name in there:
                     files.rm_file(self._at(name))
@@ -196,7 +214,7 @@ def _file_system(address: str) -> Any:
         raise UserError(f"{scheme}:// needs the package {EXTRAS[scheme]}. {advice}.") from None
 
 
-def _patiently(address: str, work: Callable[[], None], give_up: Event | None) -> None:
+def _patiently(address: str, work: Callable[[], Any], give_up: Event | None) -> Any:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:

@@ -177,7 +177,6 @@ def ablate(
 
     @cache
     def full_at(point: Point) -> Config:
-        """Under a grid, runs are scored on validation data first."""
         with silenced():
             own = full_model(source, typed | settings_at(point), root, any_routed) if point else config
         own = (
@@ -185,7 +184,7 @@ def ablate(
             if point
             else own
         )
-        return with_overrides(own, {"name": config.name, "evaluation.split": "validation"}) if grids else own
+        return with_overrides(own, {"name": config.name}) if grids else own
 
     runs = plan(
         full_at, typed, systems, seeds, root, extend and extend.absolute(), backup and absolute(backup, "--backup")
@@ -193,7 +192,10 @@ def ablate(
     if dry_run:
         return print_table(cost_table(runs, data, scored))
     sweep = Sweep(config, data, runs, root, metrics)
-    sweep.train(_share(runs, task), scored)
+    sweep.train(_share(runs, task), scored and not grids)
+    if scored and grids:  # Only the best get to see the test.
+        runs = [run.scored_on("validation") for run in runs]
+        sweep.rescore(_share(runs, task))
     if scored and task is None:
         sweep.rescore(again := rescorings(runs, systems, missing_prompts(config, data) if prompted else {}))
         for result in filter(None, (run.current_result() for run in runs)):

@@ -9,7 +9,7 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.storage import write_text
-from experiments.ablation.studies import Point, System
+from experiments.ablation.studies import Point, System, shown_value
 from mpdl_jax.evaluation.comparison import markup
 from mpdl_jax.evaluation.comparison.formats import save
 from mpdl_jax.evaluation.comparison.table import Comparison
@@ -76,11 +76,11 @@ def write_effects(stem: Path, systems: Sequence[System], validation: Comparison,
     validation = replace(validation, title="Validation replies", shown=("s1",), notes=[*validation.notes, note])
     validation.print()
     save(validation, stem.with_name(f"{stem.name}-validation"))
-    rows = []
+    rows, sign = [], -1 if by in LOWER_IS_BETTER else 1
     for key in dict(systems[0].settings):
         groups: dict[str, list[System]] = {}
         for system in systems:
-            groups.setdefault(dict(system.settings)[key], []).append(system)
+            groups.setdefault(shown_value(dict(system.settings)[key]), []).append(system)
         rows += [
             [
                 f"{key}={value}",
@@ -88,7 +88,7 @@ def write_effects(stem: Path, systems: Sequence[System], validation: Comparison,
             ]
             for value, own in groups.items()
         ]
-        merits = {value: [abs(merit(figures[one.name], by)) for one in own] for value, own in groups.items()}
+        merits = {value: [sign * merit(figures[one.name], by) for one in own] for value, own in groups.items()}
         _plot(stem.with_name(f"{stem.name}-{key.replace('.', '-')}.png"), key, label, merits)
     title = "Each setting's effect: validation scores, averaged over the other settings, the variants and the seeds"
     print_table(table := Table(title, ["setting", *(validation.columns[name] for name in columns)], rows))

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from data_pipeline.buckets import folder_for
+from data_pipeline.buckets import exists
 from data_pipeline.errors import UserError
 from data_pipeline.storage import new_folder, write_text
 from experiments.ablation.grid import settings_at
@@ -24,7 +24,7 @@ from experiments.ablation.studies import LORA, NO_EXTENSION, NO_RERANK, PROMPTED
 from experiments.environment import child_environment
 from mpdl_jax.runs.best import keep_newest_and_best
 from mpdl_jax.runs.checkpoints import Checkpoints
-from mpdl_jax.runs.folder import TEACHER_ANSWERS, RunFolder, has_checkpoint, read_config
+from mpdl_jax.runs.folder import MANIFEST, TEACHER_ANSWERS, RunFolder, read_config
 from mpdl_jax.runs.lock import in_turn, without_locks
 from mpdl_jax.runs.results import Result
 from mpdl_jax.settings.config import Config
@@ -68,7 +68,10 @@ class Run:
 
     @property
     def has_begun(self) -> bool:
-        return self.folder.exists() or bool(self.backup and has_checkpoint(folder_for(self.backup, "--backup")))
+        return self.folder.exists() or bool(self.backup and exists(f"{self.backup}/{MANIFEST}"))
+
+    def scored_on(self, split: str) -> "Run":
+        return replace(self, config=with_overrides(self.config, {"evaluation.split": split}))
 
     @property
     def checkpoints(self) -> Checkpoints:

@@ -1,5 +1,6 @@
 """Which systems each table and figure of the paper needs."""
 
+import hashlib
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -35,17 +36,30 @@ class System(NamedTuple):
     @property
     def name(self) -> str:
         sizes = [f"{label}{size}" for label, size in (("tra", self.transfer_size), ("dia", self.dialogue_size)) if size]
-        return " ".join(["-".join([*self.variants, *sizes]) or "mpdl", *map("=".join, self.settings)])
+        return " ".join(
+            [
+                "-".join([*self.variants, *sizes]) or "mpdl",
+                *(f"{key}={shown_value(value)}" for key, value in self.settings),
+            ]
+        )
 
     @property
     def suffix(self) -> str:
         """Of its runs' names."""
-        own, *settings = self.name.split(" ")
-        parts = [
-            own * (own != "mpdl"),
-            *(setting.split("=")[0].split(".")[-1] + setting.partition("=")[2] for setting in settings),
-        ]
-        return re.sub(r"[^\w.+-]", "_", "-".join(filter(None, parts)))[:120]
+        own = self._replace(settings=()).name
+        settings = [key.rpartition(".")[2] + shown_value(value) for key, value in self.settings]
+        whole = "-".join(filter(None, [own * (own != "mpdl"), *settings]))
+        safe = re.sub(r"[^\w.+-]", "_", whole)[:100]
+        return safe if safe == whole else f"{safe}-{_short_hash(whole)}"
+
+
+def shown_value(value: str) -> str:
+    """A name goes into tables and trackers, where a path does not belong."""
+    return f"file-{_short_hash(value)}" if value.startswith(("/", "~", ".")) and "/" in value else value
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:6]
 
 
 class Study(NamedTuple):

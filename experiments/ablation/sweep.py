@@ -1,13 +1,14 @@
 """A planned sweep: it trains and scores what is left, and makes the tables."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from data_pipeline.prepared import PreparedData
 from experiments.ablation import grid, results
 from experiments.ablation.runs import Run, execute
 from experiments.ablation.studies import Study, System
+from mpdl_jax.api.extension import load_extension
 from mpdl_jax.evaluation.comparison.build import compare, system_notices
 from mpdl_jax.evaluation.comparison.systems import Replies, read_replies, warnings_about
 from mpdl_jax.evaluation.comparison.table import Comparison
@@ -15,8 +16,8 @@ from mpdl_jax.evaluation.metrics.build import scorer_for_run
 from mpdl_jax.evaluation.metrics.published import published_scores
 from mpdl_jax.evaluation.metrics.scorer import OwnMetrics
 from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runs.sameness import differences, refuse
 from mpdl_jax.settings.config import Config
-from mpdl_jax.settings.loading import with_overrides
 from mpdl_jax.terminal import err, printable, warn
 
 
@@ -35,6 +36,8 @@ class Sweep:
     def rescore(self, again: Sequence[Run]) -> None:
         for run in again:
             err.print(printable(f"{run.folder}: {run.system.name}"), style="bold")
+            if run in self.failed:
+                continue
             if run.folder in (each.folder for each in self.failed) or not (
                 run.is_finished(True) or execute(run, [], True)
             ):
@@ -46,11 +49,7 @@ class Sweep:
             return study, []
         grid.write_effects(self._stem(study), study.systems, validation, by)
         best = grid.choose(study.systems, validation, by)
-        runs = [
-            replace(run, config=with_overrides(run.config, {"evaluation.split": split}))
-            for run in self.runs
-            if run.system in best
-        ]
+        runs = [run.scored_on(split) for run in self.runs if run.system in best]
         self.rescore(runs)
         return study._replace(title="The best of each variant", systems=best), runs
 
@@ -72,6 +71,8 @@ class Sweep:
         if finished and not run.is_sfusion:
             stored = RunFolder.open(run.folder)
             RunFolder(run.folder, stored.manifest, run.config).data()  # Refuses corpora that have changed since.
+            algorithm = load_extension(run.extension).algorithm(run.config)
+            refuse(stored, differences(stored.manifest.algorithm or {}, algorithm.describe() if algorithm else {}))
         err.print(printable(f"{run.folder}: {'already finished' if finished else run.system.name}"), style="bold")
         if scored and (result := run.current_result()):
             result.make_latest()

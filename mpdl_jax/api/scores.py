@@ -71,6 +71,7 @@ def evaluate(
 
     changes = _judge_changes(overrides, data_dir)
     folder = RunFolder.open(run, changes) if run else None
+    folder = folder.styled(style)[0] if folder and style and not styles else folder
     typed = settings_of(None, test=test, styles=styles, data_dir=data_dir)
     found = read_systems(named_systems({"predictions": predictions}), typed, style, folder.config if folder else None)
     replies, *others = found.systems["predictions"]
@@ -123,6 +124,7 @@ def compare(
     from mpdl_jax.evaluation.comparison.contenders import named_systems, read_systems
 
     named, changes = named_systems(systems), _judge_changes(overrides, data_dir)
+    named = {name: [_in_style(seed, style) for seed in seeds] for name, seeds in named.items()}
     if sum(map(len, named.values())) < 2:
         raise UserError("Name at least two run folders or prediction files.")
     if out:
@@ -153,6 +155,18 @@ def relevance(contexts: Sequence[str], replies: Sequence[str]) -> list[float]:
     from mpdl_jax.evaluation.judges.relevance import relevance_of
 
     return relevance_of(contexts, replies, data_folder(from_flat(settings_of(None))))
+
+
+def _in_style(seed: Any, style: str | None) -> Any:
+    """Of a run with several target styles, the folder that has that one's results."""
+    if (
+        style
+        and isinstance(seed, Path)
+        and (seed / MANIFEST).is_file()
+        and (run := RunFolder.open(seed)).config.data.more_styles
+    ):
+        return run.styled(style)[0].style_path
+    return seed
 
 
 def _views(run: RunFolder, style: str | None, changes: Flat) -> list[RunFolder]:

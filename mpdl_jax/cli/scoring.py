@@ -57,9 +57,7 @@ def evaluate(
 ) -> None:
     """Score a run on its test set, or score anyone's predictions. With both, the run lends its judges and test file."""
     start_devices()
-    judging = _judging(test, style, styles, transfer, base_model, data_dir) | {
-        "metrics": load_extension(extend).metrics
-    }
+    judging = _judging(test, style, styles, transfer, base_model, data_dir, extend)
     scores = mpdl_jax.evaluate(
         run, assigned(assignments), step=step, backup=backup, predictions=predictions, summary=not as_json, **judging
     )
@@ -115,9 +113,7 @@ def compare(
         if name in named:
             raise UserError(f"Two systems are called {name}. List all seeds of one system in one --system.")
         named[name] = [Path(seed.strip()) for seed in seeds.split(",")]
-    judging = _judging(test, style, styles, transfer, base_model, data_dir) | {
-        "metrics": load_extension(extend).metrics
-    }
+    judging = _judging(test, style, styles, transfer, base_model, data_dir, extend)
     judging |= {"judge": judge, "judge_model": judge_model, "judge_contexts": judge_contexts}
     start_devices()
     comparison = mpdl_jax.compare(named, assigned(assignments), out=prefix, **judging)
@@ -128,7 +124,19 @@ def compare(
 
 
 def _judging(
-    test: str | None, style: str | None, styles: Any, transfer: str | None, base_model: str | None, data_dir: str | None
+    test: str | None,
+    style: str | None,
+    styles: Any,
+    transfer: str | None,
+    base_model: str | None,
+    data_dir: str | None,
+    extend: Path | None,
 ) -> dict[str, Any]:
     files = {"test": split_files(test), "transfer": split_files(transfer)}
-    return files | {"style": style, "styles": styles, "base_model": base_model, "data_dir": data_dir}
+    return files | {
+        "metrics": load_extension(extend).metrics,
+        "style": style,
+        "styles": styles,
+        "base_model": base_model,
+        "data_dir": data_dir,
+    }

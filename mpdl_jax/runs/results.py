@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from data_pipeline.buckets import absolute
 from data_pipeline.corpora import is_path
 from data_pipeline.errors import UserError
 from data_pipeline.files import checksum
@@ -44,7 +45,7 @@ def origin(run: Path, config: Config, data: PreparedData, step: int) -> dict[str
         "seed": config.seed,
         "generation": config.generation.model_dump(mode="json"),
         "evaluation": config.evaluation.model_dump(),
-        "test": [str(Path(name).absolute()) if is_path(name) else name for name in config.data.test],
+        "test": [absolute(name, "--test") if is_path(name) else name for name in config.data.test],
         "test_reading": config.data.reading.test.model_dump(mode="json", exclude_defaults=True),
         "test_checksum": data.checksums.get("test"),
         "rewrite_test_checksum": cases_checksum(data.rewrite_test),

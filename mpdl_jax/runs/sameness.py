@@ -126,6 +126,10 @@ def require_same_model(other: RunFolder, config: Config) -> None:
             f"{other.path} has {len(other.config.data.target_names)} target style(s), and its weights fit no other "
             "number. Give as many, or `mpdl export` the run, and give the exported folder as --base-model."
         )
+    if (names := other.config.data.target_names) != config.data.target_names and {*names} == {
+        *config.data.target_names
+    }:
+        raise UserError(f"{other.path} has these styles in another order. Give them as {', '.join(names)}.")
     if differing:
         key = differing[0]
         raise UserError(

@@ -29,9 +29,10 @@ def shareable(run: RunFolder) -> RunFolder:
         "machine.data_dir": None,
         "machine.wandb": None,
     }
-    if is_chat(run) and run.whole is None:  # A further style has the name that the user gave it.
+    changes |= {f"own.{key}": OWN_FILE for key, value in config.own.items() if _is_local(str(value))}
+    if is_chat(run):
         everyday, style = config.data.styles
-        style = style if run.manifest.chat else chat_and_style(config, data_folder(config))[1]
+        style = style if run.manifest.chat or run.whole else chat_and_style(config, data_folder(config))[1]
         speaker = config.data.speaker and "one speaker"
         if persona := config.teacher.persona:  # It may name the speaker.
             prompt = config.model.system_prompt

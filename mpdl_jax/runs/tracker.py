@@ -84,7 +84,9 @@ def tracking(run: RunFolder) -> Iterator[Tracker | None]:
 
 
 def send_scores(run: RunFolder, every: Sequence[Mapping[str, Any]]) -> None:
-    """Of each target style. They are on disk already, so a failure is only a warning."""
+    """Of each target style, if they are the run's own and no baseline's. A failure is only a warning."""
+    if not (every := [one for one in every if all(d.startswith("evaluation.") for d in one["differences"])]):
+        return
     try:
         with tracking(run) as tracker:
             for scores in every if tracker else ():

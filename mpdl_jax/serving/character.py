@@ -42,7 +42,7 @@ class Prompt(NamedTuple):
     last: Tokens
     notes: list[str]  # What it does not read.
     room: int  # For the reply's tokens.
-    continues: bool  # Its `ids` end with the start of the reply.
+    begun: str  # The start of the reply, with which its `ids` end.
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Character:
         """`place` is how many tags of other runs its scheduler has before its own, and after them."""
         self.name, self.generator, self.scheduler, self._place = name, generator, scheduler, place
         self.run: RunFolder = generator.weights.run
-        self._one_at_a_time = ThreadPoolExecutor(1)
+        self._one_at_a_time, self._reranker = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._system_turns: SystemTurns | None = None
         if scheduler and self.run.tokenizer.template.jinja:
             with suppress(UserError):  # Some bases take no system message.
@@ -128,7 +128,9 @@ class Character:
             more = ", or start the server with a larger --context" * (most < self.run.architecture.positions)
             raise TooLongError(f"This needs {needed} tokens, and there is room for {most}. Send less{more}.")
         ids = [*prefix, *context.source.tolist(), *template.suffix, *reply.tolist()]
-        return Prompt(context.turns, ids, context.last, notes + context.notes, most - len(ids), bool(len(reply)))
+        return Prompt(
+            context.turns, ids, context.last, notes + context.notes, most - len(ids), begun * bool(len(reply))
+        )
 
     async def replies(self, question: Question) -> AsyncGenerator[list[Reply], None]:
         """Every choice, as often as one has grown. Closing this stops the work."""
@@ -154,12 +156,13 @@ class Character:
         if each > 1:
             found = [sample.tokens for sample in samples], [sample.ending == "stop" for sample in samples]
             strength = question.style * question.settings.strength
-            best = await self.in_turn(partial(self._best, question.prompt, *found, strength, question.settings))
+            work = partial(self._best, question.prompt, *found, strength, question.settings)
+            best = await asyncio.get_running_loop().run_in_executor(self._reranker, work)
             samples = [samples[row] for row in best]
         yield [Reply(sample.text, len(sample.tokens), sample.ending) for sample in samples]
 
     async def in_turn(self, work: Callable[[], Done]) -> Done:
-        """For work on the device that is not the scheduler's."""
+        """For rewriting and whole replies, which can take long."""
         return await asyncio.get_running_loop().run_in_executor(self._one_at_a_time, work)
 
     def _samples(self, question: Question, seed: int, notify: Callable[[], object]) -> list[Sample]:
@@ -169,9 +172,7 @@ class Character:
         most = min(question.max_tokens, question.prompt.room)
         shared = question.prompt.ids, tag, settings.reply, most, question.stop, self.run.tokenizer
         rows = range(question.choices * settings.rerank)
-        sample = partial(
-            Sample, *shared, notify=notify, penalties=question.penalties, continues=question.prompt.continues
-        )
+        sample = partial(Sample, *shared, notify=notify, penalties=question.penalties, begun=question.prompt.begun)
         return [sample(np.random.default_rng([seed, row])) for row in rows]
 
     def _best(

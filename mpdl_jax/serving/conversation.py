@@ -20,7 +20,7 @@ def conversation_of(messages: Sequence[Message]) -> Conversation:
 
     System messages at the end that follow no message of the user's are what is to be answered.
     """
-    spoken = [place for place, message in enumerate(messages) if not message.is_system]
+    spoken = [place for place, message in enumerate(messages) if not message.is_system and message.content.strip()]
     end = (
         len(messages) if spoken and messages[spoken[-1]].role == "user" else max(spoken, default=len(messages) - 2) + 1
     )

@@ -16,6 +16,8 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "top_k": (0, -1),
     "top_a": (0,),
+    "include_obfuscation": (False,),
+    "stop": ("", [""]),
     "typical_p": (1,),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
@@ -60,7 +62,7 @@ def _joined_parts(content: Any) -> Any:
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_joined_parts)]
+    content: Annotated[str, BeforeValidator(_joined_parts)] = ""
     name: str = ""
 
     @property

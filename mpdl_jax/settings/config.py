@@ -164,6 +164,11 @@ class Machine(Settings):
     validate_every: NonNegativeInt = 500
 
 
+def _as_number(value: Any) -> Any:
+    """YAML reads 1e-3 as text."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[-+]?\d+(\.\d*)?[eE][-+]?\d\d?", value) else value
+
+
 class Config(Settings):
     name: Annotated[str, Field(pattern=r"^\w[\w.+-]{0,199}$")] = "run"
     seed: Seed = 0
@@ -175,7 +180,7 @@ class Config(Settings):
     generation: Generation = Generation()
     evaluation: Evaluation = Evaluation()
     machine: Machine = Machine()
-    own: dict[str, bool | int | float | str | None] = Field(
+    own: dict[str, Annotated[bool | int | float | str | None, AfterValidator(_as_number)]] = Field(
         default_factory=dict
     )  # For a researcher's algorithm to read.
 

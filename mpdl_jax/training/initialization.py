@@ -136,7 +136,8 @@ def _start_from(
         tokenizer = load_tokenizer(config.model.base, config.model.system_prompt)
     config, devices = placed(fitted(config, other.architecture, tokenizer), other.architecture, tokenizer.template)
     data, *more = every = _prepared(folder, config, tokenizer, teach)
-    same_text = all(data.checksums.get(role) == other.manifest.checksums.get(role) for role in TRAINED_ON)
+    was, now = other.manifest.checksums, _checksums(every, config)
+    same_text = all(was.get(role) == now.get(role) for role in was | now if role.endswith(TRAINED_ON))
     changes: dict[str, Any] = {
         "first_format": FORMAT,
         "template": tokenizer.template,

@@ -9,7 +9,7 @@ import jax
 
 from data_pipeline.errors import UserError
 from mpdl_jax.settings.config import Config
-from mpdl_jax.terminal import err, printable
+from mpdl_jax.terminal import err, printable, warn
 
 Profile = bool | tuple[int, int]  # The first and the last step.
 STEPS, SETTLING = 3, 2  # The first steps of a process, and of the dual stage, compile.
@@ -21,9 +21,11 @@ def profiled_steps(profile: Profile, config: Config, first: int) -> range:
     """By default three steady ones, of the dual stage if it is long enough. `first` is the next step to be trained."""
     last = config.training.steps
     if not isinstance(profile, bool):
-        if not first <= profile[0] <= profile[1] <= last:
-            raise UserError(f"--profile needs steps that are still to come, within {first}-{last}.")
-        return range(profile[0], profile[1] + 1)
+        if not 1 <= profile[0] <= profile[1] <= last:
+            raise UserError(f"--profile needs steps within 1-{last}, the earlier first.")
+        if profile[0] < first:
+            warn(f"The steps before {first} are done, so they are not traced.")
+        return range(max(profile[0], first), profile[1] + 1)
     starts = (max(first, config.method.freeze_steps + 1) + SETTLING, first + SETTLING)
     start = next((step for step in starts if step + STEPS - 1 <= last), max(first, last - STEPS + 1))
     return range(start, min(start + STEPS, last + 1)) if profile else range(0)

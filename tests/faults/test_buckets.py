@@ -107,6 +107,7 @@ def test_corpora_a_run_and_its_backup_may_all_be_in_a_bucket(toy, machine, mpdl,
     assert_same_run(tmp_path / "local", tmp_path / "by hand")
     assert (tmp_path / "by hand/report.html").is_file() and "s3://runs/a" in (tmp_path / "next/config.yaml").read_text()
     assert "no run at s3://runs/b" in mpdl("evaluate", "s3://runs/b", code=2).err
+    assert "is not a run" in mpdl("train", *options, "--out", "s3://runs/text", code=2).err
     assert "nothing at s3://runs/b" in mpdl("data", "s3://runs/b", "--kind", "text", code=2).err
 
 

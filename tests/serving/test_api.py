@@ -149,7 +149,7 @@ def test_the_hosts_sampling_bans_stops_and_draws_as_asked(characters):
         ({"temperature": 0, "extra_body": {"rerank": 2}}, "rerank"),
         ({"n": 9, "extra_body": {"rerank": 9}}, "n"),
         ({"messages": messages_of("a " * CONTEXT)}, "messages"),
-        ({"stop": ""}, "stop[0]"),
+        ({"stop": ["a", ""]}, "stop[1]"),
         ({"messages": []}, "messages"),
         ({"messages": messages_of(" ")}, "messages"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),

@@ -102,6 +102,7 @@ def test_every_message_has_its_place(messages, read):
 def test_a_continued_reply_is_the_rest_of_the_whole(http, model):
     start = greedy(http, [ASKED], model, max_tokens=2)
     assert start + greedy(http, [ASKED, turn("assistant", start)], model) == greedy(http, [ASKED], model) != start
+    assert greedy(http, [ASKED, turn("assistant", f"{start} ")], model)[0] != " "
 
 
 def test_a_bias_and_a_penalty_reach_the_reply(http, characters):

@@ -68,7 +68,7 @@ def test_it_chats_in_both_styles_rewrites_and_loads_nothing_from_elsewhere(chara
         expect(messages(page)).to_have_text(["what red cat", "<b>*cat's*</b> & $$x$$"])
         press(page, "Rewrite")
         page.get_by_label("Your text").fill("I see the red dog")
-        page.get_by_label("Your text").press("Enter")
+        page.get_by_label("Your text").press("Control+Enter")
         expect(page.locator("#rewrites .text").last).to_have_text(styled("I see the red dog"))
     assert asked and all(url.startswith(address) for url in asked)
 
@@ -92,8 +92,11 @@ def test_quick_typing_loses_nothing_and_each_message_is_answered_with_its_histor
     press(page, "Start over")
     expect(messages(page)).to_have_count(0)
     held.allow.set()
+    send(page, "how gold fish")
     press(page, "Undo")
     expect(replies(page)).to_have_text([WHOLE] * 4)
+    press(page, "Undo")
+    expect(messages(page)).to_have_text(["how gold fish"])
 
 
 def test_a_conversation_survives_a_reload_a_network_cut_and_a_restart(characters, held, page, monkeypatch):
@@ -136,6 +139,8 @@ def test_a_new_reply_comes_into_view_and_a_long_paste_stays_whole(address, page)
     send(page, "where blue dog")
     expect(replies(page)).to_have_text([WHOLE] * 18)
     expect(replies(page).last).to_be_in_viewport(ratio=1)
+    press(page, "Settings")
+    expect(replies(page).last).to_be_in_viewport(ratio=1)
 
     send(page, paste := "the cat " * 20 * CONTEXT + "end")
     expect(page.locator("#status")).to_contain_text("too long")
@@ -159,7 +164,10 @@ def test_the_sliders_show_their_focus_and_say_what_they_do_legibly(address, page
         darker, lighter = sorted(map(luminance, colors))
         assert (lighter + 0.05) / (darker + 0.05) > 4.5
     slider.press("Home")
-    send(page, "what red cat")
+    box(page).fill("what red cat")
+    page.reload()
+    expect(page).to_have_title(re.compile("chat run"))
+    box(page).press("Enter")
     expect(replies(page)).to_have_text([re.compile("red dog$")] * 2)
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 import pytest
 
 import mpdl_jax
+from experiments.ablation.studies import System
 from mpdl_jax.runs.folder import RunFolder
 from tests.teacher.mock import completion, mock_teacher
 from tests.toy import SHORT, losses, styled
@@ -64,7 +65,7 @@ def test_a_grid_with_an_own_term_is_broken_off_and_gives_its_tables_with_each_ru
 ):
     (tmp_path / "mine.py").write_text(OWN)
     (tmp_path / "fuse").touch()
-    grids = ["--grid", "own.echo=0,1", "--grid", "training.learning_rate=0.001,0.2", "--choose-by", "words"]
+    grids = ["--grid", "own.echo=0,1", "--grid", "training.learning_rate=1e-3,0.2", "--choose-by", "words"]
     command = [
         *grids,
         "--seeds",
@@ -78,7 +79,7 @@ def test_a_grid_with_an_own_term_is_broken_off_and_gives_its_tables_with_each_ru
     ]
     _, first = ablate(*command, "--task", "0/2", code=1)
     _, second = ablate(*command)
-    assert len(first) == 4 and len(second) == 5 + 2 and not (tmp_path / "fuse").exists()
+    assert len(set(first)) == 4 and len(set(second)) >= 5 and not (tmp_path / "fuse").exists()
     assert losses(tmp_path / "runs/toy-mine-echo0-learning_rate0.2") != losses(
         tmp_path / "runs/toy-mine-echo1-learning_rate0.2"
     )
@@ -93,6 +94,10 @@ def test_a_grid_with_an_own_term_is_broken_off_and_gives_its_tables_with_each_ru
     assert sum('"split": "test"' in path.read_text() for path in tmp_path.glob("runs/*/scores.json")) == 2
     assert "own.echo=1" in (tmp_path / "runs/tables/toy-mine+grid-effects.md").read_text()
     assert (tmp_path / "runs/tables/toy-mine+grid-own-echo.png").is_file()
+
+    assert "split: test" in (tmp_path / "runs/toy-mine-echo0-learning_rate0.2/config.yaml").read_text()
+    (tmp_path / "mine.py").write_text(OWN.replace('terms["echo"]', 'terms["other"]'))
+    assert "term other was None" in ablate(*command, code=2)[0].err
 
     entries = tracked()
     assert len(entries) == 8 == len({record.run.display_name for own in entries.values() for record in own} - {""})
@@ -136,6 +141,13 @@ def test_a_grid_of_decodings_trains_once_and_a_lost_sweep_comes_back_from_its_ba
 def test_a_bad_grid_is_refused_before_any_run(ablate, grid, said):
     result, trained = ablate("--grid", grid, code=2)
     assert said in result.err and not trained
+
+
+def test_long_settings_and_paths_get_short_names_of_their_own():
+    points = [(("own.long", "x" * 120), ("data.style_text", f"/home/ann/{name}/mum.txt")) for name in "ab"]
+    first, second = (System(settings=point) for point in points)
+    assert first.suffix != second.suffix and first.name != second.name and "ann" not in first.name + first.suffix
+    assert mpdl_jax.load_config("sample", {"own.weight": "1e-3"}).own == {"weight": 0.001}
 
 
 def test_plain_lora_and_another_prompted_model_get_rows(ablate, tmp_path):

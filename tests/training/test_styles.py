@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.special import logit
 
 import mpdl_jax
 from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runs.sharing import shareable
 from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.settings.loading import with_overrides
 from tests.servers import CONTEXT, client_of, listening, messages_of
@@ -92,6 +94,7 @@ def test_each_style_has_its_scores_its_report_and_its_place_in_a_backup(three, m
     mpdl("evaluate", run, "--style", "royal", "--set", "seed=1", "--backup", "copy")
     (earlier,) = (tmp_path / "copy/styles/royal/results").iterdir()
     table = json.loads(mpdl("compare", run / "styles/royal", earlier, "--json").out)
+    assert "Replies in blunt" in mpdl("compare", run, "copy", "--style", "blunt").out
     assert table["s1"]["royal"]["svm"]["value"] > 90 and not (run / "results").exists()
 
 
@@ -151,6 +154,13 @@ def test_a_teacher_writes_for_each_style_of_a_run_with_adapters(chat, tmp_path):
         )
     assert sorted(path.parent.name for path in run.rglob("teacher.jsonl")) == ["also", "run", "too"]
     assert "rival" in mpdl_jax.evaluate(run, style="too")
+
+
+def test_a_further_style_shows_no_more_of_a_chat_than_the_first(three):
+    run = RunFolder.open(three, {"name": "Ann", "teacher.persona": "You are Ann.", "own.list": "/home/ann/words"})
+    run = replace(run, manifest=run.manifest.model_copy(update={"chat": True}))
+    shown = shareable(run.of_style(1)).config
+    assert "ann" not in shown.model_dump_json().lower() and shown.data.styles[1] == "royal"
 
 
 def test_a_character_gives_each_style_as_many_steps_as_it_would_get_alone(toy, tmp_path):

@@ -50,7 +50,7 @@ def with_win_rates(
     correct(figures)
     shown = shown_chat_model(judge, model)
     warnings = list(_conflicts(systems, model if is_address(judge) else judge, judge))
-    warnings += [f"The judge answered {unanswered:,} questions with neither yes nor no. They count as even."] * bool(
+    warnings += [f"The judge answered {unanswered:,} questions with neither yes nor no. Those pairs are ties."] * bool(
         unanswered
     )
     warnings += ["There are no lines of the style to show the judge. Give some, as --transfer."] * (not lines)

@@ -34,7 +34,7 @@ class Pair(NamedTuple):
 
 class Verdicts(NamedTuple):
     wins: Float[np.ndarray, " pairs"]  # Of the first reply: 1, 0, or a half for a tie.
-    unanswered: int  # Questions that got neither a yes nor a no. Each counts as even.
+    unanswered: int  # Questions that got neither a yes nor a no. Their pairs are ties.
 
 
 def judge_sense(journal: Journal, pairs: Sequence[Pair]) -> Verdicts:
@@ -55,5 +55,7 @@ def _both_orders(
     lines = [[" ".join(text.split()) for text in pair] for pair in pairs]
     asked = [question.format(context, *two) for context, *own in lines for two in (own, own[::-1])]
     answers = journal.ask([Request(system, (*examples, text), 4, yes_or_no=True) for text in asked])
-    yes = np.array([0.5 if answer.yes is None else answer.yes for answer in answers]).reshape(-1, 2)
-    return Verdicts((1 + np.sign(yes[:, 0] - yes[:, 1])) / 2, sum(answer.yes is None for answer in answers))
+    yes = np.array([np.nan if answer.yes is None else answer.yes for answer in answers]).reshape(-1, 2)
+    return Verdicts(
+        (1 + np.nan_to_num(np.sign(yes[:, 0] - yes[:, 1]))) / 2, sum(answer.yes is None for answer in answers)
+    )

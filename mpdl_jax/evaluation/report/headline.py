@@ -26,5 +26,9 @@ def headline(findings: Sequence[Finding]) -> str:
 
 
 def next_step(findings: Sequence[Finding]) -> Advice:
+    """The worst finding's advice. Where that is no command, the command is to see for oneself."""
     ordered = sorted(findings, key=lambda finding: WORST_FIRST.index(finding.mood))
-    return next((finding.advice for finding in ordered if finding.advice.command), CHAT)
+    advice = next(
+        (one.advice for one in ordered if one.advice.command or (one.advice.text and one.mood != "unknown")), CHAT
+    )
+    return advice if advice.command else Advice(f"{advice.text} First see for yourself how it talks.", CHAT.command)

@@ -29,7 +29,7 @@ class Sample:
     notify: Callable[[], object] = lambda: None  # Called from the scheduler's thread, after every change.
     reserved: int = 32  # Tokens ahead. Most replies end long before a client's max_tokens.
     penalties: Penalties = field(default_factory=Penalties)
-    continues: bool = False  # The prompt ends with the start of this reply.
+    begun: str = ""  # The start of this reply, with which the prompt ends.
     tokens: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     text: str = ""  # It only ever grows, so it can be streamed.
@@ -71,10 +71,10 @@ class Sample:
         self.notify()
 
     def _decoded(self) -> str:
-        """A continuation keeps the space that joins it on, which only the token before it brings out."""
-        before = self.prompt[-1:] * self.continues
+        """A continuation may need the space that joins it on, which only the token before it brings out."""
+        before = self.prompt[-1:] * bool(self.begun)
         start, whole = self.tokenizer.decode([np.array(part, np.int32) for part in (before, before + self.tokens)])
-        return whole.removeprefix(start) if self.continues else whole.lstrip()
+        return whole.removeprefix(start) if self.begun[-1:].strip() else whole.removeprefix(start).lstrip()
 
     def _certain(self, text: str) -> str:
         """Without half a character, or what may become a stop sequence."""

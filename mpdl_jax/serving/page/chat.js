@@ -6,7 +6,8 @@ const TOO_LONG = "context_length_exceeded";
 
 export class Chat {
   exchanges = [];
-  #removed = [];
+  #removed = []; // The conversations that Undo can bring back.
+  #unsaved = new Set();
   #turn = Promise.resolve();
   #running = new Map(); // From an exchange that this tab answers to its AbortController.
 
@@ -33,7 +34,9 @@ export class Chat {
         .filter((key) => key.startsWith(this.prefix))
         .map((key) => JSON.parse(localStorage[key])),
     );
-    const byId = new Map([...(stored ?? this.exchanges), ...this.#running.keys()].map((one) => [one.id, one]));
+    const isGone = (one) => stored && !this.#unsaved.has(one) && !stored.some(({ id }) => id === one.id);
+    [...this.#running.keys()].filter(isGone).forEach((one) => this.#remove(one)); // Another tab has deleted it.
+    const byId = new Map([...(stored ?? []), ...this.#unsaved, ...this.#running.keys()].map((one) => [one.id, one]));
     this.exchanges = [...byId.values()].sort((first, second) => first.id - second.id);
   }
 
@@ -51,13 +54,17 @@ export class Chat {
   }
 
   startOver() {
-    this.#removed = this.exchanges;
+    this.#removed.push(this.exchanges);
     this.exchanges.forEach((one) => this.#remove(one));
     this.page.changed(this);
   }
 
+  // What has been said since goes in its place, so no press loses anything.
   undo() {
-    this.#removed.splice(0).forEach((one) => this.#save(one));
+    const earlier = this.#removed.pop();
+    if (this.exchanges.length) this.#removed.unshift(this.exchanges);
+    this.exchanges.forEach((one) => this.#remove(one));
+    earlier.forEach((one) => this.#save(one));
     this.open();
     this.page.changed(this);
   }
@@ -103,12 +110,17 @@ export class Chat {
   #remove(exchange) {
     this.#running.get(exchange)?.abort();
     this.#running.delete(exchange);
+    this.#unsaved.delete(exchange);
     this.exchanges = this.exchanges.filter((one) => one !== exchange);
     this.#withStorage(() => localStorage.removeItem(this.prefix + exchange.id));
   }
 
   #save(exchange) {
-    this.#withStorage(() => localStorage.setItem(this.prefix + exchange.id, JSON.stringify(exchange)));
+    this.#unsaved.add(exchange);
+    this.#withStorage(() => {
+      localStorage.setItem(this.prefix + exchange.id, JSON.stringify(exchange));
+      this.#unsaved.delete(exchange);
+    });
   }
 
   #withStorage(work) {

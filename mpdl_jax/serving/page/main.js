@@ -6,16 +6,20 @@ import { showExchanges, showReplies } from "./view.js";
 
 const WAITING = "The server is busy or out of reach. Trying again…";
 const UNSAVED = "This browser cannot store the conversation, so a reload would lose it.";
+const TOO_LONG = "This text is too long for the model. Shorten it.";
+const MOST_REWRITTEN = 10000; // Characters.
 const NEAR_THE_END = 40; // Pixels.
 const $ = (id) => document.getElementById(id);
 const say = (text) => ($("status").textContent = text);
 const chats = new Map();
+const kept = new Map();
 let chat;
+let follows = true; // Until the reader scrolls up.
+let lastTop = 0;
 
 const page = {
   changed(changed) {
     if (changed !== chat) return;
-    const follows = isAtTheEnd();
     showExchanges($("log"), chat.exchanges, chat.models);
     $("retry").disabled = $("start-over").disabled = !chat.exchanges.length;
     $("undo").hidden = !chat.canUndo;
@@ -28,7 +32,7 @@ const page = {
   tooLong(refused, message) {
     if (refused !== chat || $("message").value) return false;
     $("message").value = message;
-    say("This message is too long for the model. Shorten it.");
+    say(TOO_LONG);
     return true;
   },
   unsaved: () => say(UNSAVED),
@@ -42,7 +46,19 @@ function isAtTheEnd() {
 
 function scrollToTheEnd() {
   $("log").scrollTop = $("log").scrollHeight;
-  $("latest").hidden = true;
+  $("latest").hidden = follows = true;
+  lastTop = $("log").scrollTop;
+}
+
+// So that a reload of this tab finds the field as it was.
+function keep(field, key, otherwise) {
+  field.value = otherwise;
+  try {
+    field.value = sessionStorage.getItem(key) ?? otherwise;
+    kept.set(field, key);
+  } catch {
+    page.unsaved();
+  }
 }
 
 function choose(id) {
@@ -54,7 +70,7 @@ function choose(id) {
   $("best-of").hidden = about.rerank === null;
   $("show-rewrite").hidden = !about.rewrites;
   for (const dial of ["strength", "rerank"]) {
-    $(dial).value = about[dial] ?? 1;
+    keep($(dial), `${name}/${dial}`, about[dial] ?? 1);
     ($(dial).oninput = () => ($(`${dial}-value`).value = $(dial).value))();
   }
   $("rewrites").replaceChildren();
@@ -63,6 +79,7 @@ function choose(id) {
 }
 
 function show(tab) {
+  if ($("status").textContent === TOO_LONG) say("");
   for (const name of ["chat", "rewrite"]) {
     $(name).hidden = name !== tab;
     $(`show-${name}`).ariaPressed = name === tab;
@@ -83,6 +100,8 @@ function send() {
 async function rewriteInBothStyles() {
   const [text, { models }, { strength }] = [$("text").value, chat, page.settings()];
   if (!text.trim() || $("do-rewrite").disabled) return;
+  if ([...text].length > MOST_REWRITTEN) return say(TOO_LONG);
+  say("");
   $("do-rewrite").disabled = true;
   showReplies($("rewrites"), [{ text: "" }, { text: "" }], models);
   const inOneStyle = ({ id }) =>
@@ -94,18 +113,20 @@ async function rewriteInBothStyles() {
   $("do-rewrite").disabled = false;
 }
 
-function onSubmit(form, box, act) {
+function onSubmit(form, box, act, isWanted) {
   form.onsubmit = (event) => {
     event.preventDefault();
     act();
   };
   box.onkeydown = (event) => {
-    if (event.key === "Enter" && !event.shiftKey && !event.isComposing) form.onsubmit(event);
+    if (event.key === "Enter" && isWanted(event) && !event.isComposing) form.onsubmit(event);
   };
 }
 
-onSubmit($("composer"), $("message"), send);
-onSubmit($("rewriter"), $("text"), rewriteInBothStyles);
+onSubmit($("composer"), $("message"), send, (key) => !key.shiftKey);
+onSubmit($("rewriter"), $("text"), rewriteInBothStyles, (key) => key.ctrlKey || key.metaKey);
+keep($("message"), "draft", $("message").value);
+window.onpagehide = () => kept.forEach((key, field) => sessionStorage.setItem(key, field.value));
 $("retry").onclick = () => {
   chat.retry();
   scrollToTheEnd();
@@ -113,7 +134,12 @@ $("retry").onclick = () => {
 $("start-over").onclick = () => chat.startOver();
 $("undo").onclick = () => chat.undo();
 $("latest").onclick = scrollToTheEnd;
-$("log").onscroll = () => ($("latest").hidden ||= isAtTheEnd());
+$("log").onscroll = () => {
+  follows = isAtTheEnd() || (follows && $("log").scrollTop >= lastTop);
+  lastTop = $("log").scrollTop;
+  $("latest").hidden ||= follows;
+};
+new ResizeObserver(() => follows && scrollToTheEnd()).observe($("log"));
 $("show-chat").onclick = () => show("chat");
 $("show-rewrite").onclick = () => show("rewrite");
 $("show-settings").onclick = () => ($("show-settings").ariaExpanded = !($("settings").hidden = !$("settings").hidden));
