@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int, UInt32
 
+from data_pipeline.spec import TAGS
 from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokens
 
-TAGS = 4  # reply, rewrite, S0, S1. Each further target style has one more.
 TARGET_SHARE = 0.54  # Every pair is trained in both directions, so about half of all positions are targets.
 PREFIX_SLOTS = 3  # The tags in one micro-batch, where a template has a prefix. The paper's forward tower has three.
 NO_TAG = -1.0

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 MOST_TOKENS = 500
+TAGS = 4  # reply, rewrite, S0, S1. Each further target style has one more.
 
 
 class Settings(BaseModel):

@@ -17,6 +17,10 @@ os.environ["PJRT_NPROC"] = os.environ["OMP_NUM_THREADS"] = "1"  # Each worker ha
 if version("jaxlib").startswith(("0.7.", "0.8.", "0.9.", "0.10.")):  # XLA aborts at a flag that it no longer has.
     # Together they more than halve the time to compile the toy model.
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+# No test may reach a real store or tracker, or look for a cloud's credentials.
+os.environ |= dict.fromkeys(("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"), "http://127.0.0.1:9")
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "WANDB_MODE": "offline"}
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 gc.set_threshold(100_000)  # As the commands do.
 REAL_DATA_DIR = os.environ.get("MPDL_DATA_DIR")
 settings.register_profile(

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.stages import Lowered, Traced
 
-from data_pipeline.packing import TAGS
+from data_pipeline.spec import TAGS
 from data_pipeline.template import Template
 from mpdl_jax.decoding.decoder import Decoder
 from mpdl_jax.decoding.text import Text, as_text

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from data_pipeline.packing import TAGS
+from data_pipeline.spec import TAGS
 from experiments.speed.torch_towers import Tower, blocks_of
 from mpdl_jax.settings.config import Decoding
 

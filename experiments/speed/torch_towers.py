@@ -10,7 +10,7 @@ import transformers
 from jaxtyping import Float
 from torch import Tensor
 
-from data_pipeline.packing import TAGS
+from data_pipeline.spec import TAGS
 from mpdl_jax.models.pretrained import BaseModel
 from mpdl_jax.models.pretrained.weights import widened
 from mpdl_jax.models.tensors import parts_of

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from data_pipeline.packing import TAGS, Examples, MicroBatch, Packer
+from data_pipeline.packing import Examples, MicroBatch, Packer
+from data_pipeline.spec import TAGS
 from data_pipeline.tokenizer import Tokens
 from mpdl_jax.decoding.text import as_text
 from mpdl_jax.inference.weights import Weights

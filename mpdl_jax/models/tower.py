@@ -15,7 +15,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from data_pipeline.packing import TAGS, MicroBatch, Rows
+from data_pipeline.packing import MicroBatch, Rows
+from data_pipeline.spec import TAGS
 from mpdl_jax.models.backbone import (
     PLAIN,
     Attention,

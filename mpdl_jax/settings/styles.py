@@ -4,8 +4,7 @@ import math
 from typing import NamedTuple
 
 from data_pipeline.errors import UserError
-from data_pipeline.packing import TAGS
-from data_pipeline.spec import DataSpec
+from data_pipeline.spec import TAGS, DataSpec
 
 
 class Mix(NamedTuple):

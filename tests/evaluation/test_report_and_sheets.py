@@ -50,7 +50,7 @@ def test_the_report_is_whole_in_a_browser_and_text_stays_text(run_copy, tmp_path
         assert expected in text
     assert "published" not in text
     assert page.locator("script, b").count() == 0
-    assert page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth > 0)") == [True] * 3
+    assert page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth > 0)") == [True] * 4
     assert {path.name for path in (run_copy / "figures").glob("*.pdf")} == {"losses.pdf", "weights.pdf", "states.pdf"}
 
 

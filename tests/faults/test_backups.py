@@ -147,8 +147,8 @@ def test_stray_files_damage_nothing(run_copy, toy_run, tmp_path, mpdl):
     assert f"Resuming after step {STEPS}" in said and "damaged" not in said
 
 
-@pytest.mark.parametrize("address", ["file:///x", "gs://bucket/x", "s3://bucket"])
-def test_an_address_is_refused_wherever_a_path_is_written(run_copy, tmp_path, mpdl, address):
+@pytest.mark.parametrize("address", ["file://host/x", "tape://bucket/x"])
+def test_an_unknown_address_is_refused_wherever_a_path_is_written(run_copy, tmp_path, mpdl, address):
     for arguments in (
         go_on(run_copy, "--backup", address),
         ("train", run_copy / "config.yaml", "--out", address),
@@ -175,7 +175,7 @@ def test_a_file_system_without_locks_still_keeps_a_second_run_out(run_copy, monk
 
 def test_a_sweep_keeps_the_best_checkpoint(tmp_path, ablate, monkeypatch):
     losses = iter([5.0, 1.0, 4.0, 6.0] * 2)
-    monkeypatch.setattr("mpdl_jax.training.loop.validation_losses", lambda *_: {"validation_dia": next(losses)})
+    monkeypatch.setattr("mpdl_jax.training.validation.validation_losses", lambda *_: {"validation_dia": next(losses)})
     ablate("--no-dx", "--no-eval", "--freeze-steps", 0, "--set", "machine.validate_every=1")
     run = tmp_path / "runs/toy-no-dx"
     assert (

@@ -66,7 +66,7 @@ def store(tmp_path_factory):
             stack.enter_context(proxy(client.base_url.port)),
             stack.enter_context(pytest.MonkeyPatch.context()),
         )
-        keys = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "EC2_METADATA_DISABLED": "true", "MAX_ATTEMPTS": "1"}
+        keys = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "MAX_ATTEMPTS": "1"}
         for name, value in (keys | {"ENDPOINT_URL": f"http://127.0.0.1:{network.port}"}).items():
             patch.setenv(f"AWS_{name}", value)
         patch.setenv("NO_PROXY", "127.0.0.1")

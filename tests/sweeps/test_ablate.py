@@ -143,7 +143,7 @@ def test_scores_of_another_test_file_do_not_finish_a_run(toy, run_copy):
 def test_published_values_stand_beside_ours():
     study = table(9, lambda _: 104_000)
     figures = {"s1": {system.name: {"bleu1": {"value": 1.0}} for system in study.systems}}
-    (drawn,) = results.for_study(study, Comparison("", ("a", "b"), figures), published=True).tables()
+    (drawn,) = results.for_study(study, Comparison("", ("a", "b"), figures), True, ()).tables()
     assert drawn.rows[-2:] == [["tra20000", "1.00"], ["tra20000 (published)", "14.8"]]
 
 

@@ -36,7 +36,6 @@ def tracked(tmp_path, monkeypatch):
     """Reads what Weights & Biases has been given, by the id of each entry."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_DIR", str(tmp_path))
     monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path))
 

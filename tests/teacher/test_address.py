@@ -58,7 +58,7 @@ def test_a_rate_limit_an_error_and_a_lost_connection_are_waited_out(tmp_path):
 )
 def test_a_lasting_failure_is_explained_and_keeps_what_was_answered(sent, advice, tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "RETRIES", 0)
-    monkeypatch.setenv(remote.KEY, KEY)
+    monkeypatch.setenv("MPDL_TEACHER_KEY", KEY)
     monkeypatch.setenv("OPENAI_API_KEY", "meant-for-another")
     requests = [HELLO._replace(seed=seed) for seed in range(3)]
     with mock_teacher(lambda asked: sent if asked["seed"] == 1 else completion("Aye.")) as server:

@@ -10,7 +10,6 @@ import mpdl_jax
 from mpdl_jax.runs.best import Best
 from mpdl_jax.runs.checkpoints import Checkpoints
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.training import loop
 from tests.toy import CONTEXTS, FREEZE_STEPS, STEPS, config_file, dialogue_rows, read_log, stored_arrays, write_rows
 
 
@@ -37,7 +36,7 @@ def test_the_best_checkpoint_outlives_rotation_and_resuming(run_copy, mpdl, monk
         return Checkpoints.of(run_copy).steps()
 
     losses = iter([0.3, 0.1, 0.2, 0.4, 0.5, 0.05])
-    monkeypatch.setattr(loop, "validation_losses", lambda *_: {"validation_dia": next(losses)})
+    monkeypatch.setattr("mpdl_jax.training.validation.validation_losses", lambda *_: {"validation_dia": next(losses)})
     assert train(STEPS + 4) == [STEPS + 2, STEPS + 4]
     assert train(STEPS + 5) == [STEPS + 2, STEPS + 5]
     assert f"Step {STEPS + 2} is the best" in mpdl("export", run_copy, "out", "--step", "best").err

@@ -126,16 +126,19 @@ def test_the_api_gives_whole_replies(address):
 
 def test_the_page_shows_whole_replies_and_rewrites(address, page):
     page.goto(address)
-    (box := page.get_by_label("Your message").locator("visible=true")).fill("how do you")
+    expect(page.get_by_label("Character")).to_be_visible()
+    (box := page.get_by_label("Your message")).fill("how do you")
     box.press("Enter")
-    expect(reply := page.get_by_test_id("bot").last).to_have_text(ANSWERS["how do you"], timeout=60_000)
-    assert reply.inner_text().strip() == ANSWERS["how do you"]  # As it is drawn, with its line breaks.
+    expect(reply := page.locator("#log .text").last).to_have_text(ANSWERS["how do you"], timeout=60_000)
+    assert reply.inner_text() == ANSWERS["how do you"]  # As it is drawn, with its line breaks.
 
-    page.get_by_role("tab", name="run.2").click()
-    page.get_by_role("tab", name="Rewrite").locator("visible=true").click()
-    page.get_by_label("Your text").locator("visible=true").fill(PARAGRAPHS)
-    page.get_by_role("button", name="Rewrite").locator("visible=true").last.click()
-    expect(page.get_by_label("Rewrite in fancy")).to_have_value(REWRITTEN, timeout=60_000)
+    page.get_by_label("Character").select_option("run.2:fancy")
+    expect(page).to_have_title("run.2:fancy · mpdl-jax")
+    page.get_by_role("button", name="Rewrite").click()
+    page.get_by_label("Your text").fill(PARAGRAPHS)
+    page.get_by_role("button", name="Rewrite it").click()
+    expect(rewritten := page.locator("#rewrites .text").last).to_have_text(REWRITTEN, timeout=60_000)
+    assert rewritten.inner_text() == REWRITTEN
 
 
 def test_a_long_text_is_rewritten_by_sentences_and_keeps_its_paragraphs(taught, tmp_path, mpdl):

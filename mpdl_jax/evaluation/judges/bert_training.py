@@ -15,7 +15,8 @@ from rich.progress import track
 
 from data_pipeline.errors import UserError
 from data_pipeline.files import checksum
-from data_pipeline.packing import TAGS, Examples, MicroBatch, Packer
+from data_pipeline.packing import Examples, MicroBatch, Packer
+from data_pipeline.spec import TAGS
 from data_pipeline.storage import read_json
 from data_pipeline.template import Template
 from data_pipeline.tokenizer import Tokens

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from scipy.special import expit, logsumexp
 
 from data_pipeline.errors import UserError
-from data_pipeline.packing import TAGS
+from data_pipeline.spec import TAGS
 from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.inference.engine.forward import Forward, Shape
 from mpdl_jax.inference.engine.sample import Sample
