@@ -144,11 +144,14 @@ class Mirror:
 
     def _upload(self, take_over: bool) -> None:
         with self._index() as (files, index):
-            known, here, writer = index["files"], self._stamps(), self._writer(files)
+            known, here = index["files"], self._stamps()
+            changed = [name for name, stamp in here.items() if stamp != known.get(name, [None])[1:]]
+            if not (take_over or changed or known.keys() - here.keys()):
+                return
             if take_over:
                 files.pipe_file(self._at(WRITER), (mark := uuid.uuid4().hex).encode())
                 index["writer"] = _marks[self.folder] = mark
-            elif _marks.get(self.folder, index["writer"]) != writer:
+            elif _marks.get(self.folder, index["writer"]) != self._writer(files):
                 raise UserError(
                     f"Another job has taken over {self.address}, so this one stops. Its files are in {self.folder}."
                 )
@@ -160,7 +163,6 @@ class Mirror:
                     files.pipe_file(self._at(name), (self.folder / name).read_bytes())
                 known[name] = [_version(files.info(self._at(name))), *here[name]]
 
-            changed = [name for name, stamp in here.items() if stamp != known.get(name, [None])[1:]]
             _commits_last(send, sorted(changed, key=lambda name: name not in RUN_FILES))
             there = self._versions(files)
             cut_off = there.keys() - _whole(there).keys() if self.folder in _marks else set()

@@ -12,6 +12,7 @@ import typer
 
 from data_pipeline.errors import UserError
 from data_pipeline.in_memory import Names
+from data_pipeline.storage import local_path
 from mpdl_jax.settings.recipes import preset_names
 from mpdl_jax.terminal import err, printable_lines, warn
 
@@ -42,7 +43,9 @@ def run(app: typer.Typer, name: str) -> None:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(100_000)  # Importing and tracing make many objects and little garbage.
     try:
-        check_repeats(app, arguments := join_files(sys.argv[1:]))
+        # Once it is a `Path`, an address with a host would look like one without.
+        given = [str(local_path(word, "this")) if word.startswith("file://") else word for word in sys.argv[1:]]
+        check_repeats(app, arguments := join_files(given))
         app(arguments, prog_name=name)
     except (UserError, OSError) as error:
         message = str(error)

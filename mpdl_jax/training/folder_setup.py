@@ -95,6 +95,10 @@ def _announce(start: Start) -> None:
     for corpus in (*start.data.statistics, *further):
         for line in [str(corpus)] if start.step else corpus.lines():
             err.print(printable(line))
+    if lacking := [view.data.styles[1] for view in config.each_style if view.method.transfer != config.method.transfer]:
+        err.print(
+            printable(f"There are no transfer pairs for {' and '.join(lacking)}, so that part trains as `unpaired`.")
+        )
     if config.model.adapter_rank and not start.step and is_too_short_to_keep_base(config):
         err.print(
             "With model.keep_base, so short a run will often echo its message. Train longer, or leave that setting out."

@@ -80,13 +80,9 @@ def resolve(config: Config) -> Config:
         changes["model.init_from"] = absolute(config.model.init_from, "--init-from")
     if config.machine.data_dir:
         changes["machine.data_dir"] = str(data_folder(config).absolute())
-    if lacking := [one.data.styles[1] for one in config.each_style if one.method.transfer != config.method.transfer]:
-        is_all = len(lacking) == len(config.data.target_names)
-        which = "" if is_all else f" for {' and '.join(lacking)}"
-        err.print(
-            f"There are no transfer pairs{which}, so this trains as `unpaired`: by denoising and back-translation."
-        )
-        changes |= {"method.transfer": "unpaired"} if is_all else {}
+    if all(view.method.transfer != config.method.transfer for view in config.each_style):
+        err.print("There are no transfer pairs, so this trains as `unpaired`: by denoising and back-translation.")
+        changes["method.transfer"] = "unpaired"
     return with_persona(with_overrides(config, changes))
 
 

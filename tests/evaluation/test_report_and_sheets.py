@@ -51,7 +51,12 @@ def test_the_report_is_whole_in_a_browser_and_text_stays_text(run_copy, tmp_path
     assert "published" not in text
     assert page.locator("script, b").count() == 0
     assert page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth > 0)") == [True] * 4
-    assert {path.name for path in (run_copy / "figures").glob("*.pdf")} == {"losses.pdf", "weights.pdf", "states.pdf"}
+    assert {path.name for path in (run_copy / "figures").glob("*.pdf")} == {
+        "held_out.pdf",
+        "losses.pdf",
+        "weights.pdf",
+        "states.pdf",
+    }
 
 
 def test_published_figures_are_shown_only_for_the_papers_data():
