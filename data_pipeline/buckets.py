@@ -159,8 +159,10 @@ class Mirror:
             def send(name: str) -> None:
                 if _CHECKPOINT.match(name):
                     files.put_file(str(self.folder / name), self._at(name))
-                else:  # A log grows while it is sent.
-                    files.pipe_file(self._at(name), (self.folder / name).read_bytes())
+                else:  # A log grows meanwhile, and some stores put a broken-off upload in the place of the whole file.
+                    files.pipe_file(scratch := self._at(f".sending/{name}"), (self.folder / name).read_bytes())
+                    files.cp_file(scratch, self._at(name))
+                    files.rm_file(scratch)
                 known[name] = [_version(files.info(self._at(name))), *here[name]]
 
             _commits_last(send, sorted(changed, key=lambda name: name not in RUN_FILES))

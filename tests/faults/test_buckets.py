@@ -20,14 +20,17 @@ from tests.toy import CONTEXTS, SHORT, assert_same_run, config_file, finish, sta
 
 @contextmanager
 def proxy(port):
-    """To the server. It hangs up on everybody while `cut`, and never passes on a request that has `stall` in it."""
-    state = SimpleNamespace(cut=False, stall=None, stalled=False, refused=0, port=free_port())
+    """To the server. It hangs up on everybody while `cut`, and passes on no body of an upload that has `stall` in its head."""
+    state = SimpleNamespace(cut=False, stall=None, stalled=False, hangs_up=False, refused=0, port=free_port())
 
     async def carry(source, target, watched):
         with suppress(OSError):
             while (part := await source.read(2**16)) and not state.cut:
                 if watched and state.stall and part.startswith(b"PUT") and state.stall in part:
+                    target.write(part.partition(b"\r\n\r\n")[0] + b"\r\n\r\n")
                     state.stalled = True
+                    if state.hangs_up:
+                        break
                     await source.read()
                     break
                 target.write(part)
@@ -125,6 +128,19 @@ def test_a_run_outlasts_a_bucket_that_is_out_of_reach(toy, machine, store, tmp_p
     store.cut, refused = True, store.refused
     threading.Thread(target=lambda: (time.sleep(3), setattr(store, "cut", False))).start()
     assert mpdl_jax.load("s3://runs/cut") and store.refused > refused
+
+
+def test_an_upload_that_breaks_off_leaves_the_earlier_file(machine, store, monkeypatch):
+    (folder := buckets.folder_for("s3://runs/log", "")).mkdir()
+    (folder / "metrics.jsonl").write_text("first\n")
+    buckets.upload(folder)
+    (folder / "metrics.jsonl").write_text("first\nsecond\n")
+    with monkeypatch.context() as patch, pytest.raises(buckets.OutOfReach):
+        for name, value in {"stall": b"metrics.jsonl", "hangs_up": True, "stalled": False}.items():
+            patch.setattr(store, name, value)
+        patch.setattr(buckets, "PATIENCE_SECONDS", 0)
+        buckets.upload(folder)
+    assert fsspec.filesystem("s3").cat_file("runs/log/metrics.jsonl") == b"first\n"
 
 
 def test_a_job_stops_once_another_has_taken_over_and_a_missing_bucket_is_named(machine, mpdl):
