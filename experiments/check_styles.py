@@ -20,11 +20,12 @@ from mpdl_jax.cli.options import Run
 from mpdl_jax.entry_point import run_script, start_devices
 from mpdl_jax.evaluation.summary import Table, print_table
 from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.terminal import out, printable
 
 MOST_LINES, CONTEXTS, SHOWN, FOLDS = 2000, 100, 4, 5
 
 
-def check_styles(run: Run) -> None:
+def check_styles(run: Run, strength: float | None = None, rerank: int | None = None) -> None:
     """Print how often each style's replies to held-out messages are put in that style, and some of those replies."""
     start_devices()
     folder, model = RunFolder.open(run), mpdl_jax.load(run)
@@ -32,7 +33,7 @@ def check_styles(run: Run) -> None:
         raise UserError(f"{run} has one target style. Train several, with --style-of.")
     data = [folder.of_style(number).data() for number in range(len(names))]
     contexts = data[0].validation.contexts.texts(CONTEXTS)
-    replies = [model.reply(contexts, name) for name in names]
+    replies = [model.reply(contexts, name, strength=strength, rerank=rerank) for name in names]
     on_real_lines = classifier().fit(*labelled([own.train.style_text.texts(MOST_LINES) for own in data]))
     lines, real_styles = labelled([own.validation.style_text.texts() for own in data])
     texts, styles = labelled(replies)
@@ -50,9 +51,10 @@ def check_styles(run: Run) -> None:
         shares = [100 * np.mean(said[right == number] == number) for number in range(len(names))]
         rows.append([name, *(f"{share:.0f}" for share in (*shares, np.mean(shares)))])
     print_table(Table("Put in the right style, in %", ["", *names, "mean"], rows))
-    print_table(
-        Table("The first replies", ["message", *names], list(map(list, zip(contexts[:SHOWN], *replies, strict=False))))
-    )
+    for context, *own in zip(contexts[:SHOWN], *replies, strict=False):
+        out.print(
+            "\n  ".join(map(printable, [context, *(f"{name}: {text}" for name, text in zip(names, own, strict=True))]))
+        )
 
 
 def classifier() -> Any:

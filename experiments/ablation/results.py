@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from textwrap import fill
 
 from experiments.ablation.studies import Study
 from mpdl_jax.evaluation.comparison.formats import save
@@ -37,7 +38,12 @@ def _plot(path: Path, study: Study, figures: Mapping[str, Scores], column: str, 
     if role is None:
         with plot(path, COLUMNS[column], "") as axes:
             spreads = [found.get("spread", 0) for found in figures.values()]
-            axes.barh(list(figures), [found["value"] for found in figures.values()], xerr=spreads, label="measured")
+            axes.barh(
+                [fill(name, 18) for name in figures],
+                [found["value"] for found in figures.values()],
+                xerr=spreads,
+                label="measured",
+            )
             axes.invert_yaxis()
         return
     varied = {
