@@ -20,7 +20,7 @@ from mpdl_jax.method.pieces import Algorithm, Chain, Losses, Made, Sides
 from mpdl_jax.models.incremental import Decodable
 from mpdl_jax.runs.state import Frozen, style_discriminator
 from mpdl_jax.runtime.flat import flatten_modules, restore_modules
-from mpdl_jax.runtime.process import ScratchMemory
+from mpdl_jax.runtime.process import ScratchMemory, release_freed_memory
 from mpdl_jax.settings.config import Config
 from mpdl_jax.settings.styles import Mix
 from mpdl_jax.training.chains import Asked, Queued, pass_settings, queue_passes
@@ -29,6 +29,8 @@ from mpdl_jax.training.examples import as_examples, require_short
 from mpdl_jax.training.memory import Fitted
 from mpdl_jax.training.programs import Outcome, Programs, Schedule, Totals
 from mpdl_jax.training.state import TrainState
+
+TRIM_EVERY = 8  # Steps. Scratch memory of many sizes leaves holes in the heap, which would grow by gigabytes.
 
 
 class Packed(NamedTuple):
@@ -111,6 +113,8 @@ class DeviceLearner:
     def apply_gradients(self, step: int) -> Outcome:
         self.accumulate(self.pack_pending(step), step)
         self.make_room()
+        if step % TRIM_EVERY == 0 and self.devices.platform.keep_freed_memory:
+            release_freed_memory()
         (towers, networks, optimizer), schedule = self._state, self._schedule(step)
         of_towers, outcome = self.programs.reduce(optimizer._replace(discriminators={}), self._totals, schedule)
         towers, self._totals, outcome = self.programs.update(towers, of_towers, self._totals, schedule, outcome)
