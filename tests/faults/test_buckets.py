@@ -20,7 +20,7 @@ from tests.toy import CONTEXTS, SHORT, assert_same_run, config_file, finish, sta
 
 @contextmanager
 def proxy(port):
-    """To the server. It hangs up on everybody while `cut`, and passes on no body of an upload that has `stall` in its head."""
+    """To the server. It hangs up while `cut`, and passes on only the head of an upload that has `stall` in it."""
     state = SimpleNamespace(cut=False, stall=None, stalled=False, hangs_up=False, refused=0, port=free_port())
 
     async def carry(source, target, watched):
