@@ -30,9 +30,8 @@ RUN_FILES = {"run.json", "config.yaml", "teacher-answers.jsonl", ""}  # The last
 _ADDRESS = re.compile(r"(gs|s3):/+([^/].*?)/*")  # A `Path` has lost the second slash.
 _CHECKPOINT = re.compile(r"checkpoints/[^/]+/")
 _COMMIT = re.compile(r"checkpoints/\d+/checksums\.json")
-Index = dict[
-    str, Any
-]  # The address, the mark last seen there, and each file's [version there, size, time] when last in step.
+# The address, the mark last seen there, and each file's [version there, size, time] when last in step.
+Index = dict[str, Any]
 
 _marks: dict[Path, str] = {}  # That this process has left, by its copy.
 
@@ -113,7 +112,7 @@ class Mirror:
         """What was changed here and not yet sent stays, unless another job has taken over since."""
         with self._index() as (files, index):
             there, known, here = _whole(self._versions(files)), index["files"], self._stamps()
-            unsent = {name for name, stamp in here.items() if stamp != known.get(name, [None])[1:]}
+            unsent = set(_changed(here, known))
             if only_a_run and there and RUN_FILES.isdisjoint(there):
                 raise UserError(f"{self.address} holds files, and is not a run. Name a run, or a new place inside it.")
             if (writer := self._writer(files)) != index["writer"]:
@@ -145,7 +144,7 @@ class Mirror:
     def _upload(self, take_over: bool) -> None:
         with self._index() as (files, index):
             known, here = index["files"], self._stamps()
-            changed = [name for name, stamp in here.items() if stamp != known.get(name, [None])[1:]]
+            changed = _changed(here, known)
             if not (take_over or changed or known.keys() - here.keys()):
                 return
             if take_over:
@@ -257,6 +256,11 @@ def _is_hidden(name: str) -> bool:
 
 def _version(about: dict[str, Any]) -> str:
     return str(about.get("ETag") or about.get("generation"))
+
+
+def _changed(here: dict[str, list[int]], known: dict[str, list[Any]]) -> list[str]:
+    """The files written here since they were last in step with the bucket."""
+    return [name for name, stamp in here.items() if stamp != known.get(name, [None])[1:]]
 
 
 def _stamp(path: Path) -> list[int]:
