@@ -80,6 +80,10 @@ class DataSpec(Settings):
     def target_names(self) -> tuple[str, ...]:
         return (self.styles[1], *(style.name for style in self.more_styles))
 
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        return (self.styles[0], *self.target_names)
+
     def of_style(self, number: int) -> "DataSpec":
         """With that target style in the first one's place. They are counted from 0."""
         if not number:

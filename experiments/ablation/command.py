@@ -177,14 +177,12 @@ def ablate(
 
     @cache
     def full_at(point: Point) -> Config:
+        if not point:
+            return config
         with silenced():
-            own = full_model(source, typed | settings_at(point), root, any_routed) if point else config
-        own = (
-            fitted(own, load_architecture(own.model.base), load_tokenizer(own.model.base, own.model.system_prompt))
-            if point
-            else own
-        )
-        return with_overrides(own, {"name": config.name}) if grids else own
+            own = full_model(source, typed | settings_at(point), root, any_routed)
+        own = fitted(own, load_architecture(own.model.base), load_tokenizer(own.model.base, own.model.system_prompt))
+        return with_overrides(own, {"name": config.name})
 
     runs = plan(
         full_at, typed, systems, seeds, root, extend and extend.absolute(), backup and absolute(backup, "--backup")

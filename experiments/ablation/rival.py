@@ -12,8 +12,8 @@ from mpdl_jax.evaluation.predictions import write_predictions
 from mpdl_jax.inference.prompting.opening import asking
 from mpdl_jax.settings.config import Config
 from mpdl_jax.teacher.faults import spoken
-from mpdl_jax.teacher.lesson import BEST_LINES, MOST_LINES, SAID_LINES, SHOWN_LINES, SHOWN_PHRASES
-from mpdl_jax.teacher.lines import marked_lines, marked_phrases
+from mpdl_jax.teacher.lesson import BEST_LINES, MOST_LINES, SAID_LINES, SHOWN_LINES
+from mpdl_jax.teacher.lines import marked_lines
 from mpdl_jax.teacher.prompts import Voice
 from mpdl_jax.terminal import err, printable, warn
 
@@ -23,11 +23,10 @@ def rival_replies(
 ) -> list[Replies]:
     """In the target style, for each seed. A seed also draws the lines that the prompt shows."""
     lines, found = marked_lines(data.train.style_text.texts(MOST_LINES)), []
-    phrases = marked_phrases(lines)[:SHOWN_PHRASES]
     with asking("rival", name, model, "the test contexts, the persona and some lines of the style text") as journal:
         for seed in range(config.seed, config.seed + seeds):
             shown = [lines[row] for row in randomness(seed, "rival").permutation(min(BEST_LINES, len(lines)))]
-            voice = Voice(shown[:SHOWN_LINES], phrases, config.teacher.persona, shown[SHOWN_LINES:][:SAID_LINES], ())
+            voice = Voice(shown[:SHOWN_LINES], config.teacher.persona, shown[SHOWN_LINES:][:SAID_LINES], ())
             rows = cases(data, config)
             asked = [row for row in rows for _ in row.references[1] or [""]]
             err.print(printable(f"The rival answers {len(asked):,} contexts."))

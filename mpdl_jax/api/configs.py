@@ -193,7 +193,7 @@ def _reading_settings(given: Mapping[str, Any], typed: Flat) -> Flat:
 
 def _described(config: Config) -> str:
     adapters = f" with LoRA adapters of rank {config.model.adapter_rank}" if config.model.adapter_rank else ""
-    *first, last = config.data.styles[0], *config.data.target_names
+    *first, last = config.data.all_names
     styles = f"{', '.join(first)} and {last}"
     return (
         f"The preset `{CHARACTER}` takes, for this machine: {config.model.base}{adapters}, "

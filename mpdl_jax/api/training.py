@@ -57,15 +57,13 @@ def train(
     from mpdl_jax.training.initialization import resolve
 
     config, check = resolve(config), fetch_judges if check_judges else None
-
     require_tracker(config)
     folder = out_folder(config)
 
     def checked_teach(view: Config, tokenizer: Tokenizer, own_folder: Path) -> None:
         if check:  # Or a missing judge would show only after the teacher's work.
             check(view, load_architecture(view.model.base))
-        if not on_the_first_process(folder, work := partial(teach, view, tokenizer, own_folder)):
-            work()
+        on_the_first_process(folder, partial(teach, view, tokenizer, own_folder))
 
     on_the_first_process(folder)
     with claimed_backup(copy, folder, config):

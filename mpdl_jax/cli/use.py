@@ -94,7 +94,7 @@ def chat(
 ) -> None:
     """Chat in the terminal, switching styles as you go."""
     folder = RunFolder.open(run).with_persona(persona)
-    names, (view, index) = (folder.config.data.styles[0], *folder.config.data.target_names), folder.styled(style)
+    names, (view, index) = folder.config.data.all_names, folder.styled(style)
     settings = generation_with(folder.config, strength=strength, rerank=rerank, max_tokens=max_tokens)
     generator, usage = (
         open_generator(view, step),

@@ -1,6 +1,5 @@
 """The run beside its teacher, on the held-out messages that the teacher answered under its prompt."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -11,7 +10,6 @@ from mpdl_jax.evaluation.predictions import Row, in_style
 from mpdl_jax.inference.generator import Generator
 from mpdl_jax.inference.probe import Probe
 from mpdl_jax.inference.rerank import best_candidates
-from mpdl_jax.runs.folder import TEACHER
 from mpdl_jax.runs.sharing import shown_teacher
 from mpdl_jax.settings.config import Generation
 
@@ -21,9 +19,7 @@ COMPARED = ("relevance", "svm", "bert")
 def against_the_teacher(generator: Generator, scorer: Scorer, settings: Generation, made: Sequence[Row]) -> Scores:
     """Both choose among equally many replies. `made` are the run's own under `settings`, which may be used again."""
     run, candidates = generator.weights.run, defaultdict[str, list[dict]](list)
-    for row in map(
-        json.loads, filter(str.strip, (run.style_path / TEACHER).read_text(encoding="utf-8-sig").split("\n"))
-    ):
+    for row in run.taught():
         if row.get("kind") == "rival":
             candidates[row["context"]].append(row)
     if not candidates:

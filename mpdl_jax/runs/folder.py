@@ -146,6 +146,11 @@ class RunFolder:
     def style_path(self) -> Path:
         return style_folder(self.path, self.config, self.styles.main)
 
+    def taught(self) -> list[dict[str, Any]]:
+        """All that its teacher wrote."""
+        lines = (self.style_path / TEACHER).read_text(encoding="utf-8-sig").split("\n")
+        return [json.loads(line) for line in lines if line.strip()]
+
     def at(self, path: Path) -> Self:
         """A copy of this run."""
         return replace(self, path=path)

@@ -23,13 +23,8 @@ from mpdl_jax.settings.loading import (
 from mpdl_jax.settings.schedule import FREEZE, PRETRAIN, SCHEDULE
 
 READING = tuple(f"data.reading.{corpus}.{key}" for corpus in Readings.model_fields for key in Reading.model_fields)
-LOCATIONS = (
-    "model.base",
-    "machine.data_dir",
-    *SOURCES,
-    "data.more_styles",
-    *READING,
-)  # What they give is compared by checksum.
+# What they give is compared by checksum.
+LOCATIONS = ("model.base", "machine.data_dir", *SOURCES, "data.more_styles", *READING)
 SCORING = ("generation.", "evaluation.")
 FREE = ("name", "training.steps", *LOCATIONS)
 

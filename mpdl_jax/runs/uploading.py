@@ -35,10 +35,11 @@ class Uploader:
                 warn(f"{str(error).partition(' Check ')[0]} The run goes on, and the next save tries again.")
 
 
-def on_the_first_process(folder: Path, work: Callable[[], object] = lambda: None) -> bool:
-    """If the processes share only a bucket, the first does `work` and all get its files. Returns whether that is so."""
+def on_the_first_process(folder: Path, work: Callable[[], object] = lambda: None) -> None:
+    """If the processes share only a bucket, the first does `work` and all get its files. Otherwise each does it."""
     if jax.process_count() == 1 or not (mirror := Mirror.of(folder)):
-        return False
+        work()
+        return
     if jax.process_index() == 0:
         work()
         upload(folder)
@@ -46,4 +47,3 @@ def on_the_first_process(folder: Path, work: Callable[[], object] = lambda: None
     if jax.process_index() > 0:
         mirror.download()
     multihost_utils.sync_global_devices("copied")
-    return True

@@ -83,8 +83,7 @@ class Character:
     @property
     def models(self) -> list[str]:
         """Its names in the API."""
-        data = self.run.config.data
-        return [f"{self.name}:{style}" for style in (data.styles[0], *data.target_names)]
+        return [f"{self.name}:{style}" for style in self.run.config.data.all_names]
 
     def styled(self, name: str) -> tuple["Character", int]:
         """The character for a style's name, and that style's index there."""

@@ -180,9 +180,8 @@ class Config(Settings):
     generation: Generation = Generation()
     evaluation: Evaluation = Evaluation()
     machine: Machine = Machine()
-    own: dict[str, Annotated[bool | int | float | str | None, AfterValidator(_as_number)]] = Field(
-        default_factory=dict
-    )  # For a researcher's algorithm to read.
+    # For a researcher's algorithm to read.
+    own: dict[str, Annotated[bool | int | float | str | None, AfterValidator(_as_number)]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _check_combinations(self, info: ValidationInfo) -> Self:

@@ -32,10 +32,9 @@ def tag_count(spec: DataSpec) -> int:
 def parse_style(name: str, spec: DataSpec) -> Mix | None:
     """None is the everyday style. `a+b` mixes two styles evenly, and `a=3+b=1` in those parts."""
     targets = spec.target_names
-    names = {f"s{n}": n for n in range(len(targets) + 1)} | {one: n for n, one in enumerate((spec.styles[0], *targets))}
-    if (
-        number := names.get(name, 1 if name == spec.own_name else None)
-    ) is not None:  # A chat's style has no speaker's name.
+    names = {f"s{n}": n for n in range(len(targets) + 1)} | {one: n for n, one in enumerate(spec.all_names)}
+    number = names.get(name, 1 if name == spec.own_name else None)  # A chat's style has no speaker's name.
+    if number is not None:
         return Mix.only(number - 1, spec) if number else None
     parts = [0.0] * len(targets)
     for one, equals, amount in (part.partition("=") for part in name.split("+")):

@@ -10,12 +10,10 @@ from data_pipeline.text import runs_of, words_of
 from mpdl_jax.teacher.asides import asides_of, without_asides
 
 Text = dict[str, Any]  # A line of teacher.jsonl.
-LEAST_SENSE = (0.1, 0.9)  # The upper one holds unless the teacher doubts nearly everything.
+LEAST_SENSE = (0.1, 0.95)  # The upper one holds unless the teacher doubts nearly everything.
 FAINTEST_SHARE = 0.25  # Of the candidates, by D_ỹ. Its scale differs from style to style.
-MOST_SHARE, LEAST_CAP = (
-    0.06,
-    3,
-)  # Of the kept replies that may have one opening, aside or phrase. A student exaggerates it.
+# Of the kept replies that may have one opening, aside or phrase. A student exaggerates it.
+MOST_SHARE, LEAST_CAP = 0.06, 3
 
 
 class Chooser:

@@ -17,9 +17,10 @@ from mpdl_jax.inference.prompting.requests import Answer
 from mpdl_jax.models.pretrained import BaseModel
 from mpdl_jax.settings.config import Config
 from mpdl_jax.teacher import prompts
+from mpdl_jax.teacher.bias import WordBias
 from mpdl_jax.teacher.choice import Chooser, Text, take_first
 from mpdl_jax.teacher.faults import copyable, fault_of_paraphrase, fault_of_reply, spoken
-from mpdl_jax.teacher.lines import marked_lines, marked_phrases
+from mpdl_jax.teacher.lines import marked_lines
 from mpdl_jax.teacher.messages import Recall, everyday_messages, recalls
 from mpdl_jax.teacher.style_scores import style_scores
 from mpdl_jax.terminal import err
@@ -28,8 +29,8 @@ T = TypeVar("T")
 MOST_LINES = 20_000  # Of the style text that are looked at.
 SCORER_LINES = 1200  # Of each kind of negative.
 FIRST_ROUND, ROUND = 16, 64  # Messages under one prompt.
-SHOWN_LINES, SAID_LINES, SHOWN_PHRASES, EXCHANGES = 6, 3, 8, 3  # In a prompt,
-BEST_LINES, BEST_PHRASES, BEST_SHARE = 120, 40, 0.25  # drawn from so many of the best.
+SHOWN_LINES, SAID_LINES, EXCHANGES = 6, 3, 3  # In a prompt,
+BEST_LINES, BEST_SHARE = 120, 0.25  # drawn from so many of the best.
 EXAMPLE_WORDS, EXAMPLE_SENSE = range(12, 21), 0.97
 CONVERSATION_CANDIDATES = 2
 FACT_LETTERS = 5  # A reply has a fact if it has its first so many.
@@ -37,14 +38,16 @@ MOST_RIVAL_MESSAGES = 100
 
 
 class Lesson:
-    def __init__(self, config: Config, data: PreparedData, base: BaseModel, journal: Journal) -> None:
+    def __init__(
+        self, config: Config, data: PreparedData, base: BaseModel, journal: Journal, written: Sequence[Text] = ()
+    ) -> None:
         self._config, self._data, self._base, self._journal = config, data, base, journal
-        self._rng, self._seeds = randomness(config.seed, "teacher"), count(config.seed * 10**6 % 2**30)
+        self._start("teacher")
         self._lines = marked_lines(data.train.style_text.texts(MOST_LINES))
-        self._phrases = marked_phrases(self._lines)
+        self._bias = WordBias(self._lines, base.tokenizer)
         self._real = set(copyable(self._lines))
         self._usual_words = median(len(words_of(line)) for line in self._lines)
-        self._replies: list[Text] = []
+        self._replies = [text for text in written if text["kind"] == "reply" and "earlier" not in text]
 
     def texts(self) -> list[Text]:
         teacher, pairs = self._config.teacher, self._transfer_pairs()
@@ -55,7 +58,7 @@ class Lesson:
         starts, began = [0, *range(FIRST_ROUND, len(messages), ROUND)], time.monotonic()
         for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):
             talks = [[message] for message in messages[start:end]]
-            choose(groups := self._candidates(talks, [self._hints(teacher.candidates) for _ in talks]))
+            choose(groups := self._candidates(talks, [""] * len(talks), teacher.candidates))
             self._replies += (text for group in groups for text in group)
             if end >= min(FIRST_ROUND + ROUND, len(messages)):
                 require_kept(self._replies, "replies")
@@ -63,6 +66,14 @@ class Lesson:
             err.print(f"The teacher has answered {end:,} of {len(messages):,} messages in {minutes:.0f} minutes.")
         choose(groups := self._conversations(facts))
         return [*self._replies, *(text for group in groups for text in group), *pairs, *self._rival()]
+
+    def prompted(self, messages: Sequence[str], each: int) -> list[list[Answer]]:
+        """As the run's rival: under a prompt with the best of its replies, and with no bias."""
+        self._start("rival")
+        return self._ask(self._voice(), [[message] for message in messages], [""] * len(messages), each)
+
+    def _start(self, stream: str) -> None:
+        self._rng, self._seeds = randomness(self._config.seed, stream), count(self._config.seed * 10**6 % 2**30)
 
     def _transfer_pairs(self) -> list[Text]:
         """ỹ → y, where the run has no pairs."""
@@ -103,43 +114,37 @@ class Lesson:
             [fact.opening, kept[fact.opening], *(fillers[number] if number % 2 else ()), fact.question]
             for number, fact in enumerate(facts)
         ]
-        groups = self._candidates(talks, [[fact.fact] * CONVERSATION_CANDIDATES for fact in facts])
+        groups = self._candidates(talks, [fact.fact for fact in facts], CONVERSATION_CANDIDATES)
         for fact, group in zip(facts, groups, strict=True):
             for text in (text for text in group if fact.fact[:FACT_LETTERS].lower() not in text["reply"].lower()):
                 text.setdefault("why", "forgets the fact")
         return groups
 
     def _rival(self) -> list[Text]:
-        """For the report, under the last and best prompt."""
+        """For the report."""
         contexts = list(dict.fromkeys(self._data.validation.contexts.texts(MOST_RIVAL_MESSAGES)))
-        answers = self._ask(
-            [[context] for context in contexts], [[""] * self._config.generation.rerank] * len(contexts)
-        )
+        answers = self.prompted(contexts, self._config.generation.rerank)
         return [
             _text("rival", {"context": context, "reply": spoken(one), "finished": one.ending == "stop"}, "held out")
             for context, own in zip(contexts, answers, strict=True)
             for one in own
         ]
 
-    def _hints(self, count: int) -> list[str]:
-        """One candidate is to use one of the text's phrases, which the teacher would not take up unasked."""
-        phrases = self._some(self._phrases[:BEST_PHRASES], min(count - 1, 1))
-        return [""] * (count - len(phrases)) + phrases
-
-    def _candidates(self, talks: Sequence[Sequence[str]], hints: Sequence[Sequence[str]]) -> list[list[Text]]:
+    def _candidates(self, talks: Sequence[Sequence[str]], hints: Sequence[str], each: int) -> list[list[Text]]:
         def text(talk: Sequence[str], answer: Answer) -> Text:
             turns = ({"earlier": talk[:-1]} if talk[1:] else {}) | {"context": talk[-1], "reply": spoken(answer)}
             return _text("reply", turns, fault_of_reply(answer, talk[-1], self._real, self._usual_words))
 
-        return [[text(talk, one) for one in own] for talk, own in zip(talks, self._ask(talks, hints), strict=True)]
+        said = [text.get("written") or text["reply"] for text in self._replies]
+        answers = self._ask(self._voice()._replace(bias=self._bias.after(said)), talks, hints, each)
+        return [[text(talk, one) for one in own] for talk, own in zip(talks, answers, strict=True)]
 
-    def _ask(self, talks: Sequence[Sequence[str]], hints: Sequence[Sequence[str]]) -> list[list[Answer]]:
-        """One answer for each of a talk's hints."""
-        voice, asked = self._voice(), zip(talks, hints, strict=True)
-        answers = iter(
-            self._journal.ask([voice.request(talk, next(self._seeds), one) for talk, own in asked for one in own])
-        )
-        return [list(islice(answers, len(own))) for own in hints]
+    def _ask(
+        self, voice: prompts.Voice, talks: Sequence[Sequence[str]], hints: Sequence[str], each: int
+    ) -> list[list[Answer]]:
+        asked = [pair for pair in zip(talks, hints, strict=True) for _ in range(each)]
+        answers = iter(self._journal.ask([voice.request(talk, next(self._seeds), hint) for talk, hint in asked]))
+        return [list(islice(answers, each)) for _ in talks]
 
     def _voice(self) -> prompts.Voice:
         """Each round has other examples, or their moods and openings would be in every reply."""
@@ -150,7 +155,6 @@ class Lesson:
         lines.sort(key=lambda line: len(words_of(line)) in EXAMPLE_WORDS and not line.endswith("?"))
         return prompts.Voice(
             lines[:SHOWN_LINES],
-            self._some(self._phrases[:BEST_PHRASES], SHOWN_PHRASES),
             self._config.teacher.persona,
             lines[SHOWN_LINES:],
             [(text["context"], text["reply"]) for text in exchanges],

@@ -1,4 +1,4 @@
-"""The lines and phrases of a style text that show its voice best."""
+"""The lines of a style text that show its voice best."""
 
 import re
 from collections import Counter
@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from data_pipeline.phrases import everyday_words_and_names, names_in
-from data_pipeline.text import runs_of, words_of
+from data_pipeline.text import words_of
 
 LEAST_WORDS, MOST_WORDS = 7, 24
 SMOOTHING = 5e-4  # Added to each word's share. A rare word is more often the subject than the voice.
 MOST_MARK = 1.5  # Of one word.
-LEAST_USES, LEAST_LIFT = 3, 10  # Of a phrase: its count, and its rate over that in everyday chat.
 _UNTIDY = re.compile(r"""[<>/"“”_*\[\]\d\n]|--|^[^A-Z'’]|[^.!?]$|[a-z,;:] [A-HJ-Z]""")
 _OTHERS = {"he", "him", "his", "she", "her"}  # A reply that takes them up speaks of nobody.
 
@@ -36,20 +35,3 @@ def marked_lines(lines: Sequence[str]) -> list[str]:
         return flaws + (not _OTHERS.isdisjoint(own)), -mark
 
     return [lines[row] for row in sorted(range(len(lines)), key=rank)]
-
-
-def marked_phrases(lines: Sequence[str]) -> list[str]:
-    """Runs of three words that recur in the text and are rare in everyday chat, the best first. No two overlap."""
-    names, everyday = names_in(lines), everyday_words_and_names()[0]
-    clauses = (clause for line in lines for clause in re.split(r"[,;:.!?]", line.replace("’", "'")))
-    ours = Counter(run for run in runs_of(clauses, 3) if names.isdisjoint(run) and _OTHERS.isdisjoint(run))
-    theirs = Counter[tuple[str, ...]](
-        run for run in zip(everyday, everyday[1:], everyday[2:], strict=False) if run in ours
-    )
-    lifts = {run: count / (theirs[run] + 3) for run, count in ours.items() if count >= LEAST_USES}
-    found, taken = list[str](), set[tuple[str, ...]]()
-    for run in sorted(lifts, key=lambda run: -lifts[run]):
-        if lifts[run] * len(everyday) > LEAST_LIFT * ours.total() and taken.isdisjoint((run[:2], run[1:])):
-            found.append(re.sub(r"\bi\b", "I", " ".join(run)))
-            taken |= {run[:2], run[1:]}
-    return found

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from mpdl_jax.inference.prompting.requests import Request
+from mpdl_jax.inference.prompting.requests import Bias, Request
 
-REPLY_TOKENS, TEMPERATURE = 44, 0.75
+REPLY_TOKENS, TEMPERATURE = 44, 0.5  # As its student samples. A hotter teacher would be too weak a rival.
 VOICE = """You play the character who said these lines:
 {lines}
-{phrases}{persona}
+{persona}
 A friend is chatting with you. Reply to each message kindly, sensibly and to the point, as the character would put it, \
 with their own words and turns of phrase in every clause. Do not quote the lines or take up their subjects. \
 Say one or two short sentences, 25 words at most."""
@@ -41,23 +41,22 @@ class Voice(NamedTuple):
     """Real lines as earlier turns give a reply its voice and length. Earlier good replies give it sense."""
 
     lines: Sequence[str]
-    phrases: Sequence[str]
     persona: str | None
     said: Sequence[str]
     exchanges: Sequence[tuple[str, str]]
+    bias: Bias = ()
 
     def request(self, turns: Sequence[str], seed: int, words: str = "") -> Request:
         """`words` are to be part of the reply."""
         system = VOICE.format(
             lines="\n".join(f"- {line}" for line in self.lines),
-            phrases=f"They often say: {'; '.join(self.phrases)}.\n" if self.phrases else "",
             persona=f"{self.persona}\n" if self.persona else "",
         )
         talk = [*chain(*self.exchanges), *turns]
         framed = [text if place % 2 else FRAME.format(text) for place, text in enumerate(talk)]
         framed[-1] += HINT.format(words) if words else ""
         real = chain(*((SAY_A_LINE, line) for line in self.said))
-        return Request(system, (*real, *framed), REPLY_TOKENS, TEMPERATURE, seed)
+        return Request(system, (*real, *framed), REPLY_TOKENS, TEMPERATURE, seed, bias=self.bias)
 
 
 def in_plain_words(line: str) -> Request:

@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import json
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from mpdl_jax.inference.prompting.journal import Journal
 from mpdl_jax.inference.prompting.opening import open_chat_model
 from mpdl_jax.inference.prompting.requests import ChatModel
 from mpdl_jax.models.pretrained import load_base_model
-from mpdl_jax.runs.folder import TEACHER, TEACHER_ANSWERS, data_folder
+from mpdl_jax.runs.folder import TEACHER, TEACHER_ANSWERS, RunFolder, data_folder
 from mpdl_jax.runs.lock import LOCK, check_folder, in_turn, writing_in
 from mpdl_jax.runtime.process import release_freed_memory, use_compilation_cache
 from mpdl_jax.settings.config import Config, is_address
+from mpdl_jax.teacher.faults import spoken
 from mpdl_jax.teacher.lesson import Lesson, Text, Unusable, reasons_of
 from mpdl_jax.terminal import err, printable
 
@@ -37,10 +39,9 @@ def teach(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
     with closing(model), in_turn(folder / f"{LOCK}-teacher"):
         if not ((folder / TEACHER).is_file() and (folder / STAMP).is_file() and (folder / STAMP).read_text() == stamp):
             _announce(config)
-            journal = Journal(folder / TEACHER_ANSWERS, model, f"{config.teacher_name} {config.teacher.model}")
             base = load_base_model(config.model.base, tokenizer=tokenizer)
             try:
-                texts = Lesson(config, data, base, journal).texts()
+                texts = Lesson(config, data, base, _journal(config, model, folder)).texts()
             except Unusable as error:  # Once the teacher is mended, it must be asked again.
                 kept = set_aside([folder / TEACHER_ANSWERS], folder, "teacher")
                 (folder / TEACHER_ANSWERS).touch()
@@ -51,6 +52,21 @@ def teach(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
             write_text(folder / STAMP, stamp)
     gc.collect()
     release_freed_memory()
+
+
+def prompted_replies(run: RunFolder, messages: Sequence[str]) -> list[str]:
+    """From the run's teacher, as it answers for the report. Its answers are saved in the run."""
+    config, folder = run.config, run.style_path
+    data = prepare(config.data, run.tokenizer, data_folder(config), config.seed)
+    with closing(find_teacher(config)) as model, in_turn(folder / f"{LOCK}-teacher"):
+        _announce(config)
+        base = load_base_model(config.model.base, tokenizer=run.tokenizer)
+        lesson = Lesson(config, data, base, _journal(config, model, folder), run.taught())
+        return [spoken(answer) for (answer,) in lesson.prompted(messages, 1)]
+
+
+def _journal(config: Config, model: ChatModel, folder: Path) -> Journal:
+    return Journal(folder / TEACHER_ANSWERS, model, f"{config.teacher_name} {config.teacher.model}")
 
 
 def find_teacher(config: Config) -> ChatModel:

@@ -9,9 +9,12 @@ import sys
 import pytest
 
 import mpdl_jax
+from experiments.voice_study.replies import MOST_TOKENS, reply
+from experiments.voice_study.table import read_table, sheet
 from mpdl_jax.method.batch import draw_batch
 from mpdl_jax.runs.folder import TEACHER, TEACHER_ANSWERS, RunFolder
 from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.terminal import printable
 from tests.data.saved import json_lines
 from tests.teacher.mock import NONSENSE, completion, mock_teacher, teacher
 from tests.toy import HANG_SECONDS, ROOT, SHORT, STYLED, config_file, transfer_rows, write_rows
@@ -165,3 +168,25 @@ def test_the_papers_path_asks_no_teacher(toy):
     configs = [mpdl_jax.load_config(name) for name in ("sample", "tcfc_formal", "shakespeare", "shakespeare_cpu")]
     configs.append(mpdl_jax.load_config("character", style_text=["a b", "c d"], base_model=toy.model.base))
     assert not any(config.has_teacher for config in configs)
+
+
+def test_the_voice_study_asks_the_teacher_once_for_each_message_and_hides_who_replied(
+    run, server, tmp_path, monkeypatch
+):
+    (messages := tmp_path / "messages.tsv").write_text(
+        "where red cat\n=what dog\nwhere cat\twhat dog\twhat sun\tzebra\n"
+    )
+    monkeypatch.setattr("experiments.voice_study.replies.MESSAGES", messages)
+    monkeypatch.setattr("experiments.voice_study.replies.start_devices", lambda: None)
+    server.answered.clear()
+    reply(table := tmp_path / "voices.tsv", copy := shutil.copytree(run, tmp_path / "run"), text="toy")
+    assert len(server.answered) == 2
+    chat, *rows = read_table(table)
+    assert chat.remembers == "0" and chat.message.startswith("where cat / ") and chat.message.endswith(" / what sun")
+    assert [row.system for row in rows] == ["ours", "ours", "teacher", "teacher"]
+    ours = mpdl_jax.load(run).reply(["where red cat", "=what dog"], rerank=1, max_tokens=MOST_TOKENS)
+    assert [row.reply for row in rows[:2]] == list(map(printable, ours))
+    with pytest.raises(mpdl_jax.UserError, match="another --system"):
+        reply(table, copy, text="toy")
+    sheet(table, blind := tmp_path / "sheet.csv")
+    assert "teacher" not in blind.read_text() and '"\'=what dog"' in blind.read_text()

@@ -12,9 +12,10 @@ from data_pipeline.errors import UserError
 from data_pipeline.spec import TAGS
 from data_pipeline.tokenizer import Tokenizer
 from mpdl_jax.inference.engine.forward import Forward, Shape
+from mpdl_jax.inference.engine.penalties import Penalties
 from mpdl_jax.inference.engine.sample import Sample
 from mpdl_jax.inference.engine.scheduler import Scheduler
-from mpdl_jax.inference.prompting.requests import Answer, Answered, Request
+from mpdl_jax.inference.prompting.requests import Answer, Answered, Bias, Request, piece_of
 from mpdl_jax.models.pretrained import load_architecture, load_base_model, load_tokenizer
 from mpdl_jax.models.tower import Tower
 from mpdl_jax.runs.placement import Placement
@@ -35,6 +36,7 @@ class LocalModel:
     def __init__(self, name: str, placement: Placement) -> None:
         self.name, self._placement = name, placement
         self._tokenizer_with = cache(partial(load_tokenizer, name))
+        self._by_token = cache(self._bias_by_token)
         self._room = min(SLOTS, load_architecture(name).positions)
 
     def answer(self, requests: Sequence[Request]) -> Iterator[Answered]:
@@ -61,6 +63,11 @@ class LocalModel:
         tags = devices.put(np.zeros((TAGS, base.sizes.width), np.float32), devices.replicated)
         return Forward(Tower(base, tags, None), TAGS, devices, SHAPES, SEQUENCES)
 
+    def _bias_by_token(self, bias: Bias) -> dict[int, float]:
+        tokenizer, values = load_tokenizer(self.name), dict(bias)
+        pieces = (piece_of(tokenizer.token(number)) for number in range(tokenizer.rows_needed if bias else 0))
+        return {number: values[piece] for number, piece in enumerate(pieces) if piece in values}
+
     def _sample(self, request: Request) -> Sample:
         tokenizer = self._tokenizer_with(request.system)
         source, template = tokenizer.join_turns(tokenizer.encode(request.turns)), tokenizer.template
@@ -75,6 +82,7 @@ class LocalModel:
             tokenizer,
             np.random.default_rng(request.seed),
             reserved=RESERVED,
+            penalties=Penalties(bias=self._by_token(request.bias)),
         )
 
 

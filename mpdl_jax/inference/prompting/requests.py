@@ -3,6 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+Bias = tuple[tuple[str, float], ...]  # Added to the logit of each token that `piece_of` spells so.
+
+
+def piece_of(token: str) -> str:
+    """A vocabulary's token without its space and its case, or nothing if it has no letter."""
+    piece = token.lstrip("Ġ▁")
+    return piece.lower() if any(map(str.isalpha, piece)) else ""
+
 
 class Request(NamedTuple):
     system: str
@@ -11,6 +19,7 @@ class Request(NamedTuple):
     temperature: float = 0.0
     seed: int = 0
     yes_or_no: bool = False  # Only the answer's `yes` is wanted.
+    bias: Bias = ()  # Only a model in this process can take it, since a server does not show its vocabulary.
 
 
 class Answer(NamedTuple):

@@ -53,8 +53,8 @@ when:
 
   chat_base and has_styled_dialogue and cpu:
     teacher: {messages: 300, candidates: 3, lines: 100}
-    method: {freeze_steps: 30}
-    training: {steps: 33, batch_size: 3, styled_batch_factor: 3, warmup_steps: 3, decay_steps: 33}
+    method: {freeze_steps: 31}
+    training: {steps: 33, batch_size: 2, styled_batch_factor: 7, learning_rate: 1.3e-4, warmup_steps: 3, decay_steps: 33}
     machine: {validate_every: 0}
 
   chat_base and needs_a_teacher:
