@@ -1,7 +1,7 @@
 """A run's replies and its teacher's, with all that can be measured without labels."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -17,10 +17,11 @@ from mpdl_jax.entry_point import start_devices
 from mpdl_jax.inference.model import Model
 from mpdl_jax.runs.folder import RunFolder
 from mpdl_jax.runtime.process import release_freed_memory
+from mpdl_jax.teacher.prompts import REPLY_TOKENS
 from mpdl_jax.teacher.stage import prompted_replies
 
 MESSAGES = Path(__file__).with_name("messages.tsv")  # A chat has three messages, and the word to remember.
-COPIED_WORDS, MOST_LINES, MOST_TOKENS = 8, 2000, 96
+COPIED_WORDS, MOST_LINES = 8, 2000
 
 
 def reply(
@@ -31,25 +32,29 @@ def reply(
     rival: Annotated[bool, Option(help="Add the prompted teacher's replies, and test the run's memory.")] = True,
     step: Step = None,
 ) -> None:
-    """Add a run's replies to the table. They are not reranked."""
+    """Add a run's replies to the table. They are not reranked, and have the teacher's limit of tokens."""
     start_devices()
     folder, earlier = RunFolder.open(run), read_table(table) if table.exists() else []
     if taken := {system, *[TEACHER] * rival} & {row.system for row in earlier if row.text == text}:
         raise UserError(f"{table} has replies of {min(taken)} for {text}. Give another --system, with --no-rival.")
     if rival and not folder.config.has_teacher:
         raise UserError(f"{run} had no teacher. Add --no-rival.")
+    if system == TEACHER:
+        raise UserError(f"{TEACHER} is the rival's name. Give another --system.")
+    likeness = _likeness(folder)
+    table.parent.mkdir(parents=True, exist_ok=True)
     rows = [line.split("\t") for line in MESSAGES.read_text(encoding="utf-8").splitlines()]
     messages, chats = [row[0] for row in rows if len(row) == 1], [row for row in rows if len(row) > 1]
 
     model = mpdl_jax.load(run, step=step)
-    replies = {system: model.reply(messages, rerank=1, max_tokens=MOST_TOKENS)}
+    replies = {system: model.reply(messages, rerank=1, max_tokens=REPLY_TOKENS)}
     new = [Reply(text, system, *chat[:2], remembers=chat[2]) for chat in _chatted(model, chats)] if rival else []
     del model  # The teacher needs its memory.
     gc.collect()
     release_freed_memory()
     replies |= {TEACHER: prompted_replies(folder, messages)} if rival else {}
     for name, own in replies.items():
-        new += (Reply(text, name, *row) for row in zip(messages, own, *_likeness(folder, own), strict=True))
+        new += (Reply(text, name, *row) for row in zip(messages, own, *likeness(own), strict=True))
     write_table(table, [*earlier, *new])
 
 
@@ -58,7 +63,7 @@ def _chatted(model: Model, chats: Sequence[Sequence[str]]) -> list[tuple[str, st
     talks: list[list[str]] = [[] for _ in chats]
     for turn in zip(*(chat[:-1] for chat in chats), strict=True):
         talks = [[*talk, message] for talk, message in zip(talks, turn, strict=True)]
-        replies = model.reply(talks, rerank=1, max_tokens=MOST_TOKENS)
+        replies = model.reply(talks, rerank=1, max_tokens=REPLY_TOKENS)
         talks = [[*talk, answer] for talk, answer in zip(talks, replies, strict=True)]
     return [
         (" / ".join(talk[:-1]), talk[-1], str(int(chat[-1].lower() in talk[-1].lower())))
@@ -66,14 +71,19 @@ def _chatted(model: Model, chats: Sequence[Sequence[str]]) -> list[tuple[str, st
     ]
 
 
-def _likeness(folder: RunFolder, replies: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Each reply's nearness and whether it copies. The classifier tells held-out speech from everyday replies."""
+def _likeness(folder: RunFolder) -> Callable[[Sequence[str]], tuple[list[str], list[str]]]:
+    """Gives each reply's nearness and whether it copies. The classifier tells held-out speech from everyday replies."""
     data = folder.data()
-    speech = data.validation.style_text.texts(MOST_LINES)
+    if not (speech := data.validation.style_text.texts(MOST_LINES)):
+        raise UserError(f"{folder.path} holds out none of its style text. Train with data.validation_size above 0.")
     judge = classifier().fit(*labelled([data.train.replies.texts(MOST_LINES), speech]))
-    texts, real = (labelled([own])[0] for own in (replies, data.train.style_text.texts()))
-    copyable = set(runs_of(real, COPIED_WORDS))
-    return (
-        [f"{probability:.3f}" for probability in judge.predict_proba(texts)[:, 1]],
-        [str(int(not copyable.isdisjoint(runs_of([text], COPIED_WORDS)))) for text in texts],
-    )
+    copyable = set(runs_of(labelled([data.train.style_text.texts()])[0], COPIED_WORDS))
+
+    def likeness(replies: Sequence[str]) -> tuple[list[str], list[str]]:
+        texts, _ = labelled([replies])
+        return (
+            [f"{probability:.3f}" for probability in judge.predict_proba(texts)[:, 1]],
+            [str(int(not copyable.isdisjoint(runs_of([text], COPIED_WORDS)))) for text in texts],
+        )
+
+    return likeness

@@ -75,4 +75,4 @@ def label(table: TableFile, filled: Annotated[Path, Argument(help="A sheet with 
         if (shown := Reply(system="", **cells).shown) not in known:
             raise UserError(f"{where}: {table} has no such reply. Change nothing in a sheet but its labels.")
         labels[shown] = {name: cells[name] for name in LABELS}
-    write_table(table, [row._replace(**labels.get(row.shown, {})) if row.needs_labels else row for row in replies])
+    write_table(table, [row._replace(**labels.get(row.shown, {})) for row in replies])

@@ -1,4 +1,4 @@
-"""A logit bias towards the words of the style text. A prompt holds nine of its lines, and this draws on them all."""
+"""A logit bias towards the words of the style text. A prompt holds a few of its lines, and this draws on them all."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,13 +13,17 @@ from mpdl_jax.inference.prompting.requests import Bias, piece_of
 STRENGTH, MOST_MARK, SMOOTHING = 0.5, 2.5, 1e-4
 # A word that the teacher says this many times as often as the text is held back. Only common words can be.
 OVERUSE, COMMON, RESTRAINT = 2.5, 2e-3, 0.6
-LEAST_BIAS = 0.15
+LEAST_LINES, LEAST_BIAS = 3, 0.15
 
 
 class WordBias:
-    def __init__(self, lines: Sequence[str], tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._names = tokenizer, names_in(lines)
-        self._text, self._everyday = self._shares(_words(lines)), self._shares(everyday_words_and_names()[0])
+    def __init__(self, lines: Sequence[str], tokenizer: Tokenizer, contacts: Iterable[str] = ()) -> None:
+        """Names and rare words get none: they are a text's subjects, and may be private."""
+        everyday, usual_names = everyday_words_and_names()
+        self._tokenizer, self._names = tokenizer, {*names_in(lines), *usual_names, *_words(contacts)}
+        uses = Counter(word for line in lines for word in set(_words([line])))
+        self._text = self._shares(word for word in _words(lines) if uses[word] >= LEAST_LINES)
+        self._everyday = self._shares(everyday)
 
     def after(self, replies: Sequence[str]) -> Bias:
         """Given what the teacher has written so far."""
@@ -45,5 +49,5 @@ class WordBias:
         return {piece: count / total for piece, count in pieces.items()}
 
 
-def _words(texts: Sequence[str]) -> list[str]:
+def _words(texts: Iterable[str]) -> list[str]:
     return words_of(" ".join(texts).replace("’", "'"))

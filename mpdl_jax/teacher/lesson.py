@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, islice
 from statistics import median
 from typing import TypeVar
@@ -14,8 +14,8 @@ from data_pipeline.prepared import PreparedData
 from data_pipeline.text import words_of
 from mpdl_jax.inference.prompting.journal import Journal
 from mpdl_jax.inference.prompting.requests import Answer
-from mpdl_jax.models.pretrained import BaseModel
-from mpdl_jax.settings.config import Config
+from mpdl_jax.models.pretrained import BaseModel, load_tokenizer
+from mpdl_jax.settings.config import Config, is_address
 from mpdl_jax.teacher import prompts
 from mpdl_jax.teacher.bias import WordBias
 from mpdl_jax.teacher.choice import Chooser, Text, take_first
@@ -44,7 +44,6 @@ class Lesson:
         self._config, self._data, self._base, self._journal = config, data, base, journal
         self._start("teacher")
         self._lines = marked_lines(data.train.style_text.texts(MOST_LINES))
-        self._bias = WordBias(self._lines, base.tokenizer)
         self._real = set(copyable(self._lines))
         self._usual_words = median(len(words_of(line)) for line in self._lines)
         self._replies = [text for text in written if text["kind"] == "reply" and "earlier" not in text]
@@ -71,6 +70,11 @@ class Lesson:
         """As the run's rival: under a prompt with the best of its replies, and with no bias."""
         self._start("rival")
         return self._ask(self._voice(), [[message] for message in messages], [""] * len(messages), each)
+
+    @cached_property
+    def _bias(self) -> WordBias:
+        contacts = (name for corpus in self._data.statistics for name in corpus.contacts or ())
+        return WordBias(self._lines, load_tokenizer(self._config.teacher_name), contacts)
 
     def _start(self, stream: str) -> None:
         self._rng, self._seeds = randomness(self._config.seed, stream), count(self._config.seed * 10**6 % 2**30)
@@ -136,7 +140,8 @@ class Lesson:
             return _text("reply", turns, fault_of_reply(answer, talk[-1], self._real, self._usual_words))
 
         said = [text.get("written") or text["reply"] for text in self._replies]
-        answers = self._ask(self._voice()._replace(bias=self._bias.after(said)), talks, hints, each)
+        bias = () if is_address(self._config.teacher_name) else self._bias.after(said)
+        answers = self._ask(self._voice()._replace(bias=bias), talks, hints, each)
         return [[text(talk, one) for one in own] for talk, own in zip(talks, answers, strict=True)]
 
     def _ask(

@@ -26,13 +26,13 @@ class Words:
 
 
 def test_the_texts_words_gain_and_everyday_ones_lose_until_the_teacher_overdoes_one():
-    lines = ["I reckon you’ll find it is so, and Hawkins says the same of that to me."] * 30 + ["Ay, matey."]
-    bias = WordBias(lines, Words())
+    lines = ["I reckon you’ll find it is so, and Hawkins says the same of that to me."] * 30
+    bias = WordBias([*lines, *["Ay, matey.", "brida, come here"] * 3, "my divorce"], Words(), ["Brida Holt"])
     first = dict(bias.after([]))
     assert min(first["reckon"], first["matey"], first["you'll"]) > 0.7 and first["really"] < -0.7
-    assert "hawkins" not in first
+    assert all(first.get(word, 0) <= 0 for word in ("hawkins", "brida", "divorce"))
     later = dict(bias.after(["Matey, I reckon it is so, and you'll find the same of that."] * 5))
-    assert later.get("matey", 0) < first["matey"] - 0.7 and later["reckon"] == first["reckon"]
+    assert later.get("matey", 0) < first["matey"] - 0.5 and later["reckon"] == first["reckon"]
 
 
 def test_a_teacher_in_this_process_follows_it(chat, tmp_path):

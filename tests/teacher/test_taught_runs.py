@@ -9,11 +9,15 @@ import sys
 import pytest
 
 import mpdl_jax
-from experiments.voice_study.replies import MOST_TOKENS, reply
+from data_pipeline.prepare import prepare
+from experiments.voice_study.replies import reply
 from experiments.voice_study.table import read_table, sheet
+from mpdl_jax.inference.prompting.requests import Answer
 from mpdl_jax.method.batch import draw_batch
-from mpdl_jax.runs.folder import TEACHER, TEACHER_ANSWERS, RunFolder
+from mpdl_jax.runs.folder import TEACHER, TEACHER_ANSWERS, RunFolder, data_folder
 from mpdl_jax.settings.loading import with_overrides
+from mpdl_jax.teacher.lesson import Lesson
+from mpdl_jax.teacher.prompts import REPLY_TOKENS
 from mpdl_jax.terminal import printable
 from tests.data.saved import json_lines
 from tests.teacher.mock import NONSENSE, completion, mock_teacher, teacher
@@ -184,9 +188,27 @@ def test_the_voice_study_asks_the_teacher_once_for_each_message_and_hides_who_re
     chat, *rows = read_table(table)
     assert chat.remembers == "0" and chat.message.startswith("where cat / ") and chat.message.endswith(" / what sun")
     assert [row.system for row in rows] == ["ours", "ours", "teacher", "teacher"]
-    ours = mpdl_jax.load(run).reply(["where red cat", "=what dog"], rerank=1, max_tokens=MOST_TOKENS)
+    ours = mpdl_jax.load(run).reply(["where red cat", "=what dog"], rerank=1, max_tokens=REPLY_TOKENS)
     assert [row.reply for row in rows[:2]] == list(map(printable, ours))
     with pytest.raises(mpdl_jax.UserError, match="another --system"):
         reply(table, copy, text="toy")
     sheet(table, blind := tmp_path / "sheet.csv")
     assert "teacher" not in blind.read_text() and '"\'=what dog"' in blind.read_text()
+
+
+def test_a_teacher_in_this_process_has_the_bias_for_its_candidates_but_not_as_the_rival(run, config):
+    class Recorder(list):
+        def ask(self, requests):
+            self.extend(requests)
+            return list(map(answer, requests))
+
+    def answer(request):
+        messages = [{"content": text} for text in (request.system, *request.turns)]
+        return Answer(teacher({"messages": messages, "seed": request.seed})[1]["choices"][0]["message"]["content"])
+
+    local, opened = with_overrides(config, {"teacher.name": "base", "teacher.model": None}), RunFolder.open(run)
+    data = prepare(local.data, opened.tokenizer, data_folder(local), local.seed)
+    texts = Lesson(local, data, opened.base(), asked := Recorder()).texts()
+    kinds = [text["kind"] for text in texts]
+    sampled = [bool(request.bias) for request in asked if request.temperature]
+    assert sampled == [True] * kinds.count("reply") + [False] * kinds.count("rival") and len(set(sampled)) == 2

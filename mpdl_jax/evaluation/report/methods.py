@@ -2,7 +2,7 @@
 
 from mpdl_jax.evaluation.summary import Table
 from mpdl_jax.runs.folder import RunFolder
-from mpdl_jax.settings.config import Config, Decoding, samples
+from mpdl_jax.settings.config import Config, Decoding, is_address, samples
 from mpdl_jax.settings.schedule import describe_schedule
 from mpdl_jax.training.optimizer import BETA_1, BETA_2, EPSILON
 
@@ -77,6 +77,7 @@ def _teacher(config: Config) -> str:
     return _clauses(
         f"{teacher.name}, prompted with lines of the style",
         f"wrote {teacher.candidates} candidate replies to each of {teacher.messages:,} messages",
+        not is_address(config.teacher_name) and "under a logit bias towards the style's words",
         teacher.choose and "among which D_ỹ and a check of sense chose",
         not config.data.transfer and f"and put up to {teacher.lines:,} real lines into plain words",
     )

@@ -53,8 +53,8 @@ when:
 
   chat_base and has_styled_dialogue and cpu:
     teacher: {messages: 300, candidates: 3, lines: 100}
-    method: {freeze_steps: 31}
-    training: {steps: 33, batch_size: 2, styled_batch_factor: 7, learning_rate: 1.3e-4, warmup_steps: 3, decay_steps: 33}
+    method: {freeze_steps: 18}
+    training: {steps: 20, batch_size: 2, styled_batch_factor: 7, warmup_steps: 3, decay_steps: 20}
     machine: {validate_every: 0}
 
   chat_base and needs_a_teacher:
@@ -64,8 +64,14 @@ when:
     model: {base: HuggingFaceTB/SmolLM2-1.7B-Instruct}
 
   chat_base and taught and smollm3:
-    # The flag drops the template's header, which every step would read.
-    model: {base: HuggingFaceTB/SmolLM3-3B, system_prompt: Reply briefly. /system_override}
+    model:
+      base: HuggingFaceTB/SmolLM3-3B
+      # It starts as a friend and not as an assistant, so that the adapters have only the voice to learn.
+      # The flag drops the template's header, which every step would read.
+      system_prompt: You are chatting with a friend. Reply sensibly and briefly. /system_override
+
+  chat_base and has_styled_dialogue and smollm3 and cpu:
+    generation: {strength: 1.2}  # More steps would add voice too, but cost sense.
 
   not chat_base and not cpu:  # The paper's method with nothing added, on DialoGPT-small.
     method: {freeze_steps: 500, dual_ramp_steps: 200}
