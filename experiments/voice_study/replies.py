@@ -10,7 +10,7 @@ from typer import Option
 import mpdl_jax
 from data_pipeline.errors import UserError
 from data_pipeline.text import runs_of
-from experiments.check_styles import classifier, labelled
+from experiments.check_styles import MOST_LINES, classifier, labelled
 from experiments.voice_study.table import OURS, TEACHER, Reply, TableFile, read_table, write_table
 from mpdl_jax.cli.options import Run, Step
 from mpdl_jax.entry_point import start_devices
@@ -21,7 +21,7 @@ from mpdl_jax.teacher.prompts import REPLY_TOKENS
 from mpdl_jax.teacher.stage import prompted_replies
 
 MESSAGES = Path(__file__).with_name("messages.tsv")  # A chat has three messages, and the word to remember.
-COPIED_WORDS, MOST_LINES = 8, 2000
+COPIED_WORDS = 8
 
 
 def reply(

@@ -63,10 +63,14 @@ class LocalModel:
         tags = devices.put(np.zeros((TAGS, base.sizes.width), np.float32), devices.replicated)
         return Forward(Tower(base, tags, None), TAGS, devices, SHAPES, SEQUENCES)
 
+    @cached_property
+    def _pieces(self) -> list[str]:
+        tokenizer = load_tokenizer(self.name)
+        return [piece_of(tokenizer.token(number)) for number in range(tokenizer.rows_needed)]
+
     def _bias_by_token(self, bias: Bias) -> dict[int, float]:
-        tokenizer, values = load_tokenizer(self.name), dict(bias)
-        pieces = (piece_of(tokenizer.token(number)) for number in range(tokenizer.rows_needed if bias else 0))
-        return {number: values[piece] for number, piece in enumerate(pieces) if piece in values}
+        values = dict(bias)
+        return {number: values[piece] for number, piece in enumerate(self._pieces) if piece in values} if bias else {}
 
     def _sample(self, request: Request) -> Sample:
         tokenizer = self._tokenizer_with(request.system)
