@@ -1,1 +1,1 @@
-"""The steps of experiments/voices.py. Its messages are model-written, and nothing was tuned on them."""
+"""The steps of experiments/voices.py. Its messages are model-written, and no run trains on them."""

@@ -71,7 +71,7 @@ when:
       system_prompt: You are chatting with a friend. Reply sensibly and briefly. /system_override
 
   chat_base and has_styled_dialogue and smollm3 and cpu:
-    generation: {strength: 1.2}  # More steps would add voice too, but cost sense.
+    generation: {strength: 1.2}  # After so few steps, the voice is faint at 1.
 
   not chat_base and not cpu:  # The paper's method with nothing added, on DialoGPT-small.
     method: {freeze_steps: 500, dual_ramp_steps: 200}
