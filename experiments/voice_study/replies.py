@@ -30,6 +30,7 @@ def reply(
     text: Annotated[str, Option(help="Whose voice it has, as the labeller is told.")],
     system: Annotated[str, Option(help="The run's name in the table.")] = OURS,
     rival: Annotated[bool, Option(help="Add the prompted teacher's replies, and test the run's memory.")] = True,
+    style: Annotated[str, Option(help="One of the run's styles. s0 is the everyday one.")] = "s1",
     step: Step = None,
 ) -> None:
     """Add a run's replies to the table. They are not reranked, and have the teacher's limit of tokens."""
@@ -47,8 +48,8 @@ def reply(
     messages, chats = [row[0] for row in rows if len(row) == 1], [row for row in rows if len(row) > 1]
 
     model = mpdl_jax.load(run, step=step)
-    replies = {system: model.reply(messages, rerank=1, max_tokens=REPLY_TOKENS)}
-    new = [Reply(text, system, *chat[:2], remembers=chat[2]) for chat in _chatted(model, chats)] if rival else []
+    replies = {system: model.reply(messages, style, rerank=1, max_tokens=REPLY_TOKENS)}
+    new = [Reply(text, system, *chat[:2], remembers=chat[2]) for chat in _chatted(model, chats, style)] if rival else []
     del model  # The teacher needs its memory.
     gc.collect()
     release_freed_memory()
@@ -58,12 +59,12 @@ def reply(
     write_table(table, [*earlier, *new])
 
 
-def _chatted(model: Model, chats: Sequence[Sequence[str]]) -> list[tuple[str, str, str]]:
+def _chatted(model: Model, chats: Sequence[Sequence[str]], style: str) -> list[tuple[str, str, str]]:
     """The earlier turns, the last reply, and whether that has the fact."""
     talks: list[list[str]] = [[] for _ in chats]
     for turn in zip(*(chat[:-1] for chat in chats), strict=True):
         talks = [[*talk, message] for talk, message in zip(talks, turn, strict=True)]
-        replies = model.reply(talks, rerank=1, max_tokens=REPLY_TOKENS)
+        replies = model.reply(talks, style, rerank=1, max_tokens=REPLY_TOKENS)
         talks = [[*talk, answer] for talk, answer in zip(talks, replies, strict=True)]
     return [
         (" / ".join(talk[:-1]), talk[-1], str(int(chat[-1].lower() in talk[-1].lower())))
