@@ -12,30 +12,22 @@ import pytest
 from nbclient import NotebookClient
 
 from tests.servers import CONTEXT
+from tests.teacher.mock import mock_teacher
 from tests.toy import HANG_SECONDS, ROOT, SHORT, STEPS, config_file, losses, transfer_rows, write_rows
 
 
-def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
-    options = [
-        "--base-model",
-        toy.model.base,
-        "--dialogue",
-        *toy.data.dialogue,
-        "--steps",
-        "3",
-        "--freeze-steps",
-        "1",
-        "--batch-size",
-        "7",
-    ]
-    options += [
-        "--set",
-        "data.max_tokens=9",
-        "--set",
-        "machine.micro_batch_tokens=64",
-        "--set",
-        "generation.max_tokens=9",
-    ]
+@pytest.fixture
+def teacher():
+    with mock_teacher() as running:
+        yield running
+
+
+def test_the_notebook_makes_a_taught_character_top_to_bottom(chat, teacher, tmp_path, monkeypatch):
+    options = ["--base-model", chat.model.base, "--dialogue", *chat.data.dialogue]
+    options += ["--teacher", teacher.url, "--teacher-model", "mock", "--steps", "3", "--freeze-steps", "1"]
+    for setting in ("data.max_tokens=48", "machine.micro_batch_tokens=128", "generation.max_tokens=9"):
+        options += ["--set", setting]
+    options += ["--set", f"evaluation.gpt2={chat.evaluation.gpt2}"]
     text = write_rows(tmp_path / "fancy.txt", [(s1,) for _, s1 in transfer_rows()])
     form = {
         "STYLE": "my text",
@@ -57,6 +49,7 @@ def test_the_notebook_runs_top_to_bottom(toy, tmp_path, monkeypatch):
     shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
     assert "This machine can train" in shown and "srcdoc" in shown and "everyday: " in shown
     assert (tmp_path / "drive/fancy/checkpoints/3").is_dir()
+    assert teacher.answered and '"kept": true' in (tmp_path / "drive/fancy/teacher.jsonl").read_text()
     archived = zipfile.ZipFile(tmp_path / "drive/fancy-model.zip").namelist()
     assert {"character/model.safetensors", "character.gguf", "Modelfile"} <= set(archived)
 

@@ -73,6 +73,10 @@ when:
   chat_base and has_styled_dialogue and smollm3 and cpu:
     generation: {strength: 1.2}  # After so few steps, the voice is faint at 1.
 
+  chat_base and has_styled_dialogue and not smollm3 and cpu:  # At SmolLM3's pace, SmolLM2 would still echo.
+    method: {freeze_steps: 28}
+    training: {steps: 30, learning_rate: 4.0e-4, decay_steps: 30}
+
   not chat_base and not cpu:  # The paper's method with nothing added, on DialoGPT-small.
     method: {freeze_steps: 500, dual_ramp_steps: 200}
     training: {steps: 2000, batch_size: 64, warmup_steps: 200}
