@@ -53,6 +53,10 @@ class TargetStyle(Settings):
     name: Annotated[str, Field(pattern=r"^\w[\w-]{0,49}$")]
     style_text: Source = ()
     transfer: Source = ()
+    styled_dialogue: Source = ()
+
+
+STYLE_SOURCES = ("style_text", "transfer", "styled_dialogue")  # What each target style has of its own.
 
 
 class DataSpec(Settings):
@@ -89,13 +93,8 @@ class DataSpec(Settings):
         if not number:
             return self
         own = self.more_styles[number - 1]
-        firsts = {
-            "styled_dialogue": (),
-            "test": (),
-            "speaker": None,
-            "reading": Readings(dialogue=self.reading.dialogue),
-        }
-        changes = {"style_text": own.style_text, "transfer": own.transfer, "styles": (self.styles[0], own.name)}
+        firsts = {"test": (), "speaker": None, "reading": Readings(dialogue=self.reading.dialogue)}
+        changes = {role: getattr(own, role) for role in STYLE_SOURCES} | {"styles": (self.styles[0], own.name)}
         return self.model_copy(update=firsts | changes)
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 from data_pipeline.corpora import locate
 from data_pipeline.errors import UserError
 from data_pipeline.in_memory import Given, Names, as_names
+from data_pipeline.readers.teacher_file import TEACHERS
 from data_pipeline.records import Kind
 
 StylesOf = Mapping[str, Given] | Sequence[str]  # By name, or as NAME=FILE.
@@ -43,7 +44,9 @@ def _role(names: Names, data_dir: Path) -> str:
 
     if not names:
         raise UserError("A style has no text. Give it a file or some records.")
-    if isinstance(as_text := layout("text"), str) and "text from" not in as_text:
+    if isinstance(as_text := layout("text"), str) and TEACHERS in as_text:
+        return "styled_dialogue"
+    if isinstance(as_text, str) and "text from" not in as_text:
         return "style_text"
     if isinstance(as_pairs := layout("transfer"), str):
         return "transfer"

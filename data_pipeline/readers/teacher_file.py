@@ -8,6 +8,7 @@ from data_pipeline.records import FIELDS, Corpus, unnamed
 
 Items = Sequence[tuple[str, Any]]
 MOST_WEIGHT = 100
+TEACHERS = "; a teacher's texts"  # Ends the layout of such a file.
 
 
 def is_teacher_file(items: Items) -> bool:
@@ -16,7 +17,7 @@ def is_teacher_file(items: Items) -> bool:
 
 def read_teacher_file(items: Items, corpus: Corpus) -> None:
     """As style text, it gives its real lines, or its replies if it has none."""
-    corpus.layout += "; a teacher's texts"
+    corpus.layout += TEACHERS
     fields = FIELDS[corpus.kind]
     for where, item in items:
         if not isinstance(item, dict) or not (item.keys() & {"reply", "s1"}):

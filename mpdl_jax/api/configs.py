@@ -10,7 +10,7 @@ from data_pipeline.buckets import folder_for
 from data_pipeline.corpora import FILES, describe_missing, sources_of, wanted_files
 from data_pipeline.errors import UserError
 from data_pipeline.in_memory import as_names
-from data_pipeline.spec import Reading, Readings
+from data_pipeline.spec import STYLE_SOURCES, Reading, Readings
 from data_pipeline.style_of import style_settings
 from mpdl_jax.api.facts import Machine
 from mpdl_jax.runs.folder import MANIFEST, data_folder, has_checkpoint, read_config
@@ -93,7 +93,7 @@ def settings_of(overrides: Mapping[str, Any] | None, **options: Any) -> Flat:
     typed = ({"machine.data_dir": folder} if (folder := os.environ.get("MPDL_DATA_DIR")) else {}) | typed
     if not style_of:
         return typed
-    has_first = any(typed.get(f"data.{key}") for key in ("style_text", "transfer", "styled_dialogue", "speaker"))
+    has_first = any(typed.get(f"data.{key}") for key in (*STYLE_SOURCES, "speaker"))
     return merged(
         typed, style_settings(style_of, has_first, Path(typed.get("machine.data_dir") or "data").expanduser())
     )

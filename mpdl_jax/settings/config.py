@@ -1,6 +1,7 @@
 """Every setting of a run, typed and validated. docs/configuration.md explains each key."""
 
 import re
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from data_pipeline.spec import DataSpec, Settings
+from data_pipeline.spec import STYLE_SOURCES, DataSpec, Settings
 from mpdl_jax.settings.styles import parse_style
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -204,12 +205,13 @@ class Config(Settings):
         s0, s1 = self.data.styles
         if s0 == s1 or s0 == "s1" or s1 == "s0":
             raise ValueError("data.styles needs two different names, the everyday style first")
-        first = (s1, self.data.style_text, self.data.transfer)  # In a further style's view, it is that style.
+        sources = attrgetter(*STYLE_SOURCES)
+        first = (s1, sources(self.data))  # In a further style's view, it is that style.
         taken = {s0.lower(), s1.lower()}
-        for style in (one for one in self.data.more_styles if (one.name, one.style_text, one.transfer) != first):
+        for style in (one for one in self.data.more_styles if (one.name, sources(one)) != first):
             if style.name.lower() in taken or re.fullmatch(r"s\d+", style.name):
                 raise ValueError(f"The name {style.name} is taken. Give that style another")
-            if not (style.style_text or style.transfer):
+            if not any(sources(style)):
                 raise ValueError(f"The style {style.name} has no text. Give it style_text or transfer")
             taken.add(style.name.lower())
         return self

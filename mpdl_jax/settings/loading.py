@@ -15,6 +15,7 @@ from data_pipeline.buckets import folder_for
 from data_pipeline.errors import UserError
 from data_pipeline.files import read_text
 from data_pipeline.in_memory import kept_in
+from data_pipeline.spec import STYLE_SOURCES
 from mpdl_jax.settings.config import Config, is_address
 
 MAX_YAML_BYTES = 2**20
@@ -60,7 +61,7 @@ def with_corpora(settings: Flat, change: Callable[[str], Any]) -> Flat:
 
     found, more = changed(settings, SOURCES), settings.get("data.more_styles")
     if isinstance(more, list | tuple) and all(isinstance(style, dict) for style in more):
-        found["data.more_styles"] = [style | changed(style, ("style_text", "transfer")) for style in more]
+        found["data.more_styles"] = [style | changed(style, STYLE_SOURCES) for style in more]
     return found
 
 

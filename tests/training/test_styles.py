@@ -10,7 +10,7 @@ import pytest
 from scipy.special import logit
 
 import mpdl_jax
-from mpdl_jax.runs.folder import RunFolder
+from mpdl_jax.runs.folder import TEACHER, RunFolder
 from mpdl_jax.runs.sharing import shareable
 from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.settings.loading import with_overrides
@@ -24,6 +24,7 @@ from tests.toy import (
     assert_same_run,
     config_file,
     everyday_replies,
+    losses,
     read_log,
     transfer_rows,
     write_rows,
@@ -142,7 +143,7 @@ def test_text_beside_pairs_resumes_exactly_and_a_further_style_compiles_nothing(
     assert "Compiling" not in caplog.text
 
 
-def test_a_teacher_writes_for_each_style_of_a_run_with_adapters(chat, tmp_path):
+def test_a_teacher_writes_for_each_style_and_its_files_train_the_same_run_again(chat, tmp_path):
     settings = SHORT | {"teacher.messages": 16, "data.max_tokens": 24, "evaluation.max_contexts": 4}
     with mock_teacher() as teacher:
         run = mpdl_jax.train(
@@ -154,6 +155,18 @@ def test_a_teacher_writes_for_each_style_of_a_run_with_adapters(chat, tmp_path):
         )
     assert sorted(path.parent.name for path in run.rglob("teacher.jsonl")) == ["also", "run", "too"]
     assert "rival" in mpdl_jax.evaluate(run, style="too")
+
+    own = [
+        f"{name}={file}" for name in ("also", "too") for file in (*chat.data.transfer, run / "styles" / name / TEACHER)
+    ]
+    again = mpdl_jax.train(
+        with_overrides(chat, settings | {"model.keep_base": True}),
+        style_of=own,
+        transfer=chat.data.transfer,
+        styled_dialogue=run / TEACHER,
+        out=tmp_path / "again",
+    )
+    assert losses(again) == losses(run)
 
 
 def test_a_further_style_shows_no_more_of_a_chat_than_the_first(three):
