@@ -41,9 +41,9 @@ class Reply(NamedTuple):
 
 
 def read_table(path: Path) -> list[Reply]:
-    rows = list(csv.reader(io.StringIO(read_text(path)), delimiter="\t"))
+    rows = [row for row in csv.reader(io.StringIO(read_text(path)), delimiter="\t") if "".join(row).strip()]
     if rows[:1] != [list(Reply._fields)] or any(len(row) != len(Reply._fields) for row in rows):
-        raise UserError(f"{path} lacks a column of {', '.join(Reply._fields)}. Give a table that `reply` wrote.")
+        raise UserError(f"{path} must have just the columns {', '.join(Reply._fields)}. Give one that `reply` wrote.")
     return [Reply(*map(from_cell, row)) for row in rows[1:]]
 
 
