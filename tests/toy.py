@@ -23,6 +23,7 @@ from tests.tiny import write_tiny_model
 ROOT = Path(__file__).parent.parent
 NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # Under a limit on file size, Python would leave cut-off .pyc files.
 HANG_SECONDS = 1200  # Only to end a hang. A slow machine must not reach it.
+FULL_SIZE = bool(os.environ.get("MPDL_FULL_SIZE"))  # The long versions of some checks.
 STEPS, FREEZE_STEPS = 500, 350
 ANSWERS = {"cat": "dog", "dog": "bird", "bird": "fish", "fish": "cat"}
 STYLED = {"I": "thou", "the": "thy", "cat": "sun", "dog": "moon", "bird": "rain", "fish": "tree"}

@@ -6,7 +6,6 @@ JAX 0.10, the H100s must then use cuDNN's attention. JAX 0.12 compiles that only
 
 import json
 import math
-import os
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -23,10 +22,9 @@ from mpdl_jax.models.pretrained.random_weights import write_random_model
 from mpdl_jax.models.tensors import tensor_shapes
 from mpdl_jax.runtime.devices import Devices
 from tests.chat_models import write_chat_model
-from tests.toy import ROOT, finish, start
+from tests.toy import FULL_SIZE, ROOT, finish, start
 
 pytestmark = pytest.mark.skipif(not has_compiler(), reason="needs MPDL_EXTRAS=compiler")
-FULL_SIZE = bool(os.environ.get("MPDL_FULL_SIZE"))
 MODEL = SIZES["small"] if FULL_SIZE else GPT2Architecture(n_layer=1, n_embd=128, n_head=2, n_positions=128)
 # The token loops of a dual step, each with its number of towers.
 LOOPS = {

@@ -8,7 +8,7 @@ import pytest
 from mpdl_jax.method import Pseudo
 from mpdl_jax.runs.health import WINDOW_STEPS, Health
 from tests.tiny import write_tiny_model
-from tests.toy import CONTEXTS, HANG_SECONDS, config_file, finish, start, wait_until
+from tests.toy import CONTEXTS, FULL_SIZE, HANG_SECONDS, config_file, finish, start, wait_until
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory use from /proc")
 
@@ -18,10 +18,11 @@ def megabytes(process):
 
 
 @needs_proc
-def test_memory_stays_flat_over_2000_steps(toy, tmp_path):
+def test_memory_stays_flat_in_training(toy, tmp_path):
+    last = 2100 if FULL_SIZE else 600
     settings = {
         "model.base": str(write_tiny_model(tmp_path / "base", layers=1, width=8)),
-        "training.steps": 2130,
+        "training.steps": last + 30,
         "training.batch_size": 1,
         "method.freeze_steps": 50,
         "machine.micro_batch_tokens": 32,
@@ -31,7 +32,7 @@ def test_memory_stays_flat_over_2000_steps(toy, tmp_path):
     config, used = config_file(tmp_path, toy, settings), []
     process = start("train", config, "--no-eval", cwd=tmp_path, stderr=subprocess.DEVNULL)
     try:
-        for step in (100, 2100):
+        for step in (100, last):
             wait_until((tmp_path / f"runs/toy/checkpoints/{step}").exists, process)
             used.append(megabytes(process))
         process.wait(HANG_SECONDS)
@@ -42,17 +43,18 @@ def test_memory_stays_flat_over_2000_steps(toy, tmp_path):
 
 
 @needs_proc
-def test_memory_stays_flat_while_generate_streams_100000_lines(toy_run):
+def test_memory_stays_flat_while_generate_streams(toy_run):
+    count, most_megabytes = (100_000, 20) if FULL_SIZE else (40_000, 10)  # Keeping the lines would take 50 or 16.
     process, used = start("generate", toy_run, stdin=subprocess.PIPE), []
-    lines = (f"{CONTEXTS[number % len(CONTEXTS)]}{' ' * 500}\n" for number in range(100_000))
+    lines = (f"{CONTEXTS[number % len(CONTEXTS)]}{' ' * 500}\n" for number in range(count))
     threading.Thread(target=lambda: (process.stdin.writelines(lines), process.stdin.flush()), daemon=True).start()
-    for number in range(1, 100_001):
+    for number in range(1, count + 1):
         assert process.stdout.readline()
-        if number in (10_000, 99_000):
+        if number in (10_000, count - 1000):
             used.append(megabytes(process))
     output, progress = finish(process)
     assert not output and all(line.endswith(" lines") for line in progress.splitlines())
-    assert used[1] - used[0] < 20
+    assert used[1] - used[0] < most_megabytes
 
 
 @pytest.mark.parametrize(
