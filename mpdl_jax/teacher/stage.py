@@ -60,8 +60,7 @@ def prompted_replies(run: RunFolder, messages: Sequence[str]) -> list[str]:
     data = prepare(config.data, run.tokenizer, data_folder(config), config.seed)
     with closing(find_teacher(config)) as model, in_turn(folder / f"{LOCK}-teacher"):
         _announce(config)
-        base = load_base_model(config.model.base, tokenizer=run.tokenizer)
-        lesson = Lesson(config, data, base, _journal(config, model, folder), run.taught())
+        lesson = Lesson(config, data, run.base(), _journal(config, model, folder), run.taught())
         return [spoken(answer) for (answer,) in lesson.prompted(messages, 1)]
 
 
