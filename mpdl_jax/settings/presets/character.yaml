@@ -12,7 +12,6 @@ when:
       freeze_steps: 100
       dual_ramp_steps: 0
       dual_weight: 1.0
-      pseudo_context_weight: 0.4
       dy_on_pairs: true
       real_replies: true
       reply_pass: {top_k: 10, temperature: 0.5, min_tokens: 1, soft_max_tokens: 10}
@@ -44,7 +43,7 @@ when:
   chat_base and has_styled_dialogue:
     data: {max_tokens: 104}
     teacher: {messages: 1200, candidates: 4, lines: 1000}
-    method: {freeze_steps: 100, transfer_weight: 0.5, dual_weight: 0.3, pseudo_context_weight: 1.0}
+    method: {freeze_steps: 100, transfer_weight: 0.5, dual_weight: 0.3}
     training: {steps: 130, batch_size: 8, styled_batch_factor: 2, learning_rate: 1.0e-4, decay_steps: 130}
     generation:
       rewrite: {beams: 1}
