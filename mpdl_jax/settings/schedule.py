@@ -9,7 +9,7 @@ FREEZE, PRETRAIN = "method.freeze_steps", "method.discriminator_pretrain_steps"
 SCHEDULE = (FREEZE, "method.dual_ramp_steps", "training.warmup_steps", "training.decay_steps")
 DECODING = 0.25  # A decoding pass, against training on its texts in both directions.
 LEAST_TAUGHT = 16
-LEAST_STYLED_REPLIES = 400  # For model.keep_base. docs/results.md shows what fewer give.
+LEAST_STYLED_REPLIES = 400  # For model.keep_base. After fewer, many replies are still echoes.
 
 
 def scaled_schedule(config: Config, steps: int) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from mpdl_jax.evaluation.report import verdict as rules
 from mpdl_jax.evaluation.report.headline import headline, next_step
 from mpdl_jax.runs.folder import METRICS
 from mpdl_jax.settings.loading import with_overrides
-from tests.toy import ROOT, write_rows
+from tests.toy import write_rows
 
 SENSE, STYLE, PROMPT, TRAINING = range(4)
 VARIED = [Row(str(n), ([], []), ([], [f"reply {n}"])) for n in range(9)]
@@ -27,8 +27,16 @@ def answers(run):
     return re.findall(r"<h3>[^<]*\? <strong>(.*)\.</strong>", (run / "report.html").read_text())
 
 
-def stored(name):
-    return json.loads((ROOT / "experiments/results" / f"{name}.json").read_text())
+def scores(relevance=73, **generation):
+    """Made up, each within 2 points."""
+    own = {"relevance": relevance, "svm": 91, "copy_rate": 0}
+    return {
+        "s1": own,
+        "intervals": {"s1": {name: [value - 2, value + 2] for name, value in own.items()}},
+        "floors": {"s1": {"random_line": {"relevance": 33, "svm": 79}}},
+        "step": 92,
+        "generation": generation,
+    }
 
 
 def test_a_good_an_untrained_and_a_collapsed_run_are_told_apart(toy, toy_run, tmp_path):
@@ -47,8 +55,8 @@ def test_a_good_an_untrained_and_a_collapsed_run_are_told_apart(toy, toy_run, tm
     assert (collapsed[SENSE], collapsed[TRAINING]) == ("No", "It collapsed")
 
 
-def test_the_chat_presets_stored_scores_read_as_the_docs_say():
-    ours, baseline = stored("shakespeare_chat"), stored("shakespeare_chat-prompted")
+def test_scores_are_read_by_their_intervals():
+    ours, baseline = scores(rerank=4), scores(81, rerank=4, prompted=True)
     assert [finding.answer for finding in verdict(ours, VARIED, [], baseline)[:3]] == ["Many do", "Yes", "No"]
     assert headline(verdict(ours, VARIED, [], baseline)) == (
         "Many of the replies make sense, they have the style, but a prompt does better."
@@ -61,8 +69,7 @@ def test_the_chat_presets_stored_scores_read_as_the_docs_say():
     ]
     assert "no even match" in verdict(swapped, VARIED, [], ours)[PROMPT].reason
     for relevance, answer in ((50, "Only some"), (34, "No")):
-        ours["s1"]["relevance"], ours["intervals"]["s1"]["relevance"] = relevance, [relevance - 2, relevance + 2]
-        assert verdict(ours, VARIED, [], None)[SENSE].answer == answer
+        assert verdict(scores(relevance), VARIED, [], None)[SENSE].answer == answer
 
 
 @pytest.mark.parametrize(
@@ -80,7 +87,7 @@ def test_the_chat_presets_stored_scores_read_as_the_docs_say():
 )
 def test_the_held_out_loss_says_how_training_went(losses, step, answer):
     log = [{"step": 1, "loss": 9.0}, *({"step": at, "validation_dia": loss} for at, loss in losses.items())]
-    assert verdict(stored("shakespeare_chat") | {"step": step}, VARIED, log, None)[TRAINING].answer == answer
+    assert verdict(scores() | {"step": step}, VARIED, log, None)[TRAINING].answer == answer
 
 
 def test_the_losses_that_it_names_are_those_that_it_plots(run_copy, mpdl, monkeypatch):
@@ -157,4 +164,4 @@ def test_a_side_wins_only_beyond_chance(leads, answer):
         name: {"ours": 50, "teacher": 50, "lead": lead} for name, lead in zip(("relevance", "svm"), leads, strict=True)
     }
     rival = {"teacher": "a model", "contexts": 9, "rerank": 1, "s1": both}
-    assert verdict(stored("shakespeare_chat") | {"rival": rival}, VARIED, [], None)[PROMPT].answer == answer
+    assert verdict(scores() | {"rival": rival}, VARIED, [], None)[PROMPT].answer == answer
