@@ -17,8 +17,8 @@ def style_settings(given: StylesOf, first_is_taken: bool, data_dir: Path) -> dic
     """One name may come several times, with more files or with both text and pairs."""
     styles: dict[str, dict[str, Names]] = {}
     for name, files in given.items() if isinstance(given, Mapping) else map(_parsed, given):
-        names = as_names(files)
-        styles.setdefault(name, {}).setdefault(_role(names, data_dir), Names()).extend(names)
+        for role, names in _by_role(as_names(files), data_dir).items():
+            styles.setdefault(name, {}).setdefault(role, Names()).extend(names)
     more, settings = [{"name": name, **files} for name, files in styles.items()], dict[str, Any]()
     if not first_is_taken:
         first = {"style_text": Names(), "transfer": Names()} | more.pop(0)  # A preset's own must not join it.
@@ -33,23 +33,28 @@ def _parsed(option: str) -> tuple[str, str]:
     return name, file
 
 
-def _role(names: Names, data_dir: Path) -> str:
-    """Text goes first, since lines with one comma each can also be read as pairs. One column of pairs is no text."""
-
-    def layout(kind: Kind) -> str | UserError:
-        try:
-            return locate(names, kind, data_dir).read().layout
-        except UserError as error:
-            return error
-
+def _by_role(names: Names, data_dir: Path) -> dict[str, Names]:
+    """A teacher's file is known by itself. The rest are one corpus, since two files can be the sides of pairs."""
     if not names:
         raise UserError("A style has no text. Give it a file or some records.")
-    if isinstance(as_text := layout("text"), str) and TEACHERS in as_text:
-        return "styled_dialogue"
-    if isinstance(as_text, str) and "text from" not in as_text:
+    taught = Names(name for name in names if TEACHERS in str(_layout(Names([name]), "text", data_dir)))
+    rest = Names(name for name in names if name not in taught)
+    return ({"styled_dialogue": taught} if taught else {}) | ({_role(rest, data_dir): rest} if rest else {})
+
+
+def _role(names: Names, data_dir: Path) -> str:
+    """Text goes first, since lines with one comma each can also be read as pairs. One column of pairs is no text."""
+    if isinstance(as_text := _layout(names, "text", data_dir), str) and "text from" not in as_text:
         return "style_text"
-    if isinstance(as_pairs := layout("transfer"), str):
+    if isinstance(as_pairs := _layout(names, "transfer", data_dir), str):
         return "transfer"
     if isinstance(as_text, str):
         return "style_text"
     raise UserError(str(as_text) if str(as_text) == str(as_pairs) else f"As text: {as_text}\nAs pairs: {as_pairs}")
+
+
+def _layout(names: Names, kind: Kind, data_dir: Path) -> str | UserError:
+    try:
+        return locate(names, kind, data_dir).read().layout
+    except UserError as error:
+        return error

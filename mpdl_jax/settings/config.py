@@ -212,7 +212,7 @@ class Config(Settings):
             if style.name.lower() in taken or re.fullmatch(r"s\d+", style.name):
                 raise ValueError(f"The name {style.name} is taken. Give that style another")
             if not any(sources(style)):
-                raise ValueError(f"The style {style.name} has no text. Give it style_text or transfer")
+                raise ValueError(f"The style {style.name} has no text. Give it style_text, transfer or styled_dialogue")
             taken.add(style.name.lower())
         return self
 
