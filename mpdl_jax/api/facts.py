@@ -74,10 +74,13 @@ class Machine:
         from mpdl_jax.models.pretrained import load_architecture
 
         if asked.model.init_from:
-            return False  # It brings its base and its system prompt.
+            return RunFolder.open(asked.model.init_from).architecture.model_type == "smollm3"
         if "base" in asked.model.model_fields_set:
             return load_architecture(asked.model.base).model_type == "smollm3"
         return self._has_room(asked, "3B")
+
+    def init_from(self, asked: Config) -> bool:
+        return bool(asked.model.init_from)
 
     def only_styled_replies(self, asked: Config) -> bool:
         """There is styled dialogue, but nothing gives transfer pairs."""

@@ -14,6 +14,7 @@ from mpdl_jax.runs.folder import TEACHER, RunFolder
 from mpdl_jax.runs.sharing import shareable
 from mpdl_jax.serving.loading import load_characters
 from mpdl_jax.settings.loading import with_overrides
+from tests.chat_models import write_chat_model
 from tests.servers import CONTEXT, client_of, listening, messages_of
 from tests.teacher.mock import mock_teacher
 from tests.toy import (
@@ -156,9 +157,7 @@ def test_a_teacher_writes_for_each_style_and_its_files_train_the_same_run_again(
     assert sorted(path.parent.name for path in run.rglob("teacher.jsonl")) == ["also", "run", "too"]
     assert "rival" in mpdl_jax.evaluate(run, style="too")
 
-    own = [
-        f"{name}={file}" for name in ("also", "too") for file in (*chat.data.transfer, run / "styles" / name / TEACHER)
-    ]
+    own = {name: [*chat.data.transfer, run / "styles" / name / TEACHER] for name in ("also", "too")}
     again = mpdl_jax.train(
         with_overrides(chat, settings | {"model.keep_base": True}),
         style_of=own,
@@ -184,3 +183,13 @@ def test_a_character_gives_each_style_as_many_steps_as_it_would_get_alone(toy, t
     )
     assert (three.training.steps, three.method.freeze_steps) == (3 * one.training.steps, 3 * one.method.freeze_steps)
     assert three.name == "fancy+royal+blunt" and three.data.more_styles[0].style_text == (files["royal"],)
+
+
+def test_a_run_that_starts_from_a_smollm3_keeps_its_pace_and_its_base(chat, tmp_path):
+    base = write_chat_model(tmp_path / "base", model_type="smollm3", num_hidden_layers=1, pad_token_id=None)
+    first = mpdl_jax.train(with_overrides(chat, {"model.base": str(base)}), steps=0, out=tmp_path / "first")
+    fresh, further, other = (
+        mpdl_jax.load_config("character", transfer=chat.data.transfer, **start)
+        for start in ({"base_model": base}, {"init_from": first}, {"base_model": chat.model.base})
+    )
+    assert further.training == fresh.training != other.training and further.model.base == str(base)

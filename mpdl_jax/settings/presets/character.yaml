@@ -62,7 +62,7 @@ when:
   chat_base and taught and room_for_1_7b:
     model: {base: HuggingFaceTB/SmolLM2-1.7B-Instruct}
 
-  chat_base and taught and smollm3:
+  chat_base and taught and smollm3 and not init_from:  # Another run brings its base and its system prompt.
     model:
       base: HuggingFaceTB/SmolLM3-3B
       # It starts as a friend and not as an assistant, so that the adapters have only the voice to learn.
