@@ -35,7 +35,7 @@ def reply(
 ) -> None:
     """Add a run's replies to the table. They are not reranked, and have the teacher's limit of tokens."""
     start_devices()
-    folder, earlier = RunFolder.open(run), read_table(table) if table.exists() else []
+    folder, earlier = RunFolder.open(run).styled(style)[0], read_table(table) if table.exists() else []
     if taken := {system, *[TEACHER] * rival} & {row.system for row in earlier if row.text == text}:
         raise UserError(f"{table} has replies of {min(taken)} for {text}. Give another --system, with --no-rival.")
     if rival and not folder.config.has_teacher:

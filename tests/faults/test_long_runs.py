@@ -19,7 +19,7 @@ def megabytes(process):
 
 @needs_proc
 def test_memory_stays_flat_in_training(toy, tmp_path):
-    last = 2100 if FULL_SIZE else 600
+    last, most_megabytes = (2100, 40) if FULL_SIZE else (600, 25)
     settings = {
         "model.base": str(write_tiny_model(tmp_path / "base", layers=1, width=8)),
         "training.steps": last + 30,
@@ -39,7 +39,7 @@ def test_memory_stays_flat_in_training(toy, tmp_path):
     finally:
         process.kill()
     assert process.returncode == 0
-    assert used[1] - used[0] < 40
+    assert used[1] - used[0] < most_megabytes
 
 
 @needs_proc
