@@ -1,6 +1,7 @@
 """`--style-of NAME=FILE`, as the settings that it stands for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,24 +38,25 @@ def _by_role(names: Names, data_dir: Path) -> dict[str, Names]:
     """A teacher's file is known by itself. The rest are one corpus, since two files can be the sides of pairs."""
     if not names:
         raise UserError("A style has no text. Give it a file or some records.")
-    taught = Names(name for name in names if TEACHERS in str(_layout(Names([name]), "text", data_dir)))
+    layout = cache(partial(_layout, data_dir))  # A lone file would be read as text twice.
+    taught = Names(name for name in names if TEACHERS in str(layout("text", name)))
     rest = Names(name for name in names if name not in taught)
-    return ({"styled_dialogue": taught} if taught else {}) | ({_role(rest, data_dir): rest} if rest else {})
+    return ({"styled_dialogue": taught} if taught else {}) | ({_role(rest, layout): rest} if rest else {})
 
 
-def _role(names: Names, data_dir: Path) -> str:
+def _role(names: Names, layout: Callable[..., str | UserError]) -> str:
     """Text goes first, since lines with one comma each can also be read as pairs. One column of pairs is no text."""
-    if isinstance(as_text := _layout(names, "text", data_dir), str) and "text from" not in as_text:
+    if isinstance(as_text := layout("text", *names), str) and "text from" not in as_text:
         return "style_text"
-    if isinstance(as_pairs := _layout(names, "transfer", data_dir), str):
+    if isinstance(as_pairs := layout("transfer", *names), str):
         return "transfer"
     if isinstance(as_text, str):
         return "style_text"
     raise UserError(str(as_text) if str(as_text) == str(as_pairs) else f"As text: {as_text}\nAs pairs: {as_pairs}")
 
 
-def _layout(names: Names, kind: Kind, data_dir: Path) -> str | UserError:
+def _layout(data_dir: Path, kind: Kind, *names: str) -> str | UserError:
     try:
-        return locate(names, kind, data_dir).read().layout
+        return locate(Names(names), kind, data_dir).read().layout
     except UserError as error:
         return error
