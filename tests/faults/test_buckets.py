@@ -180,4 +180,5 @@ def test_two_processes_are_killed_in_mid_save_lose_their_disks_and_end_as_an_unb
     assert "Resuming after step 2" in [finish(process)[1] for process in cluster("s3://runs/pod", "new")][::-1].pop()
     list(map(finish, cluster(tmp_path / "unbroken", "shared")))
     assert_same_run(tmp_path / "unbroken", buckets.folder_for("s3://runs/pod", ""))
-    assert len(files.ls("runs/pod/checkpoints")) == 2
+    # By their files, since SeaweedFS lists an emptied folder until it gets round to removing it.
+    assert {name.split("/")[3] for name in files.find("runs/pod/checkpoints")} == {"4", "5"}
