@@ -51,7 +51,7 @@ def test_the_notebook_makes_a_taught_character_top_to_bottom(chat, teacher, tmp_
     assert (tmp_path / "drive/fancy/checkpoints/3").is_dir()
     assert teacher.answered and '"kept": true' in (tmp_path / "drive/fancy/teacher.jsonl").read_text()
     archived = zipfile.ZipFile(tmp_path / "drive/fancy-model.zip").namelist()
-    assert {"character/model.safetensors", "character.gguf", "Modelfile"} <= set(archived)
+    assert {"character/adapter_model.safetensors", "character.gguf", "Modelfile"} <= set(archived)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
