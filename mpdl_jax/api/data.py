@@ -81,7 +81,7 @@ def prepare(
     data = _fetch(config, not no_eval)
     for warning in data.warnings:
         warn(warning)
-    if not isinstance(source, Config) and not Path(source).is_dir() and read_recipe(source).preset == CHARACTER:
+    if not isinstance(source, Config) and not Path(source).is_dir() and read_recipe(source).depends_on_the_machine:
         # A login node seldom has the nodes' kind of device.
         kinds = product(((True, usable_here), (False, lambda _: math.inf)), (False, True))
         for machine in (Machine(cpu.__bool__, routed, usable) for (cpu, usable), routed in kinds):

@@ -22,6 +22,11 @@ class Recipe:
     preset: str | None = None
     written: Flat = field(default_factory=dict)  # The settings of a user's own YAML files.
 
+    @property
+    def depends_on_the_machine(self) -> bool:
+        extended = self.preset and read_settings(PRESETS / f"{self.preset}.yaml").get("extends")
+        return CHARACTER in (self.preset, extended)
+
     def name(self, typed: Flat, variants: Sequence[str] = ()) -> str:
         given = self.written | typed
         own = self.preset

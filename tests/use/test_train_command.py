@@ -274,7 +274,8 @@ def test_an_unreachable_model_is_a_short_error(tmp_path):
     assert "--base-model" in errors and "mpdl prepare" in errors and len(errors.splitlines()) < 5
 
 
-def test_prepare_fetches_what_any_node_and_the_judges_will_ask_for(toy, mpdl, monkeypatch, tmp_path):
+@pytest.mark.parametrize("preset", ["character", "shakespeare_chat"])
+def test_prepare_fetches_what_any_node_and_the_judges_will_ask_for(toy, mpdl, monkeypatch, tmp_path, preset):
     def download(repository, revision, weights, option):
         fetched.update([repository] * weights)
         return tmp_path / "chat" if "SmolLM" in repository else Path(toy.model.base)
@@ -284,7 +285,8 @@ def test_prepare_fetches_what_any_node_and_the_judges_will_ask_for(toy, mpdl, mo
     monkeypatch.setattr("mpdl_jax.models.pretrained.locate._cached", lambda *_: None)
     monkeypatch.setattr("mpdl_jax.models.pretrained.locate._download", download)
     monkeypatch.setattr("mpdl_jax.runs.placement.usable_bytes", lambda *_: 3e9)
-    mpdl("prepare", "--transfer", *toy.data.transfer, "--dialogue", *toy.data.dialogue)
+    test = ("--test", toy.data.test, "--styles", *toy.data.styles) if preset == "shakespeare_chat" else ()
+    mpdl("prepare", preset, "--transfer", *toy.data.transfer, "--dialogue", *toy.data.dialogue, *test)
     bases = {
         "HuggingFaceTB/SmolLM2-360M-Instruct",
         "HuggingFaceTB/SmolLM3-3B",

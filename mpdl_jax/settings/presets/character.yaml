@@ -76,7 +76,7 @@ when:
     method: {freeze_steps: 28}
     training: {steps: 30, learning_rate: 4.0e-4, decay_steps: 30}
 
-  not chat_base and not cpu:  # The paper's method with nothing added, on DialoGPT-small.
+  not chat_base and not cpu:  # The paper's training, made shorter, on DialoGPT-small.
     method: {freeze_steps: 500, dual_ramp_steps: 200}
     training: {steps: 2000, batch_size: 64, warmup_steps: 200}
     generation:
