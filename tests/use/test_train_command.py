@@ -285,7 +285,7 @@ def test_prepare_fetches_what_any_node_and_the_judges_will_ask_for(toy, mpdl, mo
     monkeypatch.setattr("mpdl_jax.models.pretrained.locate._cached", lambda *_: None)
     monkeypatch.setattr("mpdl_jax.models.pretrained.locate._download", download)
     monkeypatch.setattr("mpdl_jax.runs.placement.usable_bytes", lambda *_: 3e9)
-    test = ("--test", toy.data.test, "--styles", *toy.data.styles) if preset == "shakespeare_chat" else ()
+    test = ("--test", *toy.data.test, "--styles", *toy.data.styles) if preset == "shakespeare_chat" else ()
     mpdl("prepare", preset, "--transfer", *toy.data.transfer, "--dialogue", *toy.data.dialogue, *test)
     bases = {
         "HuggingFaceTB/SmolLM2-360M-Instruct",
