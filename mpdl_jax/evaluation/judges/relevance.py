@@ -71,7 +71,7 @@ def relevance_judge(model: str, data_dir: Path) -> RelevanceJudge:
         return int(layer[1]) >= frozen if layer else name.startswith(("pooler", "classifier"))
 
     def train() -> dict[str, np.ndarray]:
-        err.print(f"Training the relevance judge on {len(taught):,} pairs. This is done once, and takes a CPU minutes.")
+        err.print(f"Training the relevance judge on {len(taught):,} pairs. This is done once, and takes a few minutes.")
         head = {name: HEAD_SCALE * array for name, array in named_arrays(pretrained).items() if "classifier" in name}
         recipe = Recipe(LEARNING_RATE, 1, trains, dropout=0.0)  # No pair is seen twice.
         arrays = fine_tune(with_arrays(pretrained, head), encoder, *_labelled(taught), recipe)
